@@ -1,0 +1,51 @@
+# Every target installs what it needs under .envs/, with only Python and pip on the machine.
+PYTHON ?= python3
+DEV := .envs/dev
+HOROVOD := .envs/horovod
+CODEGEN := .envs/codegen
+PROTOS := $(wildcard proto/hvd_debug_proto/*.proto)
+PROTOC = PATH="$(abspath $(CODEGEN))/bin:$$PATH" python -m grpc_tools.protoc -I proto
+
+.PHONY: demo test lint proto check-proto clean
+
+demo: $(DEV)/.done $(HOROVOD)/.done
+	PATH="$(abspath $(HOROVOD))/bin:$$PATH" OMP_NUM_THREADS=1 \
+	  $(DEV)/bin/hvd-debug run --stall-after 5 --on-hang abort --out build/demo -- \
+	  horovodrun -np 4 python examples/blocked_loader.py; test $$? -eq 3
+
+test: $(DEV)/.done $(HOROVOD)/.done
+	$(DEV)/bin/pytest $(ARGS)
+
+lint: $(DEV)/.done
+	$(DEV)/bin/ruff check .
+	$(DEV)/bin/ruff format --check .
+	$(DEV)/bin/mypy
+
+proto: OUT ?= proto
+proto: $(CODEGEN)/.done
+	$(PROTOC) --python_out=$(OUT) --mypy_out=quiet:$(OUT) $(PROTOS)
+	$(PROTOC) --grpc_python_out=$(OUT) --mypy_grpc_out=quiet:$(OUT) proto/hvd_debug_proto/service.proto
+
+check-proto:
+	rm -rf build/proto && mkdir -p build/proto
+	$(MAKE) proto OUT=build/proto
+	diff -r -x '*.proto' -x __pycache__ -x __init__.py -x py.typed -x parts.py build/proto proto
+
+clean:
+	rm -rf .envs build dist
+
+$(DEV)/.done: pyproject.toml
+	$(PYTHON) -m venv $(DEV)
+	$(DEV)/bin/pip install --quiet --editable '.[dev]' py-rattler
+	touch $@
+
+$(HOROVOD)/.done: tools/make_horovod_env.py | $(DEV)/.done
+	$(DEV)/bin/python $< $(HOROVOD)
+	touch $@
+
+# This protoc writes no runtime version check, so its output loads under TensorFlow's protobuf.
+# It has no wheel for Python 3.13, hence the Python 3.9 that comes with Horovod.
+$(CODEGEN)/.done: | $(HOROVOD)/.done
+	$(HOROVOD)/bin/python -m venv $(CODEGEN)
+	$(CODEGEN)/bin/pip install --quiet grpcio-tools==1.59.3 mypy-protobuf==3.5.0 'setuptools<80'
+	touch $@

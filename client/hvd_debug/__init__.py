@@ -1,0 +1,1 @@
+"""Find which rank holds up which operation in a hung distributed job."""

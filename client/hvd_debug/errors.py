@@ -1,0 +1,15 @@
+"""Errors that reach the user as one sentence and a remedy."""
+
+from __future__ import annotations
+
+
+class HvdDebugError(Exception):
+    """We could not look. The command line prints it and exits with status 1."""
+
+    def __init__(self, problem: str, remedy: str) -> None:
+        super().__init__(problem, remedy)
+        self.problem = problem
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.problem} {self.remedy}"

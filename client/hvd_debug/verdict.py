@@ -1,0 +1,118 @@
+"""The verdict: plain data between the diagnosis and the reports. docs/verdict.md describes it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+SCHEMA = 1
+
+Status = Literal["hung", "progressing", "failed", "unknown"]
+Kind = Literal[
+    "crashed",
+    "stopped",
+    "never_joined",
+    "lagging",
+    "deadlock",
+    "mismatch",
+    "diverged",
+    "transport",
+    "unreachable",
+]
+Activity = Literal["blocked", "spinning", "moving"]
+Confidence = Literal["certain", "likely", "possible"]
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str
+    line: int
+    function: str
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A setting in which a finding's ranks differ from the rest. None means unset."""
+
+    what: str  # "environment", "version", ...
+    name: str
+    value: str | None
+    others_value: str | None
+    others: list[int]
+
+
+@dataclass(frozen=True)
+class Side:
+    """Ranks that wait in the same way, within a divergence, mismatch or deadlock."""
+
+    ranks: list[int]
+    operations: list[str]
+    location: Location | None = None
+    arguments: dict[str, str] = field(default_factory=dict)  # shape, dtype, device, root, tag
+    waits_for: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One root cause."""
+
+    kind: Kind
+    ranks: list[int]
+    waiting_ranks: list[int]
+    operations: list[str]
+    confidence: Confidence
+    summary: str
+    activity: Activity | None = None
+    location: Location | None = None
+    evidence: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    doing: str = ""  # completes "Rank 2 is ..."
+    differences: list[Difference] = field(default_factory=list)
+    sides: list[Side] = field(default_factory=list)  # for a deadlock, in the cycle's order
+
+
+@dataclass(frozen=True)
+class Stall:
+    """A warning or time-out in the job's output, with its repeats folded in."""
+
+    missing_ranks: list[int]
+    operations: list[str]
+    count: int
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """One edge of the wait-for graph."""
+
+    ranks: list[int]
+    waits_for: list[int]
+    operations: list[str]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """Something that could not be observed."""
+
+    ranks: list[int]
+    what: str
+    why: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    world_size: int | None
+    summary: str  # the answer, in one sentence
+    findings: list[Finding] = field(default_factory=list)
+    stalls: list[Stall] = field(default_factory=list)
+    hung_seconds: float | None = None
+    waits: list[Waiting] = field(default_factory=list)
+    unseen: list[Unseen] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The documented JSON form."""
+        return {"schema": SCHEMA, **asdict(self)}

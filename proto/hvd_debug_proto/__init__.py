@@ -1,0 +1,1 @@
+"""The wire and bundle schema. `make proto` writes the `*_pb2*` modules."""
