@@ -5,30 +5,82 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 import click
 
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
+from ..reports.plain import printable
 from ..verdict import Verdict
 
 EXIT_HUNG = 3
 
+anonymize_option = click.option(
+    "--anonymize", is_flag=True, help="Also replace hosts, users, addresses and home folders."
+)
+
 
 def report_options(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the options that `deliver` takes; the command passes them on as `**formats`."""
-    return click.option("--json", "as_json", is_flag=True, help="Print the verdict as JSON.")(
-        command
+    json_option = click.option(
+        "--json", "as_json", is_flag=True, callback=_alone, help="Print the verdict as JSON."
     )
+    markdown_option = click.option(
+        "--markdown", is_flag=True, callback=_alone, help="Print a bug report to paste on GitHub."
+    )
+    html_option = click.option(
+        "--html",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Also write a self-contained web page to FILE.",
+    )
+    return json_option(markdown_option(html_option(anonymize_option(command))))
+
+
+def say_removed(removed: list[str]) -> None:
+    """Tells the user what redaction took out."""
+    if removed:
+        click.echo(printable(f"Removed: {'; '.join(removed)}."), err=True)
 
 
 def deliver(verdict: Verdict, snapshot: Snapshot | None, **formats: Any) -> NoReturn:
-    """Print the verdict in the chosen formats and exit with its status."""
+    """Print the verdict in the chosen formats and exit with its status.
+
+    A snapshot must have been redacted, as `formats["anonymize"]` asks, before it was diagnosed.
+    A verdict without one is redacted here.
+    """
+    if snapshot is None:
+        from ..privacy import redact_verdict
+
+        verdict, removed = redact_verdict(verdict, anonymize=formats["anonymize"])
+        say_removed(removed)
+    _print(verdict, snapshot, formats)
+    # After the verdict, so that a full disk does not cost the user the answer.
+    if formats["html"]:
+        from ..reports.html import render_html
+        from ..whole_file import written_whole
+
+        with written_whole(formats["html"]) as file:
+            file.write(render_html(verdict, snapshot).encode(errors="replace"))
+        click.echo(printable(f"Wrote {formats['html']}"), err=True)
+    raise click.exceptions.Exit(EXIT_HUNG if verdict.status == "hung" else 0)
+
+
+def _print(verdict: Verdict, snapshot: Snapshot | None, formats: dict[str, Any]) -> None:
     if formats["as_json"]:
         click.echo(json.dumps(verdict.to_dict()))
+    elif formats["markdown"]:
+        from ..reports.markdown import render_markdown
+
+        click.echo(render_markdown(verdict, snapshot))
     else:
         from ..reports.text import print_verdict
 
         print_verdict(verdict, snapshot, sys.stdout)
-    raise click.exceptions.Exit(EXIT_HUNG if verdict.status == "hung" else 0)
+
+
+def _alone(ctx: click.Context, _: click.Parameter, chosen: bool) -> bool:
+    if chosen and True in (ctx.params.get("as_json"), ctx.params.get("markdown")):
+        raise click.UsageError("--json and --markdown both print the result; choose one.")
+    return chosen

@@ -1,0 +1,77 @@
+"""Checks what the diagnosis takes on trust: rank numbers, ages and keys."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+from google.protobuf.message import Message
+
+from hvd_debug_proto.report_pb2 import Parts
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+from ..ranks import MAX_RANKS
+
+_LARGEST_MEASURE = 1e12
+# The table of Parts that each key field refers to.
+_KEYS = {
+    "RankReport.environment": "variables",
+    "RankReport.versions": "variables",
+    "Thread.stack": "stacks",
+    "ProcessSet.members": "members",
+    "ProcessSet.pending": "names",
+    "Negotiation.ready": "members",
+    "Submission.ranks": "members",
+    "Group.members": "members",
+}
+
+
+class Unsound(Exception):
+    """Why a bundle is refused, as a clause."""
+
+
+def check(snapshot: Snapshot) -> None:
+    _check_fields([snapshot], snapshot.parts)
+    ranks = [report.identity.rank for report in snapshot.reports]
+    if len(set(ranks)) < len(ranks):
+        raise Unsound("it holds two reports of one rank")
+
+
+def _check_fields(messages: list[Any], parts: Parts) -> None:
+    """Goes by each field's name and type, so fields that are added later are checked too."""
+    if not messages:
+        return
+    schema = messages[0].DESCRIPTOR
+    for field in schema.fields:
+        name = f"{schema.name}.{field.name}"
+        if field.type == field.TYPE_MESSAGE:
+            inner = list(_values(messages, field.name))
+            if inner and isinstance(inner[0], Message):
+                _check_fields(inner, parts)
+        elif field.type in (field.TYPE_DOUBLE, field.TYPE_FLOAT):
+            if not all(abs(value) < _LARGEST_MEASURE for value in _values(messages, field.name)):
+                raise Unsound(f"{name} is not a finite number of a likely size")
+        elif name in _KEYS:
+            table = getattr(parts, _KEYS[name])
+            if any(key and key not in table for key in set(_values(messages, field.name))):
+                raise Unsound(f"{name} refers to a part that is missing")
+        elif field.type == field.TYPE_INT32 and _counts_ranks(field.name):
+            numbers = set(_values(messages, field.name))
+            if numbers and not 0 <= min(numbers) <= max(numbers) < MAX_RANKS:
+                raise Unsound(f"{name} is not between 0 and {MAX_RANKS - 1:,}")
+
+
+def _counts_ranks(field: str) -> bool:
+    return field.endswith(("rank", "ranks")) or field in ("world_size", "peer")
+
+
+def _values(messages: list[Any], name: str) -> Iterable[Any]:
+    sample = getattr(messages[0], name)
+    cells = map(attrgetter(name), messages)
+    if isinstance(sample, Message):
+        return (getattr(message, name) for message in messages if message.HasField(name))
+    if isinstance(sample, Mapping):
+        return chain.from_iterable(cell.values() for cell in cells)
+    return cells if isinstance(sample, (str, int, float)) else chain.from_iterable(cells)

@@ -1,0 +1,166 @@
+"""Reads a bundle from a stranger: nothing is unpacked to disk, and every step is bounded."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from google.protobuf.json_format import ParseDict, ParseError
+from google.protobuf.message import Message
+
+from hvd_debug_proto.report_pb2 import Parts
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+from ..errors import HvdDebugError
+from . import layout
+from .checks import Unsound, check
+
+_M = TypeVar("_M", bound=Message)
+_DATA = (layout.SNAPSHOT, layout.RANKS, layout.PARTS)
+# What zipfile raises for damage. RuntimeError includes encryption and unknown zip features.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError)
+
+
+def read_bundle(path: Path) -> Snapshot:
+    try:
+        if path.exists() and not path.is_file():
+            raise HvdDebugError(f"{path} is not a file.", "Give the path of a bundle's .zip file.")
+        file = _SmallReads(io.FileIO(path))
+    except OSError as error:
+        raise HvdDebugError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+    try:
+        with file, zipfile.ZipFile(file) as archive:
+            _check_listing(archive)
+            _check_format(archive, path)
+            _check_amount(archive)
+            snapshot = _snapshot(archive)
+        check(snapshot)
+    except Unsound as error:
+        raise HvdDebugError(
+            f"{path} is not a usable bundle: {error}.",
+            "Ask for the file just as `hvd-debug bundle` or `hvd-debug run` wrote it.",
+        ) from error
+    except _DAMAGE as error:
+        raise HvdDebugError(
+            f"{path} is cut off, damaged or not a zip file.",
+            "Copy or download it again; for a job's log, use `hvd-debug logs`.",
+        ) from error
+    return snapshot
+
+
+class _SmallReads(io.BufferedReader):
+    """zipfile loads the whole list of files in one read, before its length can be checked."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is not None and size > 2 * layout.MIB:
+            raise Unsound(f"it lists more than {layout.MOST_FILES} files")
+        return super().read(size)
+
+
+def _check_listing(archive: zipfile.ZipFile) -> None:
+    entries = archive.infolist()
+    if len(entries) > layout.MOST_FILES:
+        raise Unsound(f"it lists more than {layout.MOST_FILES} files")
+    for entry in entries:
+        if re.search(r"^[/\\]|^\w:|(^|[/\\])\.\.($|[/\\])", entry.filename):
+            raise Unsound(f"the name {entry.filename[:80]!r} leads out of its folder")
+        # zipfile puts no bound on what the other methods unpack in one step.
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise Unsound("it is not compressed with Deflate")
+    if len(set(archive.namelist())) < len(entries):
+        raise Unsound("it holds two files of the same name")
+    # zipfile never yields more than the size that is listed.
+    if sum(entry.file_size for entry in entries) > layout.MOST_UNPACKED_BYTES:
+        raise Unsound(f"it unpacks to more than {layout.MOST_UNPACKED_BYTES // layout.MIB} MiB")
+
+
+def _check_format(archive: zipfile.ZipFile, path: Path) -> None:
+    version = _object(_whole(archive, layout.MANIFEST), layout.MANIFEST).get("format")
+    if type(version) is not int or not 0 < version < 1 << 31:
+        raise Unsound(f"{layout.MANIFEST} names no format")
+    if version > layout.FORMAT:
+        raise HvdDebugError(
+            f"{path} is in bundle format {version}, which is newer than this hvd-debug reads.",
+            f"Upgrade hvd-debug, or read {layout.SUMMARY} inside the zip.",
+        )
+
+
+def _check_amount(archive: zipfile.ZipFile) -> None:
+    """Counts punctuation, which refuses in a moment what would take minutes to parse."""
+    objects = values = 0
+    for name in _DATA:
+        for chunk in _chunks(archive, name):
+            lines = chunk.count(b"\n")
+            objects += max(chunk.count(b"{"), lines)
+            values += chunk.count(b",") + chunk.count(b"[") + lines
+            if objects > layout.MOST_OBJECTS:
+                raise Unsound(f"it holds more than {layout.MOST_OBJECTS:,} objects")
+            if values > layout.MOST_VALUES:
+                raise Unsound(f"it holds more than {layout.MOST_VALUES:,} values")
+
+
+def _snapshot(archive: zipfile.ZipFile) -> Snapshot:
+    snapshot = _parse(_whole(archive, layout.SNAPSHOT), layout.SNAPSHOT, Snapshot())
+    for line in _lines(archive, layout.RANKS):
+        _parse(line, layout.RANKS, snapshot.reports.add())
+    for line in _lines(archive, layout.PARTS):
+        snapshot.parts.MergeFrom(_parse(line, layout.PARTS, Parts()))
+    return snapshot
+
+
+def _chunks(archive: zipfile.ZipFile, name: str) -> Iterator[bytes]:
+    if name not in archive.namelist():
+        raise Unsound(f"it has no {name}")
+    with archive.open(name) as member:
+        while chunk := member.read(layout.MIB):
+            yield chunk
+
+
+def _whole(archive: zipfile.ZipFile, name: str) -> bytes:
+    if name in archive.namelist():
+        _check_length(archive.getinfo(name).file_size, name)
+    return b"".join(_chunks(archive, name))
+
+
+def _lines(archive: zipfile.ZipFile, name: str) -> Iterator[bytes]:
+    rest = b""
+    for chunk in _chunks(archive, name):
+        *lines, rest = (rest + chunk).split(b"\n")
+        _check_length(max(map(len, [rest, *lines[:1]])), f"a line of {name}")
+        yield from lines
+    if rest:
+        yield rest
+
+
+def _check_length(length: int, what: str) -> None:
+    if length > layout.MOST_LINE_BYTES:
+        raise Unsound(f"{what} is longer than {layout.MOST_LINE_BYTES // layout.MIB} MiB")
+
+
+def _object(text: bytes, name: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise Unsound(f"{name} is nested too deeply") from None
+    except ValueError:
+        raise Unsound(f"{name} is not valid JSON") from None
+    if not isinstance(value, dict):
+        raise Unsound(f"{name} does not hold a JSON object")
+    return value
+
+
+def _parse(text: bytes, name: str, message: _M) -> _M:
+    fields = _object(text, name)
+    try:
+        return ParseDict(
+            fields, message, ignore_unknown_fields=True, max_recursion_depth=layout.MOST_NESTING
+        )
+    # Which of these a wrong type raises depends on the version of protobuf.
+    except (ParseError, TypeError, ValueError, OverflowError, SystemError) as error:
+        raise Unsound(f"{name} does not fit the format ({str(error)[:120].rstrip('.')})") from None

@@ -1,0 +1,59 @@
+"""Writes a bundle, whole or not at all."""
+
+from __future__ import annotations
+
+import json
+import time
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+
+from hvd_debug_proto.report_pb2 import Parts
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+from ..verdict import Verdict
+from ..whole_file import written_whole
+from . import layout
+
+_HOW_TO_READ = "Open this bundle with `hvd-debug show FILE`; add `--html report.html` for a page."
+
+
+def write_bundle(path: Path, snapshot: Snapshot, verdict: Verdict) -> None:
+    """Saves a redacted snapshot and its verdict, in a file that only its owner can read."""
+    from ..reports.text import render
+
+    manifest = {"format": layout.FORMAT, "written_by": f"hvd-debug {snapshot.version}".strip()}
+    files: dict[str, Iterable[str]] = {
+        layout.SUMMARY: [render(verdict, snapshot), _HOW_TO_READ],
+        layout.MANIFEST: [json.dumps(manifest)],
+        layout.VERDICT: [json.dumps(verdict.to_dict())],
+        layout.SNAPSHOT: [_json(_job_wide(snapshot))],
+        layout.RANKS: map(_json, snapshot.reports),
+        layout.PARTS: map(_json, _one_by_one(snapshot.parts)),
+    }
+    with written_whole(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, lines in files.items():
+            entry = zipfile.ZipInfo(name, time.localtime()[:6])
+            entry.compress_type = zipfile.ZIP_DEFLATED
+            with archive.open(entry, "w") as member:
+                for line in lines:
+                    member.write(f"{line}\n".encode(errors="replace"))
+
+
+def _job_wide(snapshot: Snapshot) -> Snapshot:
+    rest = {field.name: value for field, value in snapshot.ListFields()}
+    return Snapshot(**{name: rest[name] for name in rest.keys() - {"reports", "parts"}})
+
+
+def _one_by_one(parts: Parts) -> Iterator[Parts]:
+    for field, table in parts.ListFields():
+        for key in sorted(table):
+            yield Parts(**{field.name: {key: table[key]}})
+
+
+def _json(message: Message) -> str:
+    fields = MessageToDict(message, preserving_proto_field_name=True)
+    return json.dumps(fields, separators=(",", ":"))

@@ -1,0 +1,23 @@
+"""`hvd-debug show`: diagnoses a bundle again, with today's rules."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..bundle import read_bundle
+from ..diagnosis import diagnose
+from ..privacy import redact
+from .delivery import deliver, report_options, say_removed
+
+
+@click.command("show")
+@click.argument("bundle", type=click.Path(path_type=Path))
+@report_options
+def command(bundle: Path, **formats: Any) -> None:
+    """Diagnose a saved bundle; needs no job and no Horovod."""
+    redacted = redact(read_bundle(bundle), anonymize=formats["anonymize"])
+    say_removed(redacted.removed)
+    deliver(diagnose(redacted.snapshot), redacted.snapshot, **formats)

@@ -1,0 +1,69 @@
+"""Reaches every piece of text in a message, whatever fields its schema has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+from google.protobuf.message import Message
+
+
+class Column:
+    """One string field across all the messages that have it, so alike ranks are cleaned once.
+
+    A value is a string, a tuple for a repeated field, or a (name, value) pair for a map.
+    """
+
+    def __init__(self, name: str, messages: list[Any]) -> None:
+        self.name = name
+        self._messages = messages
+        cells = map(attrgetter(name), messages)
+        sample = getattr(messages[0], name)
+        self.is_map = isinstance(sample, Mapping)
+        self.is_list = not self.is_map and not isinstance(sample, str)
+        self.values: list[Any]
+        if self.is_map:
+            self.values = sorted(set(chain.from_iterable(cell.items() for cell in cells)))
+        else:
+            self.values = list(dict.fromkeys(map(tuple, cells) if self.is_list else cells))
+
+    def rewrite(self, change: Callable[[Any], Any]) -> None:
+        changed = {old: new for old in self.values if (new := change(old)) != old}
+        if not changed:
+            return
+        for message in self._messages:
+            cell = getattr(message, self.name)
+            if self.is_map:
+                for pair in [pair for pair in cell.items() if pair in changed]:
+                    del cell[pair[0]]
+                    name, value = changed[pair]
+                    cell[name] = value
+            elif self.is_list:
+                if tuple(cell) in changed:
+                    cell[:] = changed[tuple(cell)]
+            elif cell in changed:
+                setattr(message, self.name, changed[cell])
+        self.values = [changed.get(value, value) for value in self.values]
+
+
+def columns(messages: list[Any]) -> Iterator[Column]:
+    """The string fields of messages of one type, and of all the messages within them."""
+    if not messages:
+        return
+    for field in messages[0].DESCRIPTOR.fields:
+        name, sample = field.name, getattr(messages[0], field.name)
+        if isinstance(sample, Mapping):
+            value_type = field.message_type.fields_by_name["value"].type
+            if value_type == field.TYPE_STRING:
+                yield Column(name, messages)
+            elif value_type == field.TYPE_MESSAGE:
+                tables = map(attrgetter(name), messages)
+                yield from columns([table[key] for table in tables for key in sorted(table)])
+        elif field.type == field.TYPE_STRING:
+            yield Column(name, messages)
+        elif isinstance(sample, Message):
+            yield from columns([getattr(each, name) for each in messages if each.HasField(name)])
+        elif field.type == field.TYPE_MESSAGE:
+            yield from columns(list(chain.from_iterable(map(attrgetter(name), messages))))

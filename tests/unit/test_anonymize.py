@@ -1,0 +1,109 @@
+"""--anonymize replaces who and where, consistently, and keeps what a diagnosis needs."""
+
+from ipaddress import ip_interface
+
+import pytest
+
+from hvd_debug.privacy import redact, redact_verdict
+from hvd_debug.verdict import Verdict
+from hvd_debug_proto.parts import add_variables
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+
+def job(output="", hosts=("gpu1.lab.example.edu", "gpu11"), user="asmith", **environment):
+    snapshot = Snapshot(output_tail=output)
+    for rank, host in enumerate(hosts):
+        snapshot.reports.add(
+            identity={"rank": rank, "host": host, "user": user},
+            environment=add_variables(snapshot.parts, environment),
+            versions=add_variables(snapshot.parts, {"nvidia-cudnn-cu12": "8.9.2.26"}),
+        )
+    return snapshot
+
+
+def anonymized(snapshot):
+    cleaned = redact(snapshot, anonymize=True).snapshot
+    again = redact(cleaned, anonymize=True)
+    assert (again.snapshot, again.removed) == (cleaned, [])
+    return cleaned
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("gpu1 gpu11 gpu111 gpu1.lab.example.edu", "host-1 host-2 gpu111 host-1"),
+        ("gpu11.ib.example.edu:22 gpu11.log", "host-2:22 host-2.log"),
+        ("\x1b[32mgpu11\x1b[0m", "\x1b[32mhost-2\x1b[0m"),
+        ("/home/asmith/train.py /scratch/asmith/x", "/home/user-1/train.py /scratch/user-1/x"),
+        ("/home/bjones/data and bjones", "/home/user-2/data and user-2"),
+        ("mail carol@example.com", "mail user-2@host-3"),
+        ("dgx07:41:52 [0] NCCL INFO on dgx07", "host-3:41:52 [0] NCCL INFO on host-3"),
+        ("[dgx07:04152] http://wiki.corp.net/x", "[host-4:04152] http://host-3/x"),
+        ("10.3.4.5:29500 and 10.3.4.5.", "240.0.0.1:29500 and 240.0.0.1."),
+        ("MASTER=10.3.4.5", "MASTER=240.0.0.1"),
+        ("[fe80::a00:27ff:fe4e:66a1]:22", "[2001:db8::1]:22"),
+        ("ether 08:00:27:4e:66:a1", "ether 02:00:00:00:00:01"),
+    ],
+)
+def test_identities_in_text_are_replaced(line, expected):
+    assert anonymized(job(line)).output_tail == expected
+
+
+def test_what_identifies_nobody_is_kept():
+    text = (
+        "127.0.0.1 0.0.0.0 ::1 255.255.255.0 localhost 12:30:45 x[1::2] std::bad_alloc a@b.t() "
+        "libcudnn.so.8.9.2.26 cudnn version 8.9.2.26 https://github.com/horovod [train.py:1234]"
+    )
+    cleaned = anonymized(job(text, CUDNN_VERSION="8.9.2.26"))
+    assert cleaned.output_tail == text
+    assert str(cleaned).count("8.9.2.26") == 4
+
+
+def test_neighbours_stay_in_one_subnet_and_strangers_apart():
+    real = ["10.3.4.5", "10.3.4.200", "10.3.9.5", "10.3.200.5", "172.17.0.1"]
+    stand_ins = anonymized(job(" ".join(real))).output_tail.split()
+    assert not set(real) & set(stand_ins)
+    for prefix in (16, 20, 24, 32):
+        before, after = (
+            [ip_interface(f"{address}/{prefix}").network for address in addresses]
+            for addresses in (real, stand_ins)
+        )
+        assert list(map(before.index, before)) == list(map(after.index, after))
+
+
+def test_hosts_and_homes_are_found_in_variables_and_the_launch_command():
+    snapshot = job(
+        "/nfs/people/17/run on login3",
+        HOME="/nfs/people/17",
+        SLURM_SUBMIT_HOST="login3",
+        SLURM_JOB_NODELIST="rack[01-04]",
+        SUDO_USER="bjones",
+    )
+    snapshot.job.command.extend(["horovodrun", "-H", "gpu11:4,spare:4"])
+    redacted = redact(snapshot, anonymize=True)
+    text = str(redacted.snapshot)
+    assert not [w for w in ("people", "login3", "rack", "bjones", "spare", "gpu1") if w in text]
+    assert redacted.removed == ["5 host names", "2 user names", "home folders"]
+
+
+def test_common_words_are_replaced_only_where_they_name_a_host_or_user():
+    cleaned = anonymized(job("root rank of worker /root/x", hosts=["worker"], user="root"))
+    identity = cleaned.reports[0].identity
+    assert (identity.host, identity.user) == ("host-1", "user-1")
+    assert cleaned.output_tail == "root rank of worker /home/user-1/x"
+
+
+def test_different_hosts_stay_different():
+    hosts = ["n1.east.example.org", "n1.west.example.org", "host-1", "10.0.0.1", "n1"]
+    assert len({each.identity.host for each in anonymized(job(hosts=hosts)).reports}) == 5
+
+
+def test_nothing_is_replaced_unless_asked():
+    snapshot = job("gpu11 /home/asmith 10.3.4.5")
+    assert redact(snapshot).snapshot == snapshot
+
+
+def test_a_verdict_from_a_log_is_anonymized():
+    verdict = Verdict("failed", None, "rank 1 on node gpu7 died in /home/asmith/a.py; see gpu7")
+    cleaned, _ = redact_verdict(verdict, anonymize=True)
+    assert cleaned.summary == "rank 1 on node host-1 died in /home/user-1/a.py; see host-1"

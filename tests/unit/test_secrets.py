@@ -1,0 +1,207 @@
+"""Secrets leave a snapshot, and evidence that only looks like one stays."""
+
+import pytest
+
+from hvd_debug.privacy import redact, redact_verdict
+from hvd_debug.verdict import Finding, Location, Verdict
+from hvd_debug_proto.parts import add_names, add_stack, add_variables, keys
+from hvd_debug_proto.report_pb2 import Frame
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+SECRET = "q7Zp2mVx9Lk4Tw8r"
+
+
+def job(environment=None, command=(), output="", source=(), pending=()):
+    snapshot = Snapshot(output_tail=output)
+    snapshot.job.command.extend(command)
+    report = snapshot.reports.add(environment=add_variables(snapshot.parts, environment or {}))
+    report.process.threads.add(stack=add_stack(snapshot.parts, [Frame(context=source)]))
+    report.horovod.process_sets.add(pending=add_names(snapshot.parts, pending))
+    return snapshot
+
+
+def assert_hidden(snapshot, secret=SECRET):
+    original = snapshot.SerializeToString(deterministic=True)
+    assert secret.encode() in original
+    redacted = redact(snapshot)
+    assert secret.encode() not in redacted.snapshot.SerializeToString()
+    assert redacted.removed and secret not in str(redacted.removed)
+    assert snapshot.SerializeToString(deterministic=True) == original
+    again = redact(redacted.snapshot)
+    assert (again.snapshot, again.removed) == (redacted.snapshot, [])
+    return redacted.snapshot
+
+
+def assert_kept(snapshot):
+    redacted = redact(snapshot)
+    assert (redacted.snapshot, redacted.removed) == (snapshot, [])
+
+
+@pytest.mark.parametrize(
+    "name",
+    """HF_TOKEN WANDB_API_KEY AWS_SECRET_ACCESS_KEY AWS_ACCESS_KEY_ID AWS_SESSION_TOKEN PGPASSWORD
+    MYSQL_PWD DB_PASS _HOROVOD_SECRET_KEY SLURM_JWT GITHUB_TOKEN_RW COMET_KEY api_key myAuthToken
+    SENTRY_DSN SLACK_WEBHOOK_URL AZURE_STORAGE_CONNECTION_STRING GITHUB_PAT""".split(),  # noqa: SIM905
+)
+@pytest.mark.parametrize("value", [SECRET, "hunter2", "swordfish", "pa$$ w'rd\"!"])
+def test_a_secret_variable_is_hidden_wherever_its_value_recurs(name, value):
+    assert_hidden(job({name: value, "OTHER": f"x/{value}"}, output=f"using {value}.\n"), value)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["train.py", "--token", SECRET],
+        ["train.py", f"--hf-token={SECRET}"],
+        ["train.py", "--wandb_key", SECRET],
+        ["train.py", "--password", f"-{SECRET}"],
+        ["train.py", f"--password=two words {SECRET}"],
+        ["train.py", f"logger.api_key={SECRET}"],
+        ["train.py", "--config", f'{{"lr": 1, "secret": "{SECRET}"}}'],
+        ["mpirun", "-x", f"HF_TOKEN={SECRET}"],
+        ["mpirun", "-genv", "HF_TOKEN", SECRET],
+        ["sh", "-c", f"cd /job && python train.py --token {SECRET} --lr 1"],
+        ["sh", "-c", f"env A=1 API_KEY='{SECRET}' python train.py"],
+    ],
+)
+def test_a_secret_argument_is_hidden_wherever_it_recurs(command):
+    assert_hidden(job(command=command))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "postgres://alice:{}@db:5432/runs",
+        "redis://:{}@cache",
+        "https://{}@github.com/org/repo.git",
+        "https://store/blob?sv=1&sig={}&se=2",
+        "https://s3/x?X-Amz-Signature={}",
+        "Namespace(lr=0.1, hf_token='{}', seed=1)",
+        '{{"api_key": "{}"}}',
+        '{{\\"password\\": \\"{}\\"}}',
+        "[1,0]<stdout>:password: {}",
+        "export DB_PASSWORD={}",
+        "Authorization: Bearer {}",
+        "['train.py', '--token', '{}']",
+        "Server=db;Password={};Port=1",
+        "\x1b[1mTOKEN={}\x1b[0m",
+    ],
+)
+def test_a_secret_in_the_output_is_hidden_there_and_where_it_recurs(line):
+    assert_hidden(job(output=f"{line.format(SECRET)}\nand again {SECRET}\n"))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'wandb.login(key="{}")',
+        "TOKEN = '{}'",
+        'os.environ["HF_TOKEN"] = "{}"',
+        'password: str = "{}"',
+        'token = os.environ.get("HF_TOKEN", "{}")',
+        'os.system("login --token {}")',
+    ],
+)
+def test_a_secret_in_a_source_line_is_hidden(line):
+    assert_hidden(job(source=[line.format(SECRET)]))
+
+
+@pytest.mark.parametrize(
+    "token",
+    [
+        "hf_" + "aB3" * 12,
+        "ghp_" + "aB3" * 12,
+        "sk-proj-" + "aB3" * 12,
+        "AKIA" + "A1" * 8,
+        "eyJ" + "a" * 12 + ".eyJ" + "b" * 12 + "." + "c" * 12,
+        "-----BEGIN RSA " + "PRIVATE KEY-----\nMIIB\n-----END RSA " + "PRIVATE KEY-----",
+    ],
+)
+def test_a_well_known_token_is_hidden_without_a_name(token):
+    cleaned = assert_hidden(job(output=f"before {token} after"), token)
+    assert cleaned.output_tail == "before [redacted] after"
+
+
+def test_a_password_with_unescaped_punctuation_in_a_url_is_hidden_whole():
+    cleaned = redact(job(output="https://alice:a/b@c:d@example.org/x")).snapshot
+    assert cleaned.output_tail == "https://alice:[redacted]@example.org/x"
+
+
+def test_a_secret_is_hidden_when_printed_escaped():
+    cleaned = redact(job({"PASSWORD": 'a/b c"d1'}, output='a%2Fb%20c%22d1 a/b c\\"d1')).snapshot
+    assert cleaned.output_tail == "[redacted] [redacted]"
+
+
+def test_settings_that_only_sound_secret_are_kept():
+    environment = {
+        "TOKENIZERS_PARALLELISM": "false",
+        "KMP_AFFINITY": "granularity=fine,scatter",
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+        "MAX_TOKENS": "131072",
+        "PWD": "/job/train",
+        "SSH_AUTH_SOCK": "/tmp/agent.1234",
+        "GIT_AUTHOR_NAME": "Someone",
+        "TOKEN_FILE": "/run/token",
+        "GOOGLE_APPLICATION_CREDENTIALS": "/etc/google/key.json",
+        "PMIX_SERVER_URI": "123.0;tcp4://127.0.0.1:4000",
+        "PMI_KEYLEN_MAX": "64",
+    }
+    command = "train.py --max-tokens 512 --eos_token </s> --use_auth_token --sort-key length"
+    assert_kept(job(environment, command.split()))
+    assert_kept(job(command=["sh", "-c", command]))
+
+
+def test_tensor_names_messages_and_code_are_kept():
+    output = """\
+1: [allreduce.attention.key.weight, allreduce.cls_token, allreduce.token_embedding.weight]
+Timed out initializing process group for key: store_based_barrier_key:1 (world_size=4)
+Waiting in store based barrier, rank: 0, key: store_based_barrier_key:1 (worker_count=3)
+KeyError: 'labels'  tokens: 1234567  tokens_per_second=81234.5  forward_pass=0.123s
+    login(token=args.token, password=password)
+"""
+    source = [
+        "token = next(batches)",
+        "self.key = nn.Linear(8, 8)",
+        'password = os.environ["DB_PASSWORD"]',
+        "connect(password=pw, token=hub_token)",
+        'if token == "separator":',
+        'columns = ["token", "label"]',
+        'sorted(rows, key="timestamp")',
+    ]
+    pending = ["attention.key.weight", "embeddings/cls_token:0", "secret_layer.bias"]
+    assert_kept(job(output=output, source=source, pending=pending))
+
+
+def test_a_password_that_is_a_common_word_does_not_wreck_the_evidence():
+    cleaned = redact(job({"PASSWORD": "allreduce"}, pending=["allreduce.bias"])).snapshot
+    assert [list(names.names) for names in cleaned.parts.names.values()] == [["allreduce.bias"]]
+    assert cleaned.parts.variables[cleaned.reports[0].environment].values == {
+        "PASSWORD": "[redacted]"
+    }
+
+
+def test_keys_say_nothing_about_the_secret():
+    one, other = job({"PASSWORD": "first-guess"}), job({"PASSWORD": "second-guess"})
+    assert set(keys(one.parts)) != set(keys(other.parts))
+    assert redact(one).snapshot == redact(other).snapshot
+
+
+def test_thousands_of_secrets_are_all_hidden():
+    values = [f"value-{'x' * (number % 40)}-{number}-end" for number in range(3000)]
+    snapshot = job({f"TOKEN_{n}": value for n, value in enumerate(values)}, output=" ".join(values))
+    assert set(redact(snapshot).snapshot.output_tail.split()) == {"[redacted]"}
+
+
+def test_a_verdict_without_a_snapshot_is_cleaned():
+    finding = Finding(
+        "crashed",
+        [1],
+        [0],
+        [],
+        "likely",
+        f"rank 1 could not log in with {SECRET}",
+        location=Location("train.py", 3, "main", f'login(token="{SECRET}")'),
+    )
+    verdict, removed = redact_verdict(Verdict("failed", 2, finding.summary, [finding]))
+    assert verdict.summary == "rank 1 could not log in with [redacted]"
+    assert SECRET not in str(verdict) and verdict.findings[0].ranks == [1] and removed
