@@ -749,20 +749,28 @@ class Group(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     MEMBERS_FIELD_NUMBER: builtins.int
     COLLECTIVES_FIELD_NUMBER: builtins.int
+    OWN_RANK_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The same on every member, and different for every other group of the job."""
     members: builtins.str
     """Key into Parts.members."""
     collectives: builtins.int
     """How many collectives this rank has begun in it."""
+    own_rank: builtins.int
+    """This rank's number in the library's world, which `members` counts in. A job can give the
+    library other numbers than the launcher's.
+    """
     def __init__(
         self,
         *,
         id: builtins.str = ...,
         members: builtins.str = ...,
         collectives: builtins.int = ...,
+        own_rank: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["collectives", b"collectives", "id", b"id", "members", b"members"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_own_rank", b"_own_rank", "own_rank", b"own_rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_own_rank", b"_own_rank", "collectives", b"collectives", "id", b"id", "members", b"members", "own_rank", b"own_rank"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_own_rank", b"_own_rank"]) -> typing_extensions.Literal["own_rank"] | None: ...
 
 global___Group = Group
 
@@ -782,14 +790,17 @@ class Call(google.protobuf.message.Message):
     BLOCKING_FIELD_NUMBER: builtins.int
     ALTERNATIVE_FIELD_NUMBER: builtins.int
     SITE_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    TOOK_S_FIELD_NUMBER: builtins.int
+    POLLED_S_FIELD_NUMBER: builtins.int
     library: builtins.str
     name: builtins.str
     """As the user wrote it: "bcast", "Allreduce", "all_reduce". For Horovod, the tensor's name."""
     kind: global___CallKind.ValueType
     group: builtins.str
-    """A Group.id. Empty for STARTUP and for Horovod."""
+    """A Group.id. Empty for STARTUP, for Horovod, and where the group could not be identified."""
     sequence: builtins.int
-    """A collective's number in its group, from 1."""
+    """From 1: a collective's number in its group, or a message's among those to or from its peer."""
     peer: builtins.int
     """The other side of a SEND or RECEIVE; absent for ANY_SOURCE."""
     tag: builtins.int
@@ -797,7 +808,7 @@ class Call(google.protobuf.message.Message):
     @property
     def arguments(self) -> global___Arguments: ...
     age_s: builtins.float
-    """Since it began."""
+    """Since it began; for a request, since a thread began to wait for it."""
     blocking: builtins.bool
     """A thread waits for it. False for a non-blocking request that nobody waits on yet."""
     alternative: builtins.bool
@@ -805,6 +816,12 @@ class Call(google.protobuf.message.Message):
     @property
     def site(self) -> global___Frame:
         """The innermost frame of the user's code that made the call."""
+    error: builtins.str
+    """The exception that ended it, such as a time-out. Such calls stay in `Recording.recent`."""
+    took_s: builtins.float
+    """How long a call that has ended lasted."""
+    polled_s: builtins.float
+    """Since a test last found this request unfinished; absent if none has."""
     def __init__(
         self,
         *,
@@ -820,11 +837,16 @@ class Call(google.protobuf.message.Message):
         blocking: builtins.bool = ...,
         alternative: builtins.bool = ...,
         site: global___Frame | None = ...,
+        error: builtins.str = ...,
+        took_s: builtins.float = ...,
+        polled_s: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["_peer", b"_peer", "_tag", b"_tag", "arguments", b"arguments", "peer", b"peer", "site", b"site", "tag", b"tag"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_peer", b"_peer", "_tag", b"_tag", "age_s", b"age_s", "alternative", b"alternative", "arguments", b"arguments", "blocking", b"blocking", "group", b"group", "kind", b"kind", "library", b"library", "name", b"name", "peer", b"peer", "sequence", b"sequence", "site", b"site", "tag", b"tag"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_peer", b"_peer", "_polled_s", b"_polled_s", "_tag", b"_tag", "arguments", b"arguments", "peer", b"peer", "polled_s", b"polled_s", "site", b"site", "tag", b"tag"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_peer", b"_peer", "_polled_s", b"_polled_s", "_tag", b"_tag", "age_s", b"age_s", "alternative", b"alternative", "arguments", b"arguments", "blocking", b"blocking", "error", b"error", "group", b"group", "kind", b"kind", "library", b"library", "name", b"name", "peer", b"peer", "polled_s", b"polled_s", "sequence", b"sequence", "site", b"site", "tag", b"tag", "took_s", b"took_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_peer", b"_peer"]) -> typing_extensions.Literal["peer"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_polled_s", b"_polled_s"]) -> typing_extensions.Literal["polled_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_tag", b"_tag"]) -> typing_extensions.Literal["tag"] | None: ...
 
