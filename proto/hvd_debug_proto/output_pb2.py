@@ -13,7 +13,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1chvd_debug_proto/output.proto\x12\x0chvd_debug.v1\"5\n\x0eOutputEvidence\x12#\n\x06stalls\x18\x01 \x03(\x0b\x32\x13.hvd_debug.v1.Stall\"T\n\x05Stall\x12\x15\n\rmissing_ranks\x18\x01 \x03(\x05\x12\x12\n\noperations\x18\x02 \x03(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x11\n\ttruncated\x18\x04 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1chvd_debug_proto/output.proto\x12\x0chvd_debug.v1\"r\n\x0eOutputEvidence\x12#\n\x06stalls\x18\x01 \x03(\x0b\x32\x13.hvd_debug.v1.Stall\x12-\n\x08\x66\x61ilures\x18\x02 \x03(\x0b\x32\x1b.hvd_debug.v1.LoggedFailure\x12\x0c\n\x04gaps\x18\x03 \x03(\t\"6\n\x08LogPlace\x12\x0c\n\x04\x66ile\x18\x01 \x01(\r\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04time\x18\x03 \x01(\x01\"\xae\x06\n\x05Stall\x12\x15\n\rmissing_ranks\x18\x01 \x03(\x05\x12\x12\n\noperations\x18\x02 \x03(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x11\n\ttruncated\x18\x04 \x01(\x08\x12*\n\x06source\x18\x05 \x01(\x0e\x32\x1a.hvd_debug.v1.Stall.Source\x12\x0f\n\x07message\x18\x06 \x01(\t\x12%\n\x05\x66irst\x18\x07 \x01(\x0b\x32\x16.hvd_debug.v1.LogPlace\x12$\n\x04last\x18\x08 \x01(\x0b\x32\x16.hvd_debug.v1.LogPlace\x12-\n\x08\x61\x62sences\x18\t \x03(\x0b\x32\x1b.hvd_debug.v1.Stall.Absence\x12\x15\n\rwaiting_ranks\x18\n \x03(\x05\x12\x18\n\x0b\x63oordinator\x18\x0b \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07seconds\x18\x0c \x01(\x01\x12\r\n\x05\x66\x61tal\x18\r \x01(\x08\x12\x0e\n\x06passed\x18\x0e \x01(\x08\x12\x0f\n\x07\x61rrived\x18\x0f \x01(\r\x12\x10\n\x08\x65xpected\x18\x10 \x01(\r\x12,\n\x07\x65xpired\x18\x11 \x03(\x0b\x32\x1b.hvd_debug.v1.Stall.Expired\x1a?\n\x07\x41\x62sence\x12\r\n\x05ranks\x18\x01 \x03(\x05\x12\x12\n\noperations\x18\x02 \x03(\t\x12\x11\n\ttruncated\x18\x03 \x01(\x08\x1a.\n\x07\x45xpired\x12\x11\n\toperation\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\"\xeb\x01\n\x06Source\x12\x12\n\x0eSOURCE_UNKNOWN\x10\x00\x12\x13\n\x0fHOROVOD_BY_RANK\x10\x01\x12\x18\n\x14HOROVOD_BY_OPERATION\x10\x02\x12\x17\n\x13HOROVOD_READY_RANKS\x10\x03\x12\x16\n\x12HOROVOD_RENDEZVOUS\x10\x04\x12\x08\n\x04GLOO\x10\x05\x12\x11\n\rNCCL_WATCHDOG\x10\x06\x12\x15\n\x11MONITORED_BARRIER\x10\x07\x12\x0f\n\x0bTORCH_STORE\x10\x08\x12\x18\n\x14\x43OORDINATION_BARRIER\x10\t\x12\x0e\n\nCOLLECTIVE\x10\nB\x0e\n\x0c_coordinator\"\xac\x03\n\rLoggedFailure\x12.\n\x04kind\x18\x01 \x01(\x0e\x32 .hvd_debug.v1.LoggedFailure.Kind\x12\r\n\x05ranks\x18\x02 \x03(\x05\x12\x0f\n\x07message\x18\x03 \x01(\t\x12%\n\x05place\x18\x04 \x01(\x0b\x32\x16.hvd_debug.v1.LogPlace\x12\x12\n\noperations\x18\x05 \x03(\t\x12\x0c\n\x04\x66ile\x18\x06 \x01(\t\x12\x0c\n\x04line\x18\x07 \x01(\r\x12\x10\n\x08\x66unction\x18\x08 \x01(\t\x12\x0e\n\x06signal\x18\t \x01(\r\x12\x10\n\x08survived\x18\n \x01(\x08\"\xbf\x01\n\x04Kind\x12\x10\n\x0cKIND_UNKNOWN\x10\x00\x12\n\n\x06RAISED\x10\x01\x12\n\n\x06KILLED\x10\x02\x12\n\n\x06\x45XITED\x10\x03\x12\x08\n\x04LOST\x10\x04\x12\x0b\n\x07NOTICED\x10\x05\x12\x0e\n\nMISMATCHED\x10\x06\x12\x0c\n\x08\x44IVERGED\x10\x07\x12\x0b\n\x07NETWORK\x10\x08\x12\x13\n\x0fNETWORK_WARNING\x10\t\x12\x0b\n\x07\x45VICTED\x10\n\x12\r\n\tCANCELLED\x10\x0b\x12\x0e\n\nTERMINATED\x10\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -21,7 +21,19 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'hvd_debug_proto.output_pb2'
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_OUTPUTEVIDENCE']._serialized_start=46
-  _globals['_OUTPUTEVIDENCE']._serialized_end=99
-  _globals['_STALL']._serialized_start=101
-  _globals['_STALL']._serialized_end=185
+  _globals['_OUTPUTEVIDENCE']._serialized_end=160
+  _globals['_LOGPLACE']._serialized_start=162
+  _globals['_LOGPLACE']._serialized_end=216
+  _globals['_STALL']._serialized_start=219
+  _globals['_STALL']._serialized_end=1033
+  _globals['_STALL_ABSENCE']._serialized_start=668
+  _globals['_STALL_ABSENCE']._serialized_end=731
+  _globals['_STALL_EXPIRED']._serialized_start=733
+  _globals['_STALL_EXPIRED']._serialized_end=779
+  _globals['_STALL_SOURCE']._serialized_start=782
+  _globals['_STALL_SOURCE']._serialized_end=1017
+  _globals['_LOGGEDFAILURE']._serialized_start=1036
+  _globals['_LOGGEDFAILURE']._serialized_end=1464
+  _globals['_LOGGEDFAILURE_KIND']._serialized_start=1273
+  _globals['_LOGGEDFAILURE_KIND']._serialized_end=1464
 # @@protoc_insertion_point(module_scope)

@@ -6,10 +6,12 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import sys
+import typing
 
-if sys.version_info >= (3, 8):
+if sys.version_info >= (3, 10):
     import typing as typing_extensions
 else:
     import typing_extensions
@@ -21,16 +23,49 @@ class OutputEvidence(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     STALLS_FIELD_NUMBER: builtins.int
+    FAILURES_FIELD_NUMBER: builtins.int
+    GAPS_FIELD_NUMBER: builtins.int
     @property
     def stalls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Stall]: ...
+    @property
+    def failures(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LoggedFailure]: ...
+    @property
+    def gaps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Parts of the output that could not be read or kept, each as a sentence."""
     def __init__(
         self,
         *,
         stalls: collections.abc.Iterable[global___Stall] | None = ...,
+        failures: collections.abc.Iterable[global___LoggedFailure] | None = ...,
+        gaps: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["stalls", b"stalls"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["failures", b"failures", "gaps", b"gaps", "stalls", b"stalls"]) -> None: ...
 
 global___OutputEvidence = OutputEvidence
+
+@typing_extensions.final
+class LogPlace(google.protobuf.message.Message):
+    """Where a message stands in the output. Offsets of different files say nothing about order."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    file: builtins.int
+    offset: builtins.int
+    time: builtins.float
+    """The message's own time stamp in seconds, in an unknown time zone; 0 if it has none."""
+    def __init__(
+        self,
+        *,
+        file: builtins.int = ...,
+        offset: builtins.int = ...,
+        time: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["file", b"file", "offset", b"offset", "time", b"time"]) -> None: ...
+
+global___LogPlace = LogPlace
 
 @typing_extensions.final
 class Stall(google.protobuf.message.Message):
@@ -38,10 +73,104 @@ class Stall(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    class _Source:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _SourceEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Stall._Source.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        SOURCE_UNKNOWN: Stall._Source.ValueType  # 0
+        HOROVOD_BY_RANK: Stall._Source.ValueType  # 1
+        """"Stalled ranks:" and "Missing ranks:" """
+        HOROVOD_BY_OPERATION: Stall._Source.ValueType  # 2
+        """"[missing ranks: ...]" """
+        HOROVOD_READY_RANKS: Stall._Source.ValueType  # 3
+        """"[ready ranks: ...]" """
+        HOROVOD_RENDEZVOUS: Stall._Source.ValueType  # 4
+        GLOO: Stall._Source.ValueType  # 5
+        NCCL_WATCHDOG: Stall._Source.ValueType  # 6
+        MONITORED_BARRIER: Stall._Source.ValueType  # 7
+        TORCH_STORE: Stall._Source.ValueType  # 8
+        COORDINATION_BARRIER: Stall._Source.ValueType  # 9
+        COLLECTIVE: Stall._Source.ValueType  # 10
+        """TensorFlow's or XLA's own"""
+
+    class Source(_Source, metaclass=_SourceEnumTypeWrapper): ...
+    SOURCE_UNKNOWN: Stall.Source.ValueType  # 0
+    HOROVOD_BY_RANK: Stall.Source.ValueType  # 1
+    """"Stalled ranks:" and "Missing ranks:" """
+    HOROVOD_BY_OPERATION: Stall.Source.ValueType  # 2
+    """"[missing ranks: ...]" """
+    HOROVOD_READY_RANKS: Stall.Source.ValueType  # 3
+    """"[ready ranks: ...]" """
+    HOROVOD_RENDEZVOUS: Stall.Source.ValueType  # 4
+    GLOO: Stall.Source.ValueType  # 5
+    NCCL_WATCHDOG: Stall.Source.ValueType  # 6
+    MONITORED_BARRIER: Stall.Source.ValueType  # 7
+    TORCH_STORE: Stall.Source.ValueType  # 8
+    COORDINATION_BARRIER: Stall.Source.ValueType  # 9
+    COLLECTIVE: Stall.Source.ValueType  # 10
+    """TensorFlow's or XLA's own"""
+
+    @typing_extensions.final
+    class Absence(google.protobuf.message.Message):
+        """Ranks that have not submitted these operations."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        RANKS_FIELD_NUMBER: builtins.int
+        OPERATIONS_FIELD_NUMBER: builtins.int
+        TRUNCATED_FIELD_NUMBER: builtins.int
+        @property
+        def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+        @property
+        def operations(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+        truncated: builtins.bool
+        """They also lack operations that sort after the last one here."""
+        def __init__(
+            self,
+            *,
+            ranks: collections.abc.Iterable[builtins.int] | None = ...,
+            operations: collections.abc.Iterable[builtins.str] | None = ...,
+            truncated: builtins.bool = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["operations", b"operations", "ranks", b"ranks", "truncated", b"truncated"]) -> None: ...
+
+    @typing_extensions.final
+    class Expired(google.protobuf.message.Message):
+        """A numbered operation that timed out."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        OPERATION_FIELD_NUMBER: builtins.int
+        SEQUENCE_FIELD_NUMBER: builtins.int
+        operation: builtins.str
+        sequence: builtins.int
+        def __init__(
+            self,
+            *,
+            operation: builtins.str = ...,
+            sequence: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["operation", b"operation", "sequence", b"sequence"]) -> None: ...
+
     MISSING_RANKS_FIELD_NUMBER: builtins.int
     OPERATIONS_FIELD_NUMBER: builtins.int
     COUNT_FIELD_NUMBER: builtins.int
     TRUNCATED_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    FIRST_FIELD_NUMBER: builtins.int
+    LAST_FIELD_NUMBER: builtins.int
+    ABSENCES_FIELD_NUMBER: builtins.int
+    WAITING_RANKS_FIELD_NUMBER: builtins.int
+    COORDINATOR_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    FATAL_FIELD_NUMBER: builtins.int
+    PASSED_FIELD_NUMBER: builtins.int
+    ARRIVED_FIELD_NUMBER: builtins.int
+    EXPECTED_FIELD_NUMBER: builtins.int
+    EXPIRED_FIELD_NUMBER: builtins.int
     @property
     def missing_ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -49,6 +178,32 @@ class Stall(google.protobuf.message.Message):
     count: builtins.int
     truncated: builtins.bool
     """The message listed only some of its operations, or was cut off."""
+    source: global___Stall.Source.ValueType
+    message: builtins.str
+    @property
+    def first(self) -> global___LogPlace: ...
+    @property
+    def last(self) -> global___LogPlace: ...
+    @property
+    def absences(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Stall.Absence]:
+        """From the latest whole Horovod warning."""
+    @property
+    def waiting_ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Global ranks that are known to wait."""
+    coordinator: builtins.int
+    """The rank that printed a Horovod warning: the coordinator of a process set."""
+    seconds: builtins.float
+    """The check time or time-out; 0 if the message does not give it."""
+    fatal: builtins.bool
+    """A time-out or shutdown, where a warning only reports."""
+    passed: builtins.bool
+    """The output shows that the job went on."""
+    arrived: builtins.int
+    """A barrier's own count of its ranks; 0 expected if it gives none."""
+    expected: builtins.int
+    @property
+    def expired(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Stall.Expired]:
+        """From the NCCL watchdog."""
     def __init__(
         self,
         *,
@@ -56,7 +211,128 @@ class Stall(google.protobuf.message.Message):
         operations: collections.abc.Iterable[builtins.str] | None = ...,
         count: builtins.int = ...,
         truncated: builtins.bool = ...,
+        source: global___Stall.Source.ValueType = ...,
+        message: builtins.str = ...,
+        first: global___LogPlace | None = ...,
+        last: global___LogPlace | None = ...,
+        absences: collections.abc.Iterable[global___Stall.Absence] | None = ...,
+        waiting_ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        coordinator: builtins.int | None = ...,
+        seconds: builtins.float = ...,
+        fatal: builtins.bool = ...,
+        passed: builtins.bool = ...,
+        arrived: builtins.int = ...,
+        expected: builtins.int = ...,
+        expired: collections.abc.Iterable[global___Stall.Expired] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["count", b"count", "missing_ranks", b"missing_ranks", "operations", b"operations", "truncated", b"truncated"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_coordinator", b"_coordinator", "coordinator", b"coordinator", "first", b"first", "last", b"last"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_coordinator", b"_coordinator", "absences", b"absences", "arrived", b"arrived", "coordinator", b"coordinator", "count", b"count", "expected", b"expected", "expired", b"expired", "fatal", b"fatal", "first", b"first", "last", b"last", "message", b"message", "missing_ranks", b"missing_ranks", "operations", b"operations", "passed", b"passed", "seconds", b"seconds", "source", b"source", "truncated", b"truncated", "waiting_ranks", b"waiting_ranks"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_coordinator", b"_coordinator"]) -> typing_extensions.Literal["coordinator"] | None: ...
 
 global___Stall = Stall
+
+@typing_extensions.final
+class LoggedFailure(google.protobuf.message.Message):
+    """An error, a death or the end of the job."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Kind:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[LoggedFailure._Kind.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        KIND_UNKNOWN: LoggedFailure._Kind.ValueType  # 0
+        RAISED: LoggedFailure._Kind.ValueType  # 1
+        """an exception of the rank's own"""
+        KILLED: LoggedFailure._Kind.ValueType  # 2
+        """a fault, or SIGKILL"""
+        EXITED: LoggedFailure._Kind.ValueType  # 3
+        """a launcher saw a non-zero status or an abort, which victims have too"""
+        LOST: LoggedFailure._Kind.ValueType  # 4
+        """a host or task stopped answering"""
+        NOTICED: LoggedFailure._Kind.ValueType  # 5
+        """a victim's error: a time-out, a closed connection, a shutdown"""
+        MISMATCHED: LoggedFailure._Kind.ValueType  # 6
+        """one operation with different arguments"""
+        DIVERGED: LoggedFailure._Kind.ValueType  # 7
+        """different operations"""
+        NETWORK: LoggedFailure._Kind.ValueType  # 8
+        NETWORK_WARNING: LoggedFailure._Kind.ValueType  # 9
+        EVICTED: LoggedFailure._Kind.ValueType  # 10
+        """the scheduler ended the job: time limit, preemption"""
+        CANCELLED: LoggedFailure._Kind.ValueType  # 11
+        """somebody ended it"""
+        TERMINATED: LoggedFailure._Kind.ValueType  # 12
+        """SIGTERM, with which launchers also clean up"""
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    KIND_UNKNOWN: LoggedFailure.Kind.ValueType  # 0
+    RAISED: LoggedFailure.Kind.ValueType  # 1
+    """an exception of the rank's own"""
+    KILLED: LoggedFailure.Kind.ValueType  # 2
+    """a fault, or SIGKILL"""
+    EXITED: LoggedFailure.Kind.ValueType  # 3
+    """a launcher saw a non-zero status or an abort, which victims have too"""
+    LOST: LoggedFailure.Kind.ValueType  # 4
+    """a host or task stopped answering"""
+    NOTICED: LoggedFailure.Kind.ValueType  # 5
+    """a victim's error: a time-out, a closed connection, a shutdown"""
+    MISMATCHED: LoggedFailure.Kind.ValueType  # 6
+    """one operation with different arguments"""
+    DIVERGED: LoggedFailure.Kind.ValueType  # 7
+    """different operations"""
+    NETWORK: LoggedFailure.Kind.ValueType  # 8
+    NETWORK_WARNING: LoggedFailure.Kind.ValueType  # 9
+    EVICTED: LoggedFailure.Kind.ValueType  # 10
+    """the scheduler ended the job: time limit, preemption"""
+    CANCELLED: LoggedFailure.Kind.ValueType  # 11
+    """somebody ended it"""
+    TERMINATED: LoggedFailure.Kind.ValueType  # 12
+    """SIGTERM, with which launchers also clean up"""
+
+    KIND_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    PLACE_FIELD_NUMBER: builtins.int
+    OPERATIONS_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
+    FUNCTION_FIELD_NUMBER: builtins.int
+    SIGNAL_FIELD_NUMBER: builtins.int
+    SURVIVED_FIELD_NUMBER: builtins.int
+    kind: global___LoggedFailure.Kind.ValueType
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Global ranks; empty if the output does not say."""
+    message: builtins.str
+    @property
+    def place(self) -> global___LogPlace: ...
+    @property
+    def operations(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    file: builtins.str
+    """The innermost frame of the user's code in its traceback."""
+    line: builtins.int
+    function: builtins.str
+    signal: builtins.int
+    survived: builtins.bool
+    """Training went on afterwards."""
+    def __init__(
+        self,
+        *,
+        kind: global___LoggedFailure.Kind.ValueType = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        message: builtins.str = ...,
+        place: global___LogPlace | None = ...,
+        operations: collections.abc.Iterable[builtins.str] | None = ...,
+        file: builtins.str = ...,
+        line: builtins.int = ...,
+        function: builtins.str = ...,
+        signal: builtins.int = ...,
+        survived: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["place", b"place"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["file", b"file", "function", b"function", "kind", b"kind", "line", b"line", "message", b"message", "operations", b"operations", "place", b"place", "ranks", b"ranks", "signal", b"signal", "survived", b"survived"]) -> None: ...
+
+global___LoggedFailure = LoggedFailure
