@@ -13,6 +13,7 @@ from hvd_debug_proto.report_pb2 import Parts
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..ranks import MAX_RANKS
+from .layout import MOST_RANK_BITS
 
 _LARGEST_MEASURE = 1e12
 # The table of Parts that each key field refers to.
@@ -34,9 +35,12 @@ class Unsound(Exception):
 
 def check(snapshot: Snapshot) -> None:
     _check_fields([snapshot], snapshot.parts)
+    groups = [members.ranks for members in snapshot.parts.members.values()]
     ranks = [report.identity.rank for report in snapshot.reports]
     if len(set(ranks)) < len(ranks):
         raise Unsound("it holds two reports of one rank")
+    if sum(ranks) + sum(max(group, default=0) for group in groups) > MOST_RANK_BITS:
+        raise Unsound("it has too many ranks and groups")
 
 
 def _check_fields(messages: list[Any], parts: Parts) -> None:

@@ -17,6 +17,9 @@ MOST_FILES = 100
 MOST_UNPACKED_BYTES = 512 * MIB
 MOST_LINE_BYTES = 16 * MIB
 # Reading costs time and memory by the value, and `{},` is only three bytes.
+MOST_LINES = 200_000
 MOST_OBJECTS = 3_000_000
-MOST_VALUES = 20_000_000
+MOST_VALUES = 30_000_000
 MOST_NESTING = 32
+# The diagnosis keeps a bit for each rank in each report and group.
+MOST_RANK_BITS = 1 << 33

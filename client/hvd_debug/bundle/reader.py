@@ -93,12 +93,14 @@ def _check_format(archive: zipfile.ZipFile, path: Path) -> None:
 
 def _check_amount(archive: zipfile.ZipFile) -> None:
     """Counts punctuation, which refuses in a moment what would take minutes to parse."""
-    objects = values = 0
+    lines = objects = values = 0
     for name in _DATA:
         for chunk in _chunks(archive, name):
-            lines = chunk.count(b"\n")
-            objects += max(chunk.count(b"{"), lines)
-            values += chunk.count(b",") + chunk.count(b"[") + lines
+            lines += chunk.count(b"\n")
+            objects += chunk.count(b"{")
+            values += chunk.count(b",") + chunk.count(b"[")
+            if lines > layout.MOST_LINES:
+                raise Unsound(f"it holds more than {layout.MOST_LINES:,} lines")
             if objects > layout.MOST_OBJECTS:
                 raise Unsound(f"it holds more than {layout.MOST_OBJECTS:,} objects")
             if values > layout.MOST_VALUES:

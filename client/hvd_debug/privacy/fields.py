@@ -25,7 +25,7 @@ class Column:
         self.is_list = not self.is_map and not isinstance(sample, str)
         self.values: list[Any]
         if self.is_map:
-            self.values = sorted(set(chain.from_iterable(cell.items() for cell in cells)))
+            self.values = sorted({(key, cell[key]) for cell in cells for key in cell})
         else:
             self.values = list(dict.fromkeys(map(tuple, cells) if self.is_list else cells))
 
@@ -33,13 +33,14 @@ class Column:
         changed = {old: new for old in self.values if (new := change(old)) != old}
         if not changed:
             return
+        names = {old[0] for old in changed} if self.is_map else set()
         for message in self._messages:
             cell = getattr(message, self.name)
             if self.is_map:
-                for pair in [pair for pair in cell.items() if pair in changed]:
-                    del cell[pair[0]]
-                    name, value = changed[pair]
-                    cell[name] = value
+                for old_name in names.intersection(cell):
+                    if new := changed.get((old_name, cell[old_name])):
+                        del cell[old_name]
+                        cell[new[0]] = new[1]
             elif self.is_list:
                 if tuple(cell) in changed:
                     cell[:] = changed[tuple(cell)]

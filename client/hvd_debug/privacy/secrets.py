@@ -27,10 +27,10 @@ _NAME = re.compile(
 )
 _VALUE = re.compile(
     r"""(?:[bfr]?(?P<quote>\\?["'])(?P<quoted>(?:\\.|[^\\\n]){0,4096}?)(?:(?P=quote)|$)
-      | (?:(?:Bearer|Basic|Token)[ ])?(?P<bare>[^\s"'\x1b]{1,4096}))""",
+      | (?:(?:Bearer|Basic|Token)[ ])?
+        (?P<bare>(?:(?![&;,][\w-]{1,80}=)[^\s"'\x1b])+))""",
     re.VERBOSE | re.MULTILINE,
 )
-_NEXT_PAIR = re.compile(r"[&;,][\w-]+=")
 _CODE = re.compile(r"[A-Za-z_][\w.]*(\(|\[[\w:-]*(\]|$))|(self|args|cfg|config|os)\.|[\[{(<]")
 _IDENTIFIER = re.compile(r"[A-Za-z_.]+")
 _URL_PASSWORD = re.compile(r"://[^\s/:@\"']{0,256}:(?!\d+/)(?P<secret>[^\s\"']{1,256})@(?=[\w\[])")
@@ -137,11 +137,14 @@ class Secrets:
         return match[0][:start] + self._hide(match["secret"]) + match[0][end:]
 
     def _hide_named(self, text: str, is_source: bool) -> str:
-        pieces, done = [], 0
+        pieces, done, searched = [], 0, 0
         for named in _NAME.finditer(text):
-            if named.start() < done or not may_name_a_secret(named["name"]):
+            if named.start() < max(done, searched) or not _introduces_a_value(named):
                 continue
-            if span := _secret_after(named, is_source):
+            found = _VALUE.match(text, named.end())
+            if found and len(found["bare"] or "") > 256:
+                searched = found.end()  # or each name within it would read the rest again
+            if span := found and _secret_span(named, found, is_source):
                 value = text[slice(*span)]
                 self._kinds.add("secrets named in output, commands or source lines")
                 # In "bad token: expired" the word is hidden, but is too ordinary to search for.
@@ -152,26 +155,26 @@ class Secrets:
         return "".join(pieces) + text[done:]
 
 
-def _secret_after(named: re.Match[str], is_source: bool) -> tuple[int, int] | None:
+def _introduces_a_value(named: re.Match[str]) -> bool:
+    name = named["name"]
+    # `--token x` and environ.get("TOKEN", "x"), but not `token x` or ["token", "label"].
+    is_prose = named["spaced"] or (named["listed"] and not name.isupper())
+    return (name.startswith("-") or not is_prose) and may_name_a_secret(name)
+
+
+def _secret_span(
+    named: re.Match[str], found: re.Match[str], is_source: bool
+) -> tuple[int, int] | None:
     """Where the value that follows a name lies, if it is a secret."""
     name = named["name"]
-    is_option = name.startswith("-")
-    if named["spaced"] and not is_option:
-        return None
-    # ["--token", "x"] and environ.get("TOKEN", "x"), but not ["token", "label"].
-    if named["listed"] and not (is_option or name.isupper()):
-        return None
-    found = _VALUE.match(named.string, named.end())
-    if not found:
-        return None
     if found["quote"]:
         value = found["quoted"]
         is_next_name = named["listed"] and (_is_option(value) or re.fullmatch("[A-Z_]+", value))
         return found.span("quoted") if is_secret(name, value) and not is_next_name else None
-    value = _NEXT_PAIR.split(found["bare"], maxsplit=1)[0].rstrip(",;)}]\\")
+    value = found["bare"].rstrip(",;)}]\\")
     if value.startswith(MARK[:-1]) or _CODE.match(value):
         return None
-    is_shell = is_option or (named["tight"] and name.isupper())
+    is_shell = name.startswith("-") or (named["tight"] and name.isupper())
     is_variable = _IDENTIFIER.fullmatch(value) and (is_source or value.lower() == name.lower())
     if (is_variable and not is_shell) or not is_secret(name, value):
         return None
