@@ -19,21 +19,22 @@ if TYPE_CHECKING:
     from .ring import Group, Ring
 
 # A collective's buffer form, the position of `root`, and the buffer whose size all must agree on.
+# Positions here count the communicator as 0.
 COLLECTIVES: dict[str, tuple[int | None, str | None]] = {
     "Barrier": (None, None),
-    "Bcast": (1, "buf"),
-    "Reduce": (3, "sendbuf"),
+    "Bcast": (2, "buf"),
+    "Reduce": (4, "sendbuf"),
     "Allreduce": (None, "sendbuf"),
     "Scan": (None, "sendbuf"),
     "Exscan": (None, "sendbuf"),
     "Reduce_scatter": (None, "sendbuf"),
     "Reduce_scatter_block": (None, "sendbuf"),
-    "Gather": (2, "sendbuf"),
+    "Gather": (3, "sendbuf"),
     "Allgather": (None, "sendbuf"),
     "Alltoall": (None, "sendbuf"),
-    "Gatherv": (2, None),
-    "Scatter": (2, None),
-    "Scatterv": (2, None),
+    "Gatherv": (3, None),
+    "Scatter": (3, None),
+    "Scatterv": (3, None),
     "Allgatherv": (None, None),
     "Alltoallv": (None, None),
     "Alltoallw": (None, None),
@@ -45,7 +46,7 @@ COLLECTIVES: dict[str, tuple[int | None, str | None]] = {
 }
 SENDS = ("Send", "Bsend", "Ssend", "Rsend")
 # The positions of dest, sendtag, source and recvtag.
-EXCHANGES = {"Sendrecv": (1, 2, 4, 5), "sendrecv": (1, 2, 4, 5), "Sendrecv_replace": (1, 2, 3, 4)}
+EXCHANGES = {"Sendrecv": (2, 3, 5, 6), "sendrecv": (2, 3, 5, 6), "Sendrecv_replace": (2, 3, 4, 5)}
 # Collective over the parent, and return a new communicator.
 COPIES = ("Dup", "Dup_with_info", "Clone", "Idup", "Idup_with_info")
 DERIVATIONS = (
@@ -100,7 +101,7 @@ def _record_communication(mpi: Any, calls: Calls) -> None:
     requests = Requests(mpi, calls)
     for cls in (mpi.Comm, mpi.Intracomm, mpi.Topocomm):
         for name, (root_at, buffer) in COLLECTIVES.items():
-            pickled_root_at = root_at and max(1, root_at - 1)  # it has no receive buffer
+            pickled_root_at = root_at and max(2, root_at - 1)  # it has no receive buffer
             _replace(cls, name, calls.collective, root_at, buffer)
             _replace(cls, name.lower(), calls.collective, pickled_root_at, None)
             _replace(cls, "I" + name.lower(), calls.collective, root_at, buffer, True)
@@ -108,12 +109,12 @@ def _record_communication(mpi: Any, calls: Calls) -> None:
     for names, kind in ((SENDS, layout.SEND), (("Recv",), layout.RECEIVE)):
         for name in names:
             for form in (name, name.lower()):
-                _replace(mpi.Comm, form, calls.message, kind, 1)
+                _replace(mpi.Comm, form, calls.message, kind, 2)
             for form in ("I" + name.lower(), "i" + name.lower()):
-                _replace(mpi.Comm, form, calls.message, kind, 1, True)
+                _replace(mpi.Comm, form, calls.message, kind, 2, True)
             _replace(mpi.Comm, name + "_init", requests.persistent, kind)
     for name in ("Probe", "probe", "Mprobe", "mprobe"):
-        _replace(mpi.Comm, name, calls.message, layout.RECEIVE, 0)
+        _replace(mpi.Comm, name, calls.message, layout.RECEIVE, 1)
     for name, positions in EXCHANGES.items():
         _replace(mpi.Comm, name, calls.exchange, positions)
     for cls, name, make in requests.methods():
@@ -200,7 +201,7 @@ class Communicators(dict):  # type: ignore[type-arg]
             comm, request = call.result if isinstance(call.result, tuple) else (call.result, None)
             parent = call.group
             if comm and parent is not None and parent.id:
-                origin = parent.id, self.ring.words[parent.counter]
+                origin = parent.id, parent.collectives
                 members = parent.members if name in COPIES else self._members(comm)
                 self._add(self.handle_of(comm), origin, members)
             if request is not None:

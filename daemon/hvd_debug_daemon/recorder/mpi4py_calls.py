@@ -1,17 +1,19 @@
 """Wrappers for mpi4py's collectives and messages.
 
 These run in the job's inner loops, where each further Python call would cost a tenth of the
-whole budget. That is why they repeat a little instead of sharing `wrapping.wrap`.
+whole budget. That is why they spell out `Ring.begin` and `Ring.end`, and do not use `wrap`.
 """
 
 from __future__ import annotations
 
 import sys
+from struct import error as Unpackable
 from sys import _getframe
+from time import monotonic
 
 from . import session
 from .disguise import conceal, dress_as, leave_traceback
-from .layout import COLLECTIVE, NOTHING, RECEIVE, SEND
+from .layout import COLLECTIVE, COMPLETED_AT, NEW_CALL, NOTHING, RECEIVE, SEND, WORD
 from .wrapping import Call, wrap
 
 TYPE_CHECKING = False
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 
 LIBRARY = "mpi4py"
 MAX_DTYPES = 256
+
+_write = NEW_CALL.pack_into
 
 
 class Calls:
@@ -41,46 +45,67 @@ class Calls:
         self, original: Any, root_at: int | None, buffer: str | None, posts: bool = False
     ) -> Any:
         ring, groups, handle_of, dtypes = self.ring, self.groups, self.handle_of, self._dtypes
-        begin, end = ring.begin, ring.end
+        memory, words, times, tick = ring.memory, ring.words, ring.times, ring.tick
+        take, give_back = ring.free.popleft, ring.free.append
         operation = ring.operation(LIBRARY, original.__name__, COLLECTIVE)
+        places = operation.direct
 
-        def wrapper(comm: Any, *args: Any, **kwargs: Any) -> Any:
-            root, count, dtype = NOTHING, NOTHING, 0
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            slot = dtype = 0
+            root = count = NOTHING
             try:
-                group = groups[handle_of(comm)]
-                words, counter = ring.words, group.counter
-                words[counter] = sequence = words[counter] + 1
+                slot = take()
+                group = groups[handle_of(args[0])]
+                words[group.counter] = group.collectives = number = group.collectives + 1
                 if root_at:
                     root = args[root_at] if len(args) > root_at else kwargs.get("root", 0)
                 if buffer:
-                    data: Any = args[0] if args else kwargs.get(buffer)
+                    data: Any = args[1] if len(args) > 1 else kwargs.get(buffer)
                     if type(data) is self._array:
                         count, dtype = data.size, dtypes.get(data.dtype) or self._note(data.dtype)
                     else:
                         count, dtype = self._measure(data)
-                slot = begin(operation, _getframe(1), group.id, sequence, root, count, dtype)
+                caller = _getframe(1)
+                seen = places.get(caller.f_lasti)
+                if seen is None or seen[0] is not caller.f_code:
+                    seen = ring.place(operation, caller)
+                at = slot * WORD
+                _write(memory, at, seen[1], group.id, number, root, count, dtype, monotonic())
             except Exception as problem:  # noqa: BLE001
-                slot = pass_over(problem)
+                slot = self.pass_over(problem, slot)
             try:
-                result = original(comm, *args, **kwargs)
+                result = original(*args, **kwargs) if kwargs else original(*args)
             except BaseException as error:
-                if slot:
-                    session.guarded(self._collective_failed, slot, group, error)
+                session.guarded(self._collective_failed, slot, args, error)
                 leave_traceback()
                 raise
-            if slot:
-                if posts:
-                    ring.post(handle_of(result), slot)
-                else:
-                    end(slot)
+            if not slot:
+                return result
+            if posts:
+                ring.post(handle_of(result), slot)
+            else:
+                times[slot] = monotonic()
+                words[COMPLETED_AT] = tick()
+                give_back(slot)
             return result
 
         return dress_as(original, wrapper)
 
-    def _collective_failed(self, slot: int, group: Group, error: BaseException) -> None:
-        if isinstance(error, (TypeError, ValueError)):  # refused before MPI saw it
-            self.ring.count_collective(group, -1)
-        self.ring.fail(slot, error)
+    def _collective_failed(self, slot: int, args: tuple[Any, ...], error: BaseException) -> None:
+        refused = isinstance(error, (TypeError, ValueError))  # before MPI saw it
+        if refused and args and isinstance(args[0], self.mpi.Comm):
+            self.ring.count_collective(self.groups[self.handle_of(args[0])], -1)
+        if slot:
+            self.ring.fail(slot, error)
+
+    def pass_over(self, problem: Exception, slot: int = 0) -> int:
+        """No slot for this call. Arguments that mpi4py will refuse too are no failure of ours."""
+        if slot:
+            self.ring.forget(slot)
+        refusable = (TypeError, ValueError, AttributeError, IndexError, Unpackable)
+        if not isinstance(problem, refusable) or not self.ring.free:
+            session.switch_off(problem)
+        return 0
 
     def _measure(self, data: Any) -> tuple[int, int]:
         """The element count and dtype of an array, or of the usual `[array, MPI.DOUBLE]`."""
@@ -101,38 +126,49 @@ class Calls:
     def message(self, original: Any, kind: int, peer_at: int, posts: bool = False) -> Any:
         """A send or a receive. The tag always follows the peer."""
         ring, groups, handle_of = self.ring, self.groups, self.handle_of
-        begin, end = ring.begin, ring.end
+        memory, words, times, tick = ring.memory, ring.words, ring.times, ring.tick
+        take, give_back = ring.free.popleft, ring.free.append
         operation = ring.operation(LIBRARY, original.__name__, kind)
-        sends, tag_at, nobody = kind == SEND, peer_at + 1, self.mpi.PROC_NULL
+        places = operation.direct
+        sends, tag_at = kind == SEND, peer_at + 1
         peer_name, usual_tag = ("dest", 0) if sends else ("source", NOTHING)
-        anybody = self.mpi.ANY_SOURCE
+        nobody, anybody = self.mpi.PROC_NULL, self.mpi.ANY_SOURCE
         consumes = original.__name__.lower() != "probe"
 
-        def wrapper(comm: Any, *args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            slot = 0
             try:
-                group = groups[handle_of(comm)]
+                slot = take()
+                group = groups[handle_of(args[0])]
                 given = len(args)
                 peer = args[peer_at] if given > peer_at else kwargs.get(peer_name, anybody)
                 tag = args[tag_at] if given > tag_at else kwargs.get("tag", usual_tag)
                 counts = group.sent if sends else group.received
-                sequence = counts[peer] + 1
+                number = counts[peer] + 1
                 if consumes:
-                    counts[peer] = sequence
-                slot = begin(operation, _getframe(1), group.id, sequence, peer, tag)
+                    counts[peer] = number
+                caller = _getframe(1)
+                seen = places.get(caller.f_lasti)
+                if seen is None or seen[0] is not caller.f_code:
+                    seen = ring.place(operation, caller)
+                _write(memory, slot * WORD, seen[1], group.id, number, peer, tag, 0, monotonic())
             except Exception as problem:  # noqa: BLE001
-                slot = pass_over(problem)
+                slot = self.pass_over(problem, slot)
             try:
-                result = original(comm, *args, **kwargs)
+                result = original(*args, **kwargs) if kwargs else original(*args)
             except BaseException as error:
                 if slot:
                     session.guarded(ring.fail, slot, error)
                 leave_traceback()
                 raise
-            if slot:
-                if posts and peer != nobody:
-                    ring.post(handle_of(result), slot)
-                else:
-                    end(slot)
+            if not slot:
+                return result
+            if posts and peer != nobody:
+                ring.post(handle_of(result), slot)
+            else:
+                times[slot] = monotonic()
+                words[COMPLETED_AT] = tick()
+                give_back(slot)
             return result
 
         return dress_as(original, wrapper)
@@ -146,10 +182,10 @@ class Calls:
         dest_at, sendtag_at, source_at, recvtag_at = positions
         nobody, anybody = self.mpi.PROC_NULL, self.mpi.ANY_SOURCE
 
-        def wrapper(comm: Any, *args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
             slots = []
             try:
-                group, caller, given = groups[handle_of(comm)], _getframe(1), len(args)
+                group, caller, given = groups[handle_of(args[0])], _getframe(1), len(args)
                 peer = args[dest_at] if given > dest_at else kwargs.get("dest", nobody)
                 tag = args[sendtag_at] if given > sendtag_at else kwargs.get("sendtag", 0)
                 group.sent[peer] = sequence = group.sent[peer] + 1
@@ -161,9 +197,9 @@ class Calls:
                 if peer != nobody:
                     slots.append(begin(receive, caller, group.id, sequence, peer, tag))
             except Exception as problem:  # noqa: BLE001
-                pass_over(problem)
+                self.pass_over(problem)
             try:
-                result = original(comm, *args, **kwargs)
+                result = original(*args, **kwargs) if kwargs else original(*args)
             except BaseException as error:
                 for slot in slots:
                     session.guarded(ring.fail, slot, error)
@@ -180,13 +216,6 @@ class Calls:
             call.open(self.ring, LIBRARY, name, COLLECTIVE)
 
         return wrap(original, before)
-
-
-def pass_over(problem: Exception) -> int:
-    """No slot for this call. Arguments that mpi4py will refuse too are no failure of ours."""
-    if not isinstance(problem, (TypeError, ValueError, AttributeError)):
-        session.switch_off(problem)
-    return 0
 
 
 conceal(globals())

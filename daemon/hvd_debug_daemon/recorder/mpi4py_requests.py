@@ -7,8 +7,18 @@ from time import monotonic
 
 from . import session
 from .disguise import conceal, dress_as, leave_traceback
-from .layout import COLLECTIVE, NOTHING, ONE_OF_SEVERAL, POLLED, SEND, WAITED_ON
-from .mpi4py_calls import LIBRARY, Calls, pass_over
+from .layout import (
+    BEGAN,
+    COLLECTIVE,
+    COMPLETED_AT,
+    NOTHING,
+    ONE_OF_SEVERAL,
+    POLLED,
+    SEND,
+    STATE,
+    WAITED_ON,
+)
+from .mpi4py_calls import LIBRARY, Calls
 from .wrapping import Call, wrap
 
 TYPE_CHECKING = False
@@ -28,6 +38,7 @@ class Requests:
         self.mpi = mpi
         self.ring = calls.ring
         self.groups = calls.groups
+        self.pass_over = calls.pass_over
         self.handle_of = calls.handle_of
         # What each persistent request does when started: name, kind, group, peer and tag.
         self._plans: dict[int, tuple[str, int, Group, Any, Any]] = {}
@@ -47,29 +58,35 @@ class Requests:
 
     def wait(self, original: Any) -> Any:
         ring, handle_of, take = self.ring, self.handle_of, self.ring.posted.pop
-        unknown = ring.operation(LIBRARY, original.__name__, COLLECTIVE)
+        words, times, tick, give_back = ring.words, ring.times, ring.tick, ring.free.append
+        untracked = wrap(original, self._wait_for_unknown)
 
-        def wrapper(request: Any, *args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
             try:
-                slot = take(handle_of(request), 0)
-                if slot:
-                    ring.wait_on(slot)
-                elif request:
-                    slot = ring.begin(unknown, _getframe(1))
+                slot = take(handle_of(args[0]), 0)
             except Exception as problem:  # noqa: BLE001
-                slot = pass_over(problem)
+                slot = self.pass_over(problem)
             try:
-                result = original(request, *args, **kwargs)
+                if not slot:
+                    return untracked(*args, **kwargs)
+                times[slot + BEGAN] = monotonic()
+                words[slot + STATE] = WAITED_ON
+                result = original(*args, **kwargs) if kwargs else original(*args)
             except BaseException as error:
                 if slot:
                     session.guarded(ring.fail, slot, error)
                 leave_traceback()
                 raise
-            if slot:
-                ring.end(slot)
+            times[slot] = monotonic()
+            words[COMPLETED_AT] = tick()
+            give_back(slot)
             return result
 
         return dress_as(original, wrapper)
+
+    def _wait_for_unknown(self, call: Call) -> None:
+        """A request that we did not see begin, or have lost track of."""
+        call.open(self.ring, LIBRARY, "Wait", COLLECTIVE)
 
     def wait_for_several(self, original: Any) -> Any:
         ring, take = self.ring, self.ring.posted.pop
@@ -88,7 +105,7 @@ class Requests:
                 if not any(slots):
                     slots.append(ring.begin(unknown, _getframe(1)))
             except Exception as problem:  # noqa: BLE001
-                pass_over(problem)
+                self.pass_over(problem)
             try:
                 result = original(cls, *args, **kwargs)
             except BaseException as error:
@@ -118,7 +135,7 @@ class Requests:
                 else:
                     handles = self._handles(args[0] if args else kwargs.get("requests"))
             except Exception as problem:  # noqa: BLE001
-                pass_over(problem)
+                self.pass_over(problem)
             try:
                 result = original(subject, *args, **kwargs)
             except BaseException:

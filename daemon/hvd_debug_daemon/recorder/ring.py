@@ -12,6 +12,7 @@ import os
 import struct
 from collections import OrderedDict, defaultdict, deque
 from hashlib import blake2b
+from itertools import count
 from time import monotonic
 
 from . import layout, sites
@@ -47,12 +48,13 @@ class Operation:
 class Group:
     """A communicator or process group. An id of 0 stands for one that we cannot identify."""
 
-    __slots__ = ("at", "counter", "id", "members", "received", "sent")
+    __slots__ = ("at", "collectives", "counter", "id", "members", "received", "sent")
 
     def __init__(self, identity: int, at: int, members: Sequence[int]) -> None:
         self.id = identity
         self.at = at
         self.counter = at + layout.GROUP_COLLECTIVES
+        self.collectives = 0
         self.members = members
         self.sent: dict[int, int] = defaultdict(int)
         self.received: dict[int, int] = defaultdict(int)
@@ -63,6 +65,7 @@ class Ring:
         self._path: str | None = path
         self._use(_create(path))
         self.free = deque(range(layout.CALLS_AT, layout.GROUPS_AT, layout.CALL_WORDS))
+        self.tick = count(1).__next__
         self.posted: OrderedDict[object, int] = OrderedDict()
         self._failed: deque[int] = deque()
         self._free_groups = deque(range(layout.GROUPS_AT, layout.GROUPS_END, layout.GROUP_WORDS))
@@ -94,7 +97,7 @@ class Ring:
         """Open a call that the thread waits on, and return its slot."""
         seen = operation.direct.get(caller.f_lasti)
         if seen is None or seen[0] is not caller.f_code:
-            seen = self._place(operation, caller)
+            seen = self.place(operation, caller)
         slot = self.free.popleft()
         try:
             _write_call(
@@ -104,7 +107,7 @@ class Ring:
             _write_call(self.memory, slot * WORD, seen[1], 0, 0, NOTHING, NOTHING, 0, monotonic())
         return slot
 
-    def _place(self, operation: Operation, caller: FrameType) -> tuple[CodeType, int]:
+    def place(self, operation: Operation, caller: FrameType) -> tuple[CodeType, int]:
         frame = sites.innermost_own(caller)
         code = frame.f_code
         key = id(code), frame.f_lasti  # the entry keeps the code, and so its id, alive
@@ -120,7 +123,7 @@ class Ring:
 
     def end(self, slot: int) -> None:
         self.times[slot] = monotonic()  # ENDED is a call's first word
-        self.words[COMPLETED_AT] += 1
+        self.words[COMPLETED_AT] = self.tick()
         self.free.append(slot)
 
     def forget(self, slot: int) -> None:
@@ -182,8 +185,8 @@ class Ring:
             self._free_groups.append(group.at)
 
     def count_collective(self, group: Group, step: int = 1) -> int:
-        self.words[group.counter] = sequence = self.words[group.counter] + step
-        return sequence
+        self.words[group.counter] = group.collectives = group.collectives + step
+        return group.collectives
 
     def set_started(self, library: str, started: bool = True) -> None:
         self._started = [name for name in self._started if name != library] + [library] * started
@@ -210,6 +213,11 @@ class Ring:
         """Send further writes nowhere. Wrappers that hold this ring may still be running."""
         self._path = None
         self._use(bytearray(layout.MAPPED_BYTES))
+        # Those that hold the mapping itself write only to a slot from one of these two.
+        self.free.clear()
+        self.posted.clear()
+        self.free = deque(range(layout.CALLS_AT, layout.GROUPS_AT, layout.CALL_WORDS))
+        self.posted = OrderedDict()
 
 
 def _create(path: str) -> mmap.mmap:
