@@ -298,7 +298,7 @@ class LoggedFailure(google.protobuf.message.Message):
     PLACE_FIELD_NUMBER: builtins.int
     OPERATIONS_FIELD_NUMBER: builtins.int
     FILE_FIELD_NUMBER: builtins.int
-    LINE_FIELD_NUMBER: builtins.int
+    LINE_NUMBER_FIELD_NUMBER: builtins.int
     FUNCTION_FIELD_NUMBER: builtins.int
     SIGNAL_FIELD_NUMBER: builtins.int
     SURVIVED_FIELD_NUMBER: builtins.int
@@ -313,7 +313,7 @@ class LoggedFailure(google.protobuf.message.Message):
     def operations(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     file: builtins.str
     """The innermost frame of the user's code in its traceback."""
-    line: builtins.int
+    line_number: builtins.int
     function: builtins.str
     signal: builtins.int
     survived: builtins.bool
@@ -327,12 +327,12 @@ class LoggedFailure(google.protobuf.message.Message):
         place: global___LogPlace | None = ...,
         operations: collections.abc.Iterable[builtins.str] | None = ...,
         file: builtins.str = ...,
-        line: builtins.int = ...,
+        line_number: builtins.int = ...,
         function: builtins.str = ...,
         signal: builtins.int = ...,
         survived: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["place", b"place"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["file", b"file", "function", b"function", "kind", b"kind", "line", b"line", "message", b"message", "operations", b"operations", "place", b"place", "ranks", b"ranks", "signal", b"signal", "survived", b"survived"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["file", b"file", "function", b"function", "kind", b"kind", "line_number", b"line_number", "message", b"message", "operations", b"operations", "place", b"place", "ranks", b"ranks", "signal", b"signal", "survived", b"survived"]) -> None: ...
 
 global___LoggedFailure = LoggedFailure

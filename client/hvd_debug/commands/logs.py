@@ -2,22 +2,56 @@
 
 from __future__ import annotations
 
-from typing import Any, BinaryIO
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import click
 
 from ..diagnosis.logged import diagnose_output
-from ..logs import LogReader
+from ..logs.files import log_files, read_logs
 from .delivery import deliver, report_options
+
+# Less than this is read before anybody wonders.
+LONG_INPUT = 8 << 20
 
 
 @click.command("logs")
-@click.argument("files", nargs=-1, required=True, type=click.File("rb"))
+@click.argument(
+    "paths",
+    metavar="FILE...",
+    nargs=-1,
+    required=True,
+    type=click.Path(allow_dash=True, readable=False, path_type=Path),
+)
 @report_options
-def command(files: tuple[BinaryIO, ...], **formats: Any) -> None:
-    """Diagnose a job from its output alone."""
-    reader = LogReader()
-    for file in files:
-        while data := file.read(1 << 20):
-            reader.feed(data)
-    deliver(diagnose_output(reader.evidence()), None, **formats)
+def command(paths: tuple[Path, ...], **formats: Any) -> None:
+    """Diagnose a job from its output alone.
+
+    Each FILE is a log, a log compressed with gzip, a folder of logs, or - for standard input.
+    Together they are one job.
+    """
+    files = log_files(paths)
+    with _progress(files) as on_read:
+        evidence = read_logs(files, on_read)
+    deliver(diagnose_output(evidence), None, **formats)
+
+
+@contextmanager
+def _progress(files: list[Path]) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal. A pipe's length is unknown, so there it only counts."""
+    total = sum(file.stat().st_size for file in files if file.is_file())
+    piped = not all(file.is_file() for file in files)
+    if not sys.stderr.isatty() or (total < LONG_INPUT and not piped):
+        yield lambda size: None
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+    columns = ("Reading", BarColumn(), DownloadColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=None if piped else total)
+        yield lambda size: bar.advance(task, size)

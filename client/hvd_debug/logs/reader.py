@@ -1,33 +1,148 @@
-"""Turns a stream of output into evidence."""
+"""Turns a stream of output into evidence, and decodes only the lines that can matter."""
 
 from __future__ import annotations
 
-import re
+from bisect import bisect_left
+from copy import deepcopy
+
+from ahocorasick_rs import BytesAhoCorasick, MatchKind
 
 from hvd_debug_proto.output_pb2 import OutputEvidence
 
-_HEADER = b"One or more tensors were submitted"
-_ROW = re.compile(r"(\d{1,6})!?: \[(.*?)( \.\.\.)?\]")
+from . import (
+    coordination,
+    horovod,
+    launchers,
+    network,
+    pytorch,
+    schedulers,
+    stall_inspector,
+    tracebacks,
+)
+from .journal import Journal
+from .lines import Line, unwrap
+from .messages import Passages, messages_of
+
+# A longer line is read in pieces.
+MAX_LINE = 256 << 10
+# So much of a file's end is always looked at for signs that the job went on.
+TAIL = 8 << 10
+
+MESSAGES = messages_of(horovod, pytorch, coordination, network, launchers, schedulers)
+CUES = sorted(
+    {*stall_inspector.CUES, *tracebacks.CUES, *(cue for kind in MESSAGES for cue in kind.cues)}
+)
+# The library uses SIMD for a leftmost search of up to 64 words, and is six times slower otherwise.
+_ANY_CUE = BytesAhoCorasick([cue.encode() for cue in CUES], matchkind=MatchKind.LeftmostFirst)
+_EVERY_CUE = BytesAhoCorasick([cue.encode() for cue in CUES])
+_MESSAGES_OF_CUE = {
+    cue: [index for index, kind in enumerate(MESSAGES) if cue in kind.cues] for cue in CUES
+}
 
 
 class LogReader:
-    """Reads Horovod's current stall warning."""
+    """Reads a job's output, in chunks of any size and in bounded memory."""
 
     def __init__(self) -> None:
-        self.alarms = 0
-        self._tail = b""
+        self._journal = Journal()
+        self._passages = Passages(self._journal)
+        self._warnings = stall_inspector.StallInspector(self._journal)
+        self._tracebacks = tracebacks.Tracebacks(self._journal)
+        self._file_rank: int | None = None
+        self._pending = bytearray()  # the line whose end has not come yet
+        self._offset = 0  # of the pending line
+        self._tail = b""  # what came just before it
+        self._read_until = 0  # the offset after the last line that was decoded
+
+    @property
+    def alarms(self) -> int:
+        """How many stall warnings and time-outs have been seen, with their repeats."""
+        return self._journal.alarms
 
     def feed(self, data: bytes) -> None:
-        self.alarms += (self._tail[1 - len(_HEADER) :] + data).count(_HEADER)
-        self._tail = (self._tail + data)[-65536:]
+        for start in range(0, len(data), MAX_LINE):
+            block = data[start : start + MAX_LINE]
+            first_end = block.find(b"\n") + 1
+            self._pending += block[:first_end] if first_end else block
+            while len(self._pending) > MAX_LINE:
+                self._scan(self._take_piece())
+            if first_end:
+                last_end = block.rfind(b"\n") + 1
+                self._scan(bytes(self._pending))
+                self._scan(block[first_end:last_end])
+                self._pending = bytearray(block[last_end:])
+
+    def begin_file(self, rank: int | None = None) -> None:
+        """What follows is another file, which may be all of one rank."""
+        self._finish_file()
+        self._journal.file += 1
+        self._file_rank = rank
+
+    def note_gap(self, sentence: str) -> None:
+        """Say that a part of the output could not be read."""
+        self._journal.note_gap(sentence)
 
     def evidence(self) -> OutputEvidence:
-        evidence = OutputEvidence()
-        _, found, listing = self._tail.decode(errors="replace").rpartition("Missing ranks:")
-        if found:
-            stall = evidence.stalls.add(count=self.alarms)
-            for rank, names, cut in _ROW.findall(listing):
-                stall.missing_ranks.append(int(rank))
-                stall.operations.extend(n for n in names.split(", ") if n not in stall.operations)
-                stall.truncated |= bool(cut)
-        return evidence
+        """What the output says if it ends here. Feeding may go on afterwards."""
+        ended = deepcopy(self)
+        ended._finish_file()
+        return ended._journal.evidence()
+
+    @property
+    def _listening(self) -> bool:
+        """Whether the next line matters even without a cue."""
+        return (
+            self._warnings.listening
+            or self._passages.listening
+            or self._tracebacks.listening
+            or self._journal.progress.listening
+        )
+
+    def _take_piece(self) -> bytes:
+        """The start of an overlong line, up to where a lost line end is likeliest."""
+        cuts = (self._pending.rfind(mark, MAX_LINE // 2, MAX_LINE) for mark in (b"\r", b" [", b" "))
+        end = next((cut + 1 for cut in cuts if cut > 0), MAX_LINE)
+        piece = bytes(self._pending[:end])
+        del self._pending[:end]
+        return piece
+
+    def _scan(self, lines: bytes, unfinished: bool = False) -> None:
+        cued = [start for _, start, _ in _ANY_CUE.find_matches_as_indexes(lines)]
+        start = 0
+        while start < len(lines):
+            if not self._listening:
+                index = bisect_left(cued, start)
+                if index == len(cued):
+                    break
+                start = max(start, lines.rfind(b"\n", start, cued[index]) + 1)
+            end = lines.find(b"\n", start) + 1 or len(lines)
+            for line in unwrap(lines[start:end], self._offset + start, self._file_rank, unfinished):
+                self._read(line)
+            start = end
+            self._read_until = self._offset + end
+        self._offset += len(lines)
+        self._tail = (self._tail + lines[-TAIL:])[-TAIL:]
+
+    def _read(self, line: Line) -> None:
+        hits = _EVERY_CUE.find_matches_as_indexes(line.text.encode(), overlapping=True)
+        cues = {CUES[index] for index, _, _ in hits}
+        if self._passages.listening:
+            self._passages.extend(line)
+        self._warnings.read(line, not cues.isdisjoint(stall_inspector.CUES))
+        self._tracebacks.read(line, not cues.isdisjoint(tracebacks.CUES))
+        for index in sorted({index for cue in cues for index in _MESSAGES_OF_CUE[cue]}):
+            self._passages.begin(MESSAGES[index], line)
+        self._journal.progress.read(line)
+
+    def _finish_file(self) -> None:
+        self._scan(bytes(self._pending), unfinished=True)
+        self._passages.finish()
+        unread = min(self._offset - self._read_until, len(self._tail))
+        for raw in self._tail[len(self._tail) - unread :].split(b"\n")[1:]:
+            for line in unwrap(raw, self._offset, self._file_rank, unfinished=False):
+                self._journal.progress.read(line)
+        self._warnings.finish()
+        self._tracebacks.finish()
+        self._journal.progress.stop()
+        self._pending.clear()
+        self._read_until = self._offset

@@ -1,0 +1,63 @@
+"""Horovod's errors and time-outs, other than the stall warning, and those of Gloo beneath it."""
+
+from __future__ import annotations
+
+from hvd_debug_proto.output_pb2 import LoggedFailure, Stall
+
+from .journal import Journal
+from .messages import Passage, message
+
+
+@message(
+    "Mismatched ",
+    opening=r"Mismatched (?:(operations)|[\w /]{1,50}): One rank",
+    more_lines=4,
+    until=r"\[\[.{1,1000}?[ }\]]\W",
+)
+def mismatch(passage: Passage, journal: Journal) -> None:
+    """The coordinator sends this to every rank, and does not say which of them differs."""
+    sentence = passage.find(r"^(.{1,400}?another rank.{1,200}?\.)(?!\w)") or passage.first_line
+    # TensorFlow adds the node: `[[{{node a}}]]`, `[[node a (defined at` or `[[Node: a = `.
+    node = passage.find(r"\[\[(?:\{\{)?[Nn]ode:? ([^\s}\]]{1,1000})")
+    kind = LoggedFailure.DIVERGED if passage.opening[1] else LoggedFailure.MISMATCHED
+    journal.fail(kind, passage.line, sentence, operations=[node] if node else [])
+
+
+@message("has been shut down", opening=r"Horovod has been shut down")
+def shut_down(passage: Passage, journal: Journal) -> None:
+    journal.fail(LoggedFailure.NOTICED, passage.line, passage.opening[0])
+
+
+@message(
+    "imeout",
+    opening=r"Wait timeout (?:after (\d{1,9}) seconds )?for key\(s\):(?: ?[\w./-]{1,80})?",
+    alarm=True,
+)
+def rendezvous_timeout(passage: Passage, journal: Journal) -> None:
+    """The key counts within a context that may be one host's, so it is no global rank."""
+    seconds = int(passage.opening[1] or 0)
+    journal.wait(
+        Stall.HOROVOD_RENDEZVOUS, passage.line, passage.opening[0], fatal=True, seconds=seconds
+    )
+
+
+@message(
+    "imed out",
+    opening=r"Timed out waiting for [\w -]{1,80}\. Please check (?:connectivity|that you have)",
+    alarm=True,
+)
+def start_timeout(passage: Passage, journal: Journal) -> None:
+    sentence = passage.opening[0].partition(". ")[0]
+    journal.wait(Stall.HOROVOD_RENDEZVOUS, passage.line, sentence, fatal=True)
+
+
+@message(
+    "imed out",
+    "imeout",
+    opening=r"Timed out waiting (\d{1,12})ms for (?:send|recv) operation to complete"
+    r"|(?:Read|Write) timeout \[[\w.:%]{1,60}\]:\d{1,5}",
+    alarm=True,
+)
+def gloo_timeout(passage: Passage, journal: Journal) -> None:
+    seconds = int(passage.opening[1] or 0) / 1000
+    journal.wait(Stall.GLOO, passage.line, passage.opening[0], fatal=True, seconds=seconds)

@@ -1,0 +1,178 @@
+"""Collects stalls and failures within fixed limits, and folds their repeats."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from hvd_debug_proto.output_pb2 import LoggedFailure, LogPlace, OutputEvidence, Stall
+
+from .lines import Line, times_in
+from .progress import Progress
+
+MAX_STALLS = 100
+MAX_STALL_BYTES = 8 << 20
+MAX_FAILURES = 20_000
+# Past MAX_FAILURES there is still room for this many of each kind, so that a flood of victims'
+# errors cannot hide the cause.
+RESERVED_FAILURES = 100
+MAX_FAILED_RANKS = 1 << 21
+MAX_TIMED_OUT_OPERATIONS = 64
+MAX_QUOTE = 300
+
+_MAY_BE_SURVIVED = (LoggedFailure.RAISED, LoggedFailure.NETWORK, LoggedFailure.NETWORK_WARNING)
+
+FailureKey = tuple[int, tuple[int, ...], str]
+
+
+class Journal:
+    """What the families of messages have found so far."""
+
+    def __init__(self) -> None:
+        self.alarms = 0
+        self.file = 0
+        self.stalls: list[Stall] = []
+        self.gaps: list[str] = []
+        self.progress = Progress()
+        # With torchrun under srun, one Slurm task is many ranks.
+        self.tasks_are_ranks = True
+        self._failures: dict[FailureKey, LoggedFailure] = {}
+        self._named_by_task: set[FailureKey] = set()
+        self._failures_of_kind: Counter[int] = Counter()
+        self._failed_ranks = 0
+        self._waiting: set[int] = set()  # of the last stall, for quick look-up
+
+    def place(self, line: Line) -> LogPlace:
+        times = times_in(line.lead + line.text[:80])
+        return LogPlace(file=self.file, offset=line.offset, time=times[-1] if times else 0)
+
+    def add_stall(self, stall: Stall) -> None:
+        self.stalls.append(stall)
+        self._waiting = set(stall.waiting_ranks)
+        while len(self.stalls) > MAX_STALLS or (
+            len(self.stalls) > 1 and sum(kept.ByteSize() for kept in self.stalls) > MAX_STALL_BYTES
+        ):
+            del self.stalls[0]
+            self.note_gap("The output has too many stalls to keep: the earliest are left out.")
+
+    def wait(
+        self, source: Stall.Source.ValueType, line: Line, message: str, **details: Any
+    ) -> Stall:
+        """A rank says that it is waiting, or with `fatal` that it has given up."""
+        place = self.place(line)
+        stall = Stall(source=source, message=quote(message), first=place, last=place, **details)
+        if self.stalls and _repeats(self.stalls[-1], stall):
+            stall = _fold(self.stalls[-1], stall)
+        else:
+            self.add_stall(stall)
+        stall.count += 1
+        if line.rank is not None and line.rank not in self._waiting:
+            self._waiting.add(line.rank)
+            stall.waiting_ranks.append(line.rank)
+        if stall.fatal:
+            self.progress.stop()
+        else:
+            self.progress.watch(stall, line)
+        return stall
+
+    def fail(
+        self,
+        kind: LoggedFailure.Kind.ValueType,
+        line: Line,
+        message: str,
+        ranks: Iterable[int | None] | None = None,
+        by_task: bool = False,
+        **details: Any,
+    ) -> FailureKey:
+        """Something failed: on `ranks`, or else on the rank that printed the line."""
+        if ranks is None:
+            ranks, by_task = [line.printer], line.rank is None
+        key = (kind, tuple(rank for rank in ranks if rank is not None), quote(message))
+        if kind != LoggedFailure.NETWORK_WARNING:
+            self.progress.stop(stalls_only=kind in _MAY_BE_SURVIVED)
+        if key in self._failures and self._failures[key].survived:
+            self.retract(key)
+        if key not in self._failures and self._make_room(key):
+            self._failures[key] = LoggedFailure(
+                kind=kind, ranks=key[1], message=key[2], place=self.place(line), **details
+            )
+            if by_task:
+                self._named_by_task.add(key)
+        if kind in _MAY_BE_SURVIVED and key in self._failures:
+            self.progress.watch(self._failures[key], line)
+        return key
+
+    def retract(self, key: FailureKey) -> None:
+        if self._failures.pop(key, None) is not None:
+            self._named_by_task.discard(key)
+            self._failures_of_kind[key[0]] -= 1
+            self._failed_ranks -= len(key[1])
+
+    def note_gap(self, sentence: str) -> None:
+        if sentence not in self.gaps:
+            self.gaps.append(sentence)
+
+    def evidence(self) -> OutputEvidence:
+        evidence = OutputEvidence(stalls=self.stalls, gaps=self.gaps)
+        for key, failure in sorted(self._failures.items(), key=lambda item: item[1].place.offset):
+            evidence.failures.append(failure)
+            if key in self._named_by_task and not self.tasks_are_ranks:
+                del evidence.failures[-1].ranks[:]
+        return evidence
+
+    def _make_room(self, key: FailureKey) -> bool:
+        kind, ranks, _ = key
+        if len(self._failures) >= MAX_FAILURES:
+            oldest = next(iter(self._failures))
+            if self._failures[oldest].survived:
+                self.retract(oldest)
+        full = len(self._failures) >= MAX_FAILURES
+        if (full and self._failures_of_kind[kind] >= RESERVED_FAILURES) or self._failed_ranks + len(
+            ranks
+        ) > MAX_FAILED_RANKS:
+            self.note_gap("The output has too many errors to keep: the latest are left out.")
+            return False
+        self._failures_of_kind[kind] += 1
+        self._failed_ranks += len(ranks)
+        return True
+
+
+def quote(text: str) -> str:
+    """A message on one line, short enough to show."""
+    words = " ".join(text[: 4 * MAX_QUOTE].split())
+    return words if len(words) <= MAX_QUOTE else words[: MAX_QUOTE - 1] + "…"
+
+
+def _repeats(before: Stall, stall: Stall) -> bool:
+    """Each waiting rank reports the same stall, and so does each layer beneath the call."""
+    if before.passed:
+        return False
+    if before.source != stall.source:
+        return stall.fatal and not (stall.operations or stall.missing_ranks or stall.expected)
+    if before.missing_ranks and stall.missing_ranks and stall.source != Stall.MONITORED_BARRIER:
+        return before.missing_ranks == stall.missing_ranks
+    if not before.fatal and before.operations and stall.operations:
+        return before.operations == stall.operations
+    return True
+
+
+def _fold(before: Stall, stall: Stall) -> Stall:
+    if stall.missing_ranks and not before.missing_ranks:
+        before.message = stall.message
+    if stall.missing_ranks:
+        before.missing_ranks.extend(set(stall.missing_ranks) - set(before.missing_ranks))
+        before.missing_ranks.sort()
+    for name in stall.operations:
+        if name not in before.operations and len(before.operations) < MAX_TIMED_OUT_OPERATIONS:
+            before.operations.append(name)
+    for expired in stall.expired:
+        if expired not in before.expired and len(before.expired) < MAX_TIMED_OUT_OPERATIONS:
+            before.expired.append(expired)
+    if stall.expected:
+        before.arrived, before.expected = stall.arrived, stall.expected
+    before.fatal |= stall.fatal
+    before.truncated |= stall.truncated
+    before.seconds = before.seconds or stall.seconds
+    before.last.MergeFrom(stall.last)
+    return before

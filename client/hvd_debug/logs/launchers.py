@@ -1,0 +1,180 @@
+"""What Open MPI, MPICH, horovodrun, torchrun, kubectl and the shell say when a rank ends."""
+
+from __future__ import annotations
+
+import re
+
+from hvd_debug_proto.output_pb2 import LoggedFailure
+
+from .journal import Journal
+from .lines import as_rank
+from .messages import Passage, message
+
+# By Linux's numbers, whatever machine reads the log.
+SIGNALS = {
+    "Hangup": 1,
+    "Interrupt": 2,
+    "Illegal instruction": 4,
+    "Aborted": 6,
+    "Bus error": 7,
+    "Floating point exception": 8,
+    "Killed": 9,
+    "Segmentation fault": 11,
+    "Terminated": 15,
+}
+_FAULTS = (4, 7, 8, 9, 11)
+_REQUESTS = (1, 2, 15)
+
+
+def ending(signal: int) -> LoggedFailure.Kind.ValueType:
+    """SIGABRT counts as a plain exit: it is how a victim's C++ exception ends."""
+    if signal in _FAULTS:
+        return LoggedFailure.KILLED
+    return LoggedFailure.TERMINATED if signal in _REQUESTS else LoggedFailure.EXITED
+
+
+def signal_of(status: int) -> int:
+    """The signal in a shell's status (137), or in Python's (-9), even as a byte (247)."""
+    if status < 0:
+        return -status
+    if 128 < status < 160:
+        return status - 128
+    return 256 - status if 256 - status in (9, 11, 15) else 0
+
+
+def _ended(
+    passage: Passage, journal: Journal, sentence: str, rank: str | None, signal: int = 0
+) -> None:
+    journal.fail(ending(signal), passage.line, sentence, [as_rank(rank)], signal=signal)
+
+
+@message(
+    "process rank",
+    opening=r"noticed that process rank (\d{1,30}) with PID",
+    more_lines=2,
+    until=r"signal \d+\D",
+)
+def ompi_signal(passage: Passage, journal: Journal) -> None:
+    signal = int(passage.find(r"on\s*signal (\d{1,2})\D") or 0)
+    sentence = re.sub(r"(?s)(signal \d+(?: \([\w ]+\))?).*", r"\1", passage.text)
+    _ended(passage, journal, f"mpirun {sentence}", passage.opening[1], signal)
+
+
+@message("process rank", opening=r"has exited due to process rank (\d{1,30}) with PID")
+def ompi_no_finalize(passage: Passage, journal: Journal) -> None:
+    rank = passage.opening[1]
+    _ended(passage, journal, f"mpirun saw rank {rank} exit without MPI_Finalize", rank)
+
+
+@message(
+    "Process name:",
+    opening=r"Process name: +(?:\[(?:\[\d{1,9},\d{1,9}\]|[\w@.-]{1,80}),(\d{1,30})\]|(\d{1,30})\b)",
+    more_lines=2,
+    until=r"Exit code: +-?\d",
+)
+def first_process(passage: Passage, journal: Journal) -> None:
+    """From Open MPI, and from horovodrun with Gloo."""
+    rank = passage.opening[1] or passage.opening[2]
+    if status := passage.find(r"Exit code: +(-?\d{1,3})"):
+        sentence = f"the launcher saw rank {rank} exit first, with status {status}"
+        _ended(passage, journal, sentence, rank, signal_of(int(status)))
+
+
+@message("status code", opening=r"Process (\d{1,30}) exit with status code (-?\d{1,3})\.")
+def gloo_exit(passage: Passage, journal: Journal) -> None:
+    rank, status = passage.opening.groups()
+    _ended(passage, journal, passage.opening[0], rank, signal_of(int(status)))
+
+
+@message(
+    "MPI_A",
+    opening=r"MPI_ABORT was invoked on rank (\d{1,30}) in communicator (\S{1,40})"
+    r"|application called MPI_Abort\((\w{1,40})[^)]{0,40}\) - process (\d{1,30})",
+)
+def mpi_abort(passage: Passage, journal: Journal) -> None:
+    rank, ompi_group, mpich_group, process = passage.opening.groups()
+    in_world = "MPI_COMM_WORLD" in (ompi_group, mpich_group)
+    _ended(passage, journal, passage.opening[0], (rank or process) if in_world else None)
+
+
+@message(
+    "An error occurred in MPI",
+    "Fatal error in",
+    opening=r"An error occurred in MPI_\w{1,40}|Fatal error in (?:P?MPI|internal)_\w{1,40}.{0,200}",
+)
+def mpi_error(passage: Passage, journal: Journal) -> None:
+    """Most often the call has lost its peer, so the rank that prints it is not named."""
+    journal.fail(LoggedFailure.NOTICED, passage.line, passage.opening[0])
+
+
+@message(
+    "BAD TERMINATION",
+    opening=r"BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES",
+    more_lines=3,
+    until=r"(?:EXIT CODE|EXIT STATUS|BY SIGNAL): -?\d",
+)
+def hydra_exit(passage: Passage, journal: Journal) -> None:
+    """MPICH gives a pid. Intel MPI gives ranks, but also those that it has killed itself."""
+    process = passage.find(r"((?:RANK \d{1,7} )?PID \d{1,9} RUNNING AT [\w.-]{1,80})")
+    status = int(passage.find(r"(?:EXIT CODE|EXIT STATUS|BY SIGNAL): (-?\d{1,3})") or 0)
+    signal = status if status in (6, 9, 11, 15) else signal_of(status)
+    sentence = f"BAD TERMINATION of {process or 'a process'}, with status {status}"
+    rank = passage.find(r"RANK (\d{1,30}) PID") if signal != 9 else None
+    _ended(passage, journal, sentence, rank, signal)
+
+
+@message(
+    "lost communication",
+    "unexpectedly fail",
+    opening=r"(?:ORTE|PRTE) has lost communication with (?:a remote|its) daemon"
+    r"|An ORTE daemon has unexpectedly failed",
+    more_lines=6,
+    until=r"Remote daemon: .{1,80} on node \S",
+)
+def ompi_lost_host(passage: Passage, journal: Journal) -> None:
+    host = re.search(r"Remote daemon: .{1,80} on node ([\w.-]{1,80})", passage.text)
+    sentence = passage.opening[0] + (f" on {host[1]}" if host else "")
+    journal.fail(LoggedFailure.LOST, passage.line, sentence, ranks=[])
+
+
+@message(
+    "local_rank: ",
+    opening=r"rank +: (\d{1,30}) \(local_rank: \d",
+    more_lines=2,
+    until=r"exitcode +: -?\d",
+)
+def torchrun_summary(passage: Passage, journal: Journal) -> None:
+    journal.tasks_are_ranks = False
+    rank = passage.opening[1]
+    status = int(passage.find(r"exitcode +: (-?\d{1,3})") or 1)
+    sentence = f"torchrun saw rank {rank} exit with status {status}"
+    _ended(passage, journal, sentence, rank, signal_of(status))
+
+
+@message("local_rank: ", opening=r"failed \(exitcode: (-?\d{1,3})\) local_rank: \d{1,7}")
+def torchrun_exit(passage: Passage, journal: Journal) -> None:
+    journal.tasks_are_ranks = False
+    signal = signal_of(int(passage.opening[1]))
+    _ended(passage, journal, f"a worker {passage.opening[0]}", None, signal)
+
+
+@message("terminated with", opening=r"command terminated with exit code (\d{1,3})")
+def kubectl_exit(passage: Passage, journal: Journal) -> None:
+    """Under horovodrun in Kubernetes it carries the tag of the rank whose pod has ended."""
+    signal = signal_of(int(passage.opening[1]))
+    journal.fail(ending(signal), passage.line, passage.opening[0], signal=signal)
+
+
+@message(
+    "Segmentation fault",
+    "Bus error",
+    "Illegal instruction",
+    "Killed",
+    "(core dumped)",
+    opening=r"(?:^(?:\d{1,7}: )?|line \d{1,7}: +\d{1,9} |Signal: |Fatal Python error: "
+    rf"|Caught signal \d\d? \()({'|'.join(SIGNALS)})(?=$|:| \(|  | python)",
+)
+def fatal_signal(passage: Passage, journal: Journal) -> None:
+    """From the shell, or from a handler in the dying process."""
+    name = passage.opening[1]
+    journal.fail(ending(SIGNALS[name]), passage.line, name, signal=SIGNALS[name])

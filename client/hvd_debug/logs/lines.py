@@ -1,0 +1,136 @@
+"""Takes colours, time stamps and launchers' tags off a line, and tells who printed it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timezone
+
+from ..ranks import MAX_RANKS
+
+# No message of ours is longer, so a longer line is a log that has lost its line ends.
+PASTED_LENGTH = 2000
+
+_DECORATION = re.compile(
+    r"\x1b\[[0-?]{0,40}[ -/]?[@-~]|[\ufeff\x00\x08]"
+    r"|\[?\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,9})?Z\]? (?:std(?:out|err) [FP] )?"
+)
+_LEADING_STAMP = re.compile(r"\[?(?:\d{4}-\d\d-\d\d[ T])?\d\d:\d\d:\d\d[\d.,:+-]{0,16}(?<!:)\]? ")
+_STAMP = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d", re.ASCII)
+# Open MPI's `[1,0]<stderr>:`, and horovodrun's `[0]<stderr>:` with or without the date.
+_STREAM_TAG = re.compile(
+    r"(?:[A-Z][a-z]{2} [A-Z][a-z]{2} [ \d]?\d \d\d:\d\d:\d\d \d{4})?"
+    r"\[(?:[\w@.-]{1,80},)?(\d{1,15})\]<std(?:out|err|diag)>:"
+)
+# `mpiexec -l`. NCCL writes a GPU's number the same way, and PyTorch a list of one rank.
+_HYDRA_TAG = re.compile(r"\[(\d{1,15})\] (?!NCCL |finished |joined but|started )")
+# PyTorch's own tag holds the global rank. That of `torchrun --tee` or of a TensorFlow worker
+# holds a number within the host or the role.
+_PYTHON_TAG = re.compile(r"\[(?:rank(\d{1,15})|(?:default|worker-|chief-|ps-)\d{1,7})\]: ?")
+_SRUN_LABEL = re.compile(r" {0,6}(\d{1,7}): ")
+# A progress bar's carriage return, or a line end that JSON or repr() has escaped.
+_INNER_BREAK = re.compile(r"\r|\\n")
+
+
+@dataclass
+class Line:
+    text: str
+    offset: int
+    rank: int | None = None
+    lead: str = ""  # how the line began, before anything was taken off
+    unfinished: bool = False  # the output ends here, perhaps in mid-word
+
+    @property
+    def label(self) -> str:
+        """The `3: ` of `srun --label`. It stays in the text: Horovod's rows begin the same way."""
+        found = _SRUN_LABEL.match(self.text)
+        return found[0] if found else ""
+
+    @property
+    def printer(self) -> int | None:
+        """The rank or Slurm task that printed it."""
+        if self.rank is None and (label := self.label):
+            return as_rank(label[:-2])
+        return self.rank
+
+
+def as_rank(digits: str | None) -> int | None:
+    """The number, if a rank can have it."""
+    if digits is None or len(digits) > 15:
+        return None
+    return rank if (rank := int(digits)) < MAX_RANKS else None
+
+
+def ranks_in(text: str) -> list[int]:
+    """The ranks of a list such as `0, 7, 3`."""
+    found = map(as_rank, re.findall(r"\d+", text))
+    return sorted({rank for rank in found if rank is not None})
+
+
+def times_in(text: str) -> list[float]:
+    """Each time stamp, in seconds."""
+    times = []
+    for stamp in _STAMP.findall(text):
+        try:
+            times.append(datetime.fromisoformat(stamp).replace(tzinfo=timezone.utc).timestamp())
+        except ValueError:
+            continue
+    return times
+
+
+def unwrap(raw: bytes, offset: int, file_rank: int | None, unfinished: bool) -> list[Line]:
+    """One line of output as the lines of those who wrote into it."""
+    decoded = raw.decode(errors="replace").rstrip("\r\n")
+    text = _DECORATION.sub("", decoded)
+    if stamp := _LEADING_STAMP.match(text):
+        text = text[stamp.end() :]
+    lines = []
+    for launcher_rank, share in _launcher_shares(text, file_rank):
+        for rank, part in _python_shares(share, launcher_rank):
+            for piece in _INNER_BREAK.split(part):
+                lines.append(Line(piece, offset, rank, decoded[:80]))
+                offset += len(piece)
+    lines[-1].unfinished = unfinished
+    return lines
+
+
+def _launcher_shares(text: str, rank: int | None) -> Iterator[tuple[int | None, str]]:
+    """MPI launchers tag each write, not each line, so one rank's pieces are joined again."""
+    if "]<std" in text:
+        tags = list(_STREAM_TAG.finditer(text))
+    elif first := _HYDRA_TAG.match(text):
+        tags = [tag for tag in _HYDRA_TAG.finditer(text) if tag[1] == first[1] or _is_tag(tag)]
+    else:
+        tags = []
+    pieces: list[str] = []
+    start = 0
+    for tag in tags:
+        pieces.append(text[start : tag.start()])
+        start = tag.end()
+        if as_rank(tag[1]) != rank:
+            if any(pieces):
+                yield rank, "".join(pieces)
+            rank, pieces = as_rank(tag[1]), []
+    yield rank, "".join(pieces) + text[start:]
+
+
+def _is_tag(number: re.Match[str]) -> bool:
+    """Between two words, as in `shape [3] does not fit`, it is part of a sentence."""
+    text = number.string
+    start, end = number.span()
+    around = text[max(start - 2, 0) : start] + text[end : end + 1]
+    return len(text) > PASTED_LENGTH or not re.fullmatch(r"[a-z] [a-z]", around)
+
+
+def _python_shares(text: str, rank: int | None) -> Iterator[tuple[int | None, str]]:
+    """These tags begin a line, and PyTorch knows the rank better than an outer launcher does."""
+    start = 0
+    for tag in _PYTHON_TAG.finditer(text):
+        before = text[start : tag.start()]
+        if before.strip() and not _SRUN_LABEL.fullmatch(before):
+            yield rank, before
+        start = tag.end()
+        if tag[1]:
+            rank = as_rank(tag[1])
+    yield rank, text[start:]

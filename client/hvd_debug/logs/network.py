@@ -1,0 +1,78 @@
+"""Errors of the network beneath NCCL, Gloo and MPI."""
+
+from __future__ import annotations
+
+import re
+
+from hvd_debug_proto.output_pb2 import LoggedFailure
+
+from .journal import Journal
+from .messages import Passage, message
+
+PEER_GONE = (
+    r"Connection (?:closed|reset) by (?:remote )?peer|[Ss]ocket (?:unexpectedly )?closed"
+    r"|remote process exited|communicator was aborted"
+)
+# NCCL also warns of much that it gets around, such as a missing InfiniBand library.
+_NCCL_TROUBLE = re.compile(
+    r"[Cc]onnect.{0,120}(?:failed|timeout|timed out|refused)|Got completion .{0,80}error"
+    r"|No route to host|Network is unreachable|no socket interface found|No usable listening"
+    r"|Error while (?:creating|attaching to) shared memory|Call to ibv_\w{1,30} failed"
+)
+
+
+@message("by peer", "remote p", "ocket closed", "was aborted", opening=PEER_GONE)
+def peer_gone(passage: Passage, journal: Journal) -> None:
+    """Data loaders and loggers lose connections too, and carry on."""
+    start = passage.opening.start()
+    if re.search(r"(?i)gloo|nccl|c10d|btl|mpi", passage.line.text[max(start - 300, 0) : start]):
+        journal.fail(LoggedFailure.NOTICED, passage.line, passage.opening[0])
+
+
+@message("NCCL WARN", opening=r"NCCL WARN ")
+def nccl_warning(passage: Passage, journal: Journal) -> None:
+    text = passage.first_line[:400]
+    if text.startswith("NCCL WARN Mismatched collective"):
+        journal.fail(LoggedFailure.MISMATCHED, passage.line, text)
+    elif _NCCL_TROUBLE.search(text) and not re.search(PEER_GONE, text):
+        kind = LoggedFailure.NETWORK_WARNING if "retrying" in text else LoggedFailure.NETWORK
+        journal.fail(kind, passage.line, text)
+
+
+@message(
+    "unhandled ",
+    "internal error",
+    "connectFullMesh",
+    "imeout",
+    opening=r"(?:nccl\w{1,30} failed: |NCCL error.{0,200}?)"
+    r"(?:unhandled (?:system|cuda) error|internal error)"
+    r"|Gloo connectFullMesh failed|Connect timeout \[[\w.:%]{1,60}\]",
+)
+def library_error(passage: Passage, journal: Journal) -> None:
+    gone = re.search(PEER_GONE, passage.first_line[:600])
+    kind = LoggedFailure.NOTICED if gone else LoggedFailure.NETWORK
+    journal.fail(kind, passage.line, passage.first_line)
+
+
+@message(
+    "connect() to",
+    "TCP connect",
+    "unable to reach",
+    opening=r"connect\(\) to [\w.:]{1,60} failed: [A-Z][a-z ]{1,40}"
+    r"|Open MPI failed to TCP connect to a peer MPI process"
+    r"|At least one pair of MPI processes are unable to reach each other",
+)
+def mpi_cannot_connect(passage: Passage, journal: Journal) -> None:
+    journal.fail(LoggedFailure.NETWORK, passage.line, passage.opening[0])
+
+
+@message(
+    "Match incoming",
+    "TCP connect",
+    "unexpected process id",
+    opening=r"Match incoming connection from \S{1,40} \S{1,60} with locally known IP \S{1,60} failed"
+    r"|Open MPI (?:detected an inbound MPI TCP connection request|accepted a TCP connection from)"
+    r"|received unexpected process identifier",
+)
+def mpi_wrong_interface(passage: Passage, journal: Journal) -> None:
+    journal.fail(LoggedFailure.NETWORK_WARNING, passage.line, passage.opening[0])

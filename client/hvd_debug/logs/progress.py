@@ -1,0 +1,101 @@
+"""Tells whether a job went on after a warning or an error."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Set
+from dataclasses import dataclass, field
+
+from hvd_debug_proto.output_pb2 import LoggedFailure, Stall
+
+from .lines import Line, times_in
+
+# Reading every line is slow, so only so many are read after each event, and then the log's end.
+LINES_WATCHED = 300
+MAX_WATCHES = 16
+# Several ranks may print the step that they were in, or the next, without getting anywhere.
+SIGNS_NEEDED = 3
+
+_COUNTER = re.compile(
+    r"(?:step|epoch|iter|iteration|batch)[\s:=#\[]{0,8}\d{1,12}|(?<![\d/])\d{1,9}/\d{1,9}(?![\d/])"
+)
+_TRAINING = re.compile(r"loss|step|epoch|iter|batch|it/s|s/it|/sec")
+_LEADING_NUMBER = re.compile(r"\s*\d{1,12}\s")
+# One rank often does these while the rest wait.
+_SIDE_WORK = re.compile(r"eval|valid|\bval\b|\btest|predict|load|sav(?:e|ing)|checkpoint")
+
+
+@dataclass
+class _Watch:
+    subject: Stall | LoggedFailure
+    offset: int
+    time: float
+    missing: Set[int]
+    steps: set[tuple[str, ...]] = field(default_factory=set)
+    late_lines: int = 0
+
+
+class Progress:
+    """Marks a stall as passed, or a failure as survived, once the output shows it."""
+
+    def __init__(self) -> None:
+        self._watches: list[_Watch] = []
+        self._lines_left = 0
+
+    @property
+    def listening(self) -> bool:
+        return self._lines_left > 0 and bool(self._watches)
+
+    def watch(
+        self, subject: Stall | LoggedFailure, line: Line, missing: Set[int] = frozenset()
+    ) -> None:
+        others = [watch for watch in self._watches if watch.subject is not subject]
+        watch = _Watch(subject, line.offset, _outermost_time(line), missing)
+        self._watches = [*others[1 - MAX_WATCHES :], watch]
+        self._lines_left = LINES_WATCHED
+
+    def stop(self, stalls_only: bool = False) -> None:
+        """The job is ending. Old progress lines still come, as ranks flush their buffers."""
+        self._watches = [
+            watch for watch in self._watches if stalls_only and not isinstance(watch.subject, Stall)
+        ]
+
+    def read(self, line: Line) -> None:
+        if not self._watches:
+            return
+        self._lines_left -= 1
+        step = _step(line.text[:500].lower())
+        self._watches = [
+            watch
+            for watch in self._watches
+            if line.offset <= watch.offset or not _went_on(watch, line, step)
+        ]
+
+
+def _went_on(watch: _Watch, line: Line, step: tuple[str, ...]) -> bool:
+    subject = watch.subject
+    if isinstance(subject, Stall):
+        # A late rank may be busy and say so; it is the waiting ranks' progress that counts.
+        if step and line.printer not in watch.missing:
+            watch.steps.add(step)
+        # Horovod repeats its warning once in each check time for as long as the stall lasts.
+        if watch.missing and subject.seconds and watch.time:
+            watch.late_lines += _outermost_time(line) - watch.time > 3 * subject.seconds + 10
+        subject.passed |= max(len(watch.steps), watch.late_lines) >= SIGNS_NEEDED
+        return subject.passed
+    if step and (not subject.ranks or line.printer in subject.ranks):
+        watch.steps.add(step)
+    subject.survived = len(watch.steps) >= SIGNS_NEEDED
+    return subject.survived
+
+
+def _step(text: str) -> tuple[str, ...]:
+    """The counters in a line of training progress; empty for any other line."""
+    if not _TRAINING.search(text) or (_SIDE_WORK.search(text) and "train" not in text):
+        return ()
+    return tuple(_COUNTER.findall(text) or _LEADING_NUMBER.findall(text[:14]))
+
+
+def _outermost_time(line: Line) -> float:
+    """A collector that stamps one line stamps them all, so these come from one clock."""
+    return next(iter(times_in(line.lead)), 0.0)

@@ -1,0 +1,163 @@
+"""Uncaught exceptions, and whether each is a rank's own or only the echo of another's."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+
+from hvd_debug_proto.output_pb2 import LoggedFailure
+
+from .journal import FailureKey, Journal
+from .lines import Line
+from .network import PEER_GONE
+
+CUES = ("Traceback (", "Error: ", "Exception", "above exception", "what():", "Logging error")
+MAX_PRINTERS = 4096
+# A traceback is given up after this many lines, anybody's, that hold no frame.
+MAX_STRAY_LINES = 200
+
+_LANDMARK = re.compile(
+    r"(?P<start>Traceback \(most recent call last\))"
+    r'|File "(?P<file>[^"]{1,500})", line (?P<line>\d{1,9}), in (?P<function>[\w<>.]{1,200})'
+    r"|(?P<chained>During handling of the above exception|The above exception was the direct)"
+    r"|(?P<ignored>Exception ignored |Exception in thread|--- Logging error|Original stack trace)"
+    r"|what\(\): +(?P<native>)"
+    r"|(?<![\w.\"'`(/])(?<!raise )(?<!except )(?P<error>(?:[\w.]{0,150}"
+    r"(?:[a-zA-Z]Error|Exception)|KeyboardInterrupt))(?=: |\s*$)"
+)
+_BARE_EXCEPTION = re.compile(r"(?:\w{1,40}\.){0,8}[A-Z][a-z]\w{2,40}(?:: .*)?|socket\.\w+: .*")
+_ONLY_PREFIXES = re.compile(r"(?:\s|\d{1,7}: |\[[^\]]{1,80}\]:?|\([^)]{1,80}\)|E {2})*")
+_LIBRARY = re.compile(r"(?:site|dist)-packages|/lib(?:64)?/python\d|^<|hvd_debug|\.pyx$")
+# In a log without line ends, this is what most often follows an exception's message.
+_NEXT_LINE = re.compile(r" (?:-{20}|={20}|Traceback \(most|During handling|The above exception)")
+_VICTIM = re.compile(
+    rf"{PEER_GONE}|(?i:timed? ?out|deadline.?exceeded|broken ?pipe|connection (?:reset|refused))"
+    r"|has been shut down|HorovodInternalError|Dist(?:Network|Store)Error|Rendezvous\w*Error"
+    r"|NCCL (?:[Ee]rror|comm)|nccl\w+(?:Error| failed)|gloo[/:]|Gloo |monitoredBarrier"
+    r"|Mismatched .{1,50}One rank|mismatch between collectives|MPI_\w+ failed|MPI\.Exception"
+    r"|[Cc]oordination ?[Ss]ervice|heartbeat|UnavailableError|UNAVAILABLE|AbortedError"
+    r"|CancelledError|Collective ops is aborted|RayActorError|ActorDiedError"
+)
+_LAUNCHER = re.compile(
+    r"ChildFailedError|Process(?:Exited|Raised)Exception|Horovod detected that|mpirun failed with"
+    r"|CalledProcessError: Command .{0,300}(?:local_rank|mpirun|horovodrun|torchrun)"
+)
+_INTERRUPTED = re.compile(r"KeyboardInterrupt|SignalException")
+
+
+@dataclass
+class _Traceback:
+    """What one rank has printed of its latest traceback."""
+
+    expires: int = 0  # the count of lines at which it is given up
+    frame: tuple[str, int, str] = ("", 0, "")
+    has_frames: bool = False
+    ignored: bool = False
+    recorded: FailureKey | None = None
+    caught: FailureKey | None = None
+    handling_victim_error: bool = False
+
+
+class Tracebacks:
+    """Follows each rank's traceback to its last line."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._by_printer: dict[int | None, _Traceback] = {}
+        self._open: set[int | None] = set()
+        self._lines = 0
+        self._last_sign = 0
+
+    @property
+    def listening(self) -> bool:
+        return bool(self._open) and self._lines < self._last_sign + MAX_STRAY_LINES
+
+    def read(self, line: Line, cued: bool) -> None:
+        self._lines += 1
+        printer = line.printer
+        if not cued and printer not in self._open:
+            return
+        if printer not in self._by_printer and len(self._by_printer) >= MAX_PRINTERS:
+            self._open.discard(oldest := next(iter(self._by_printer)))
+            del self._by_printer[oldest]
+        trace = self._by_printer.setdefault(printer, _Traceback())
+        if printer in self._open and self._lines > trace.expires:
+            self._close(printer, trace)
+        end = 0
+        for mark in _LANDMARK.finditer(line.text):
+            if mark.start() >= end:
+                end = self._read_landmark(mark, line, trace)
+        text = line.text[len(line.label) :]
+        if not end and trace.has_frames and self._lines == self._exception_due(trace):
+            if _BARE_EXCEPTION.fullmatch(text):  # such as StopIteration or queue.Empty
+                self._record(text, line, trace)
+
+    def finish(self) -> None:
+        self._by_printer.clear()
+        self._open.clear()
+
+    def _exception_due(self, trace: _Traceback) -> int:
+        """The line after a frame and its source."""
+        return trace.expires - MAX_STRAY_LINES + 2
+
+    def _read_landmark(self, mark: re.Match[str], line: Line, trace: _Traceback) -> int:
+        """Returns how far the line has been read."""
+        if mark["start"] or mark["file"]:
+            self._open.add(line.printer)
+            self._last_sign = self._lines
+            trace.expires = self._lines + MAX_STRAY_LINES
+            trace.has_frames = bool(mark["file"])
+            if mark["start"]:
+                trace.frame = ("", 0, "")
+            elif not _LIBRARY.search(mark["file"]):
+                trace.frame = (mark["file"], int(mark["line"]), mark["function"])
+        elif mark["ignored"]:
+            trace.ignored = True
+            self._open.add(line.printer)
+            trace.expires = self._lines + MAX_STRAY_LINES
+        elif mark["chained"]:
+            self._chain(trace)
+        else:
+            start = mark.start() if mark["error"] else mark.end()
+            text = _NEXT_LINE.split(line.text[start : start + 1000], maxsplit=1)[0]
+            if not mark["error"] or line.printer in self._open or _stands_alone(mark, text):
+                self._record(text, replace(line, offset=line.offset + start), trace)
+                return start + max(len(text), 1)
+        return mark.end()
+
+    def _chain(self, trace: _Traceback) -> None:
+        """The exception before was caught. If it was a victim's, so is what it led to."""
+        if trace.recorded is None:
+            return
+        trace.handling_victim_error = trace.recorded[0] == LoggedFailure.NOTICED
+        if trace.recorded[0] == LoggedFailure.RAISED:
+            trace.caught = trace.recorded
+
+    def _record(self, text: str, line: Line, trace: _Traceback) -> None:
+        if trace.ignored:
+            trace.recorded = None
+        elif _LAUNCHER.search(text):
+            trace.recorded = self._journal.fail(LoggedFailure.EXITED, line, text, ranks=[])
+        elif _INTERRUPTED.match(text.partition(":")[0].rpartition(".")[2]):
+            trace.recorded = self._journal.fail(LoggedFailure.CANCELLED, line, text, ranks=[])
+        else:
+            victim = trace.handling_victim_error or _VICTIM.search(text)
+            kind = LoggedFailure.NOTICED if victim else LoggedFailure.RAISED
+            if trace.caught:
+                self._journal.retract(trace.caught)
+            file, number, function = trace.frame
+            trace.recorded = self._journal.fail(
+                kind, line, text, file=file, line_number=number, function=function
+            )
+        self._close(line.printer, trace)
+
+    def _close(self, printer: int | None, trace: _Traceback) -> None:
+        self._open.discard(printer)
+        trace.frame, trace.caught = ("", 0, ""), None
+        trace.has_frames = trace.ignored = trace.handling_victim_error = False
+
+
+def _stands_alone(mark: re.Match[str], text: str) -> bool:
+    """Without a traceback it must begin its line, and not be a metric like `MeanError: 0.3`."""
+    begins = mark.start() < 300 and _ONLY_PREFIXES.fullmatch(mark.string, 0, mark.start())
+    return bool(begins) and bool(re.search(r": +(?![-+]?\d|nan|inf|tensor\()\S", text[:200]))
