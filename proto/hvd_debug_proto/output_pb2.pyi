@@ -164,7 +164,7 @@ class Stall(google.protobuf.message.Message):
     LAST_FIELD_NUMBER: builtins.int
     ABSENCES_FIELD_NUMBER: builtins.int
     WAITING_RANKS_FIELD_NUMBER: builtins.int
-    COORDINATOR_FIELD_NUMBER: builtins.int
+    COORDINATOR_RANK_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
     FATAL_FIELD_NUMBER: builtins.int
     PASSED_FIELD_NUMBER: builtins.int
@@ -190,7 +190,7 @@ class Stall(google.protobuf.message.Message):
     @property
     def waiting_ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Global ranks that are known to wait."""
-    coordinator: builtins.int
+    coordinator_rank: builtins.int
     """The rank that printed a Horovod warning: the coordinator of a process set."""
     seconds: builtins.float
     """The check time or time-out; 0 if the message does not give it."""
@@ -217,7 +217,7 @@ class Stall(google.protobuf.message.Message):
         last: global___LogPlace | None = ...,
         absences: collections.abc.Iterable[global___Stall.Absence] | None = ...,
         waiting_ranks: collections.abc.Iterable[builtins.int] | None = ...,
-        coordinator: builtins.int | None = ...,
+        coordinator_rank: builtins.int | None = ...,
         seconds: builtins.float = ...,
         fatal: builtins.bool = ...,
         passed: builtins.bool = ...,
@@ -225,9 +225,9 @@ class Stall(google.protobuf.message.Message):
         expected: builtins.int = ...,
         expired: collections.abc.Iterable[global___Stall.Expired] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["_coordinator", b"_coordinator", "coordinator", b"coordinator", "first", b"first", "last", b"last"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_coordinator", b"_coordinator", "absences", b"absences", "arrived", b"arrived", "coordinator", b"coordinator", "count", b"count", "expected", b"expected", "expired", b"expired", "fatal", b"fatal", "first", b"first", "last", b"last", "message", b"message", "missing_ranks", b"missing_ranks", "operations", b"operations", "passed", b"passed", "seconds", b"seconds", "source", b"source", "truncated", b"truncated", "waiting_ranks", b"waiting_ranks"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["_coordinator", b"_coordinator"]) -> typing_extensions.Literal["coordinator"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_coordinator_rank", b"_coordinator_rank", "coordinator_rank", b"coordinator_rank", "first", b"first", "last", b"last"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_coordinator_rank", b"_coordinator_rank", "absences", b"absences", "arrived", b"arrived", "coordinator_rank", b"coordinator_rank", "count", b"count", "expected", b"expected", "expired", b"expired", "fatal", b"fatal", "first", b"first", "last", b"last", "message", b"message", "missing_ranks", b"missing_ranks", "operations", b"operations", "passed", b"passed", "seconds", b"seconds", "source", b"source", "truncated", b"truncated", "waiting_ranks", b"waiting_ranks"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_coordinator_rank", b"_coordinator_rank"]) -> typing_extensions.Literal["coordinator_rank"] | None: ...
 
 global___Stall = Stall
 
@@ -302,6 +302,7 @@ class LoggedFailure(google.protobuf.message.Message):
     FUNCTION_FIELD_NUMBER: builtins.int
     SIGNAL_FIELD_NUMBER: builtins.int
     SURVIVED_FIELD_NUMBER: builtins.int
+    PROGRESS_FOLLOWED_FIELD_NUMBER: builtins.int
     kind: global___LoggedFailure.Kind.ValueType
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -317,7 +318,9 @@ class LoggedFailure(google.protobuf.message.Message):
     function: builtins.str
     signal: builtins.int
     survived: builtins.bool
-    """Training went on afterwards."""
+    """The same rank went on training afterwards."""
+    progress_followed: builtins.bool
+    """Some rank printed progress afterwards, which may only have been in its buffer."""
     def __init__(
         self,
         *,
@@ -331,8 +334,9 @@ class LoggedFailure(google.protobuf.message.Message):
         function: builtins.str = ...,
         signal: builtins.int = ...,
         survived: builtins.bool = ...,
+        progress_followed: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["place", b"place"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["file", b"file", "function", b"function", "kind", b"kind", "line_number", b"line_number", "message", b"message", "operations", b"operations", "place", b"place", "ranks", b"ranks", "signal", b"signal", "survived", b"survived"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["file", b"file", "function", b"function", "kind", b"kind", "line_number", b"line_number", "message", b"message", "operations", b"operations", "place", b"place", "progress_followed", b"progress_followed", "ranks", b"ranks", "signal", b"signal", "survived", b"survived"]) -> None: ...
 
 global___LoggedFailure = LoggedFailure

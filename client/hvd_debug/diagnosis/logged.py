@@ -22,7 +22,7 @@ def diagnose_output(evidence: OutputEvidence) -> Verdict:
         Stall(list(stall.missing_ranks), list(stall.operations), stall.count, stall.truncated)
         for stall in evidence.stalls
     ]
-    gaps = [Unseen([], "a part of the output", gap, "") for gap in evidence.gaps]
+    gaps = [Unseen([], "a part of the output", gap.rstrip("."), "") for gap in evidence.gaps]
     return replace(verdict, stalls=stalls, unseen=verdict.unseen + gaps)
 
 
@@ -32,6 +32,7 @@ def _lasting(stalls: list[output_pb2.Stall]) -> list[output_pb2.Stall]:
     warnings = [stall for stall in stalls if stall.source in HOROVOD_WARNINGS]
     if not warnings:
         return lasting
+    warnings.sort(key=lambda stall: stall.last.offset)
     # A coordinator's warning lists all that is stalled, so it replaces its earlier ones.
     current: list[output_pb2.Stall] = []
     for stall in reversed(warnings):
@@ -85,8 +86,8 @@ def _not_hung(evidence: OutputEvidence) -> Verdict:
         unseen.append(
             Unseen(
                 [],
-                "whether the job hung",
-                "A hang in start-up, MPI or NCCL prints nothing, nor does any under Horovod's Gloo.",
+                "a silent hang",
+                "one in start-up, in MPI or in NCCL can print nothing at all",
                 CHECK_INTERFACES if network else LOOK_LIVE,
             )
         )
@@ -105,11 +106,8 @@ def _outcome(evidence: OutputEvidence, failures: Failures) -> tuple[Status, str]
         return "progressing", _passed(evidence)
     if warning := failures.first(LoggedFailure.NETWORK_WARNING):
         return "unknown", f"the output shows no stall, but network trouble: {warning.message}"
-    if survived := next((failure for failure in evidence.failures if failure.survived), None):
-        return (
-            "unknown",
-            f"the output shows no stall, and training went on after {survived.message}",
-        )
+    if outlived := [failure for failure in evidence.failures if failure.progress_followed]:
+        return "unknown", f"no stall is shown, and training went on after {outlived[0].message}"
     return "unknown", "the output shows neither a stall nor a failure"
 
 

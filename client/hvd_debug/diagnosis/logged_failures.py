@@ -10,9 +10,9 @@ from hvd_debug_proto.output_pb2 import LoggedFailure, LogPlace, Stall
 
 from ..ranks import named
 from ..verdict import Confidence, Finding, Location
-from .logged_words import CHECK_INTERFACES, SAME_PATH, capital
+from . import logged_causes as causes
+from .logged_words import capital
 
-_SIGKILL = 9
 # The real message of these comes on later lines, or another rank's output has cut it off.
 _WRAPPER = re.compile(r"^[\w.]+:?$|root error\(s\) found|Graph execution error|in user code")
 _TAG_RANKS = (
@@ -25,7 +25,9 @@ class Failures:
     """A job's failures, without those that came of a stall or a cancellation."""
 
     def __init__(self, failures: Iterable[LoggedFailure], stall: Stall | None) -> None:
-        self._all = [failure for failure in failures if not failure.survived]
+        unsurvived = [failure for failure in failures if not failure.survived]
+        self._all = [failure for failure in unsurvived if not failure.progress_followed]
+        self._doubtful = [failure for failure in unsurvived if failure.progress_followed]
         self._stall = stall
         self.endings = self._of_kind(LoggedFailure.EVICTED, LoggedFailure.CANCELLED)
         self._victims = self._of_kind(
@@ -41,17 +43,21 @@ class Failures:
         own = [f for f in self._causes(LoggedFailure.RAISED, LoggedFailure.KILLED) if self._own(f)]
         mismatches = self._causes(LoggedFailure.MISMATCHED, LoggedFailure.DIVERGED)
         if mismatches and not (own and _before(own[0].place, mismatches[0].place)):
-            return _mismatch(mismatches)
+            return causes.mismatch(mismatches)
         if own:
             return self._crash(own)
         if lost := self._causes(LoggedFailure.LOST):
-            return _lost(lost)
+            return causes.lost(lost)
         if network := self._causes(LoggedFailure.NETWORK):
-            return _transport(network[0])
+            return causes.transport(network[0])
         exits = self._causes(LoggedFailure.EXITED)
         victims = self._causes(LoggedFailure.NOTICED)
+        if (victims or exits) and not self._stall and (last := self._last_doubtful()):
+            finding = self._crash([last])
+            note = "Progress lines follow it; they may have been in other ranks' buffers."
+            return replace(finding, confidence="possible", evidence=[*finding.evidence, note])
         if victims and not self._stall:
-            return _unexplained(victims, exits)
+            return causes.unexplained(victims, exits)
         # In another file, an exit may as well have come of the stall.
         if self._stall:
             exits = [f for f in exits if _before(f.place, self._stall.first) and f.ranks]
@@ -78,7 +84,7 @@ class Failures:
             return False
         if failure.kind == LoggedFailure.RAISED and set(failure.ranks) & set(stall.missing_ranks):
             return False  # the late rank says at last what was wrong
-        if failure.kind == LoggedFailure.RAISED or failure.signal not in (0, _SIGKILL):
+        if failure.kind == LoggedFailure.RAISED or failure.signal not in (0, causes.SIGKILL):
             return _before(stall.first, failure.place)
         return not _before(failure.place, stall.first)
 
@@ -89,6 +95,16 @@ class Failures:
         if noticed and failure.kind == LoggedFailure.RAISED and _WRAPPER.search(failure.message):
             return False
         return not (failure.ranks and any(_before(place, failure.place) for place in noticed))
+
+    def _last_doubtful(self) -> LoggedFailure | None:
+        """An exception that the job seemed to outlive, on a rank that was not heard of again."""
+        exited = {rank for f in self._of_kind(LoggedFailure.EXITED)[:1] for rank in f.ranks}
+        for failure in reversed(self._doubtful):
+            silent = not any(rank in self._victim_since for rank in failure.ranks)
+            if failure.kind == LoggedFailure.RAISED and silent:
+                another_exited = exited and not self._victims and exited.isdisjoint(failure.ranks)
+                return None if another_exited and failure.ranks else failure
+        return None
 
     def _crash(self, own: list[LoggedFailure]) -> Finding:
         first = own[0]
@@ -107,14 +123,18 @@ class Failures:
             evidence.append(f"{capital(exited.message)}.")
         other = next((failure for failure in own if _gist(failure) != _gist(first)), None)
         if other is not None:
-            evidence.append(f'{_who(other.ranks, "A rank")} also failed with "{other.message}".')
+            evidence.append(
+                f'{causes.who(other.ranks, "A rank")} also failed with "{other.message}".'
+            )
             if not _before(first.place, other.place):
                 confidence = "possible"
                 evidence.append("They are in different files, so their order is unknown.")
         waiting = sorted({rank for rank in self._victim_since if rank is not None} - set(ranks))
         if waiting:
             evidence.append(f"The errors of {named(waiting)} only follow from it.")
-        what = f"raised {first.message}" if first.kind == LoggedFailure.RAISED else _death(first)
+        what = (
+            f"raised {first.message}" if first.kind == LoggedFailure.RAISED else causes.death(first)
+        )
         return Finding(
             kind="crashed",
             ranks=ranks,
@@ -126,7 +146,7 @@ class Failures:
             if first.file
             else None,
             evidence=evidence,
-            advice=[_remedy(first), *([] if ranks else [_TAG_RANKS])],
+            advice=[causes.remedy(first), *([] if ranks else [_TAG_RANKS])],
         )
 
     def _first_to_exit(self) -> LoggedFailure | None:
@@ -166,104 +186,3 @@ def _gist(failure: LoggedFailure) -> str:
     if failure.kind == LoggedFailure.KILLED:
         return f"signal {failure.signal}"
     return re.sub(r"\d+", "0", failure.message[:80])[:50]
-
-
-def _who(ranks: Iterable[int], otherwise: str) -> str:
-    return capital(named(ranks)) if ranks else otherwise
-
-
-def _death(failure: LoggedFailure) -> str:
-    if re.search(r"(?i)oom|out of memory", failure.message):
-        return "ran out of memory"
-    return f"died of signal {failure.signal}"
-
-
-def _remedy(failure: LoggedFailure) -> str:
-    if failure.signal == _SIGKILL:
-        return (
-            "SIGKILL most often comes from the out-of-memory killer or from a pod's removal: "
-            "see dmesg, sacct or `kubectl describe pod`."
-        )
-    if failure.kind == LoggedFailure.KILLED:
-        return "Run with PYTHONFAULTHANDLER=1 to see the line on which native code fails."
-    if re.search(r"(?i)out ?of ?memory|\boom\b|resource_?exhausted", failure.message):
-        return "Lower the batch size, and check that no two ranks share a GPU."
-    return "Mend this error first: the other ranks' errors and time-outs follow from it."
-
-
-def _mismatch(mismatches: list[LoggedFailure]) -> Finding:
-    first = mismatches[0]
-    if first.kind == LoggedFailure.DIVERGED:
-        advice = SAME_PATH
-    elif "device" in first.message:
-        advice = "Put the tensor on the same kind of device everywhere: does each rank see a GPU?"
-    else:
-        advice = "Pass the same shape, type and root on every rank; check the last, short batch."
-    return Finding(
-        kind="diverged" if first.kind == LoggedFailure.DIVERGED else "mismatch",
-        ranks=[],
-        waiting_ranks=[],
-        operations=list(dict.fromkeys(name for f in mismatches for name in f.operations)),
-        confidence="certain",
-        summary=f"ranks disagree about an operation: {first.message.rstrip('.')}",
-        evidence=["Each rank gets this error, and it does not show which side is the odd one."],
-        advice=[advice],
-    )
-
-
-def _lost(lost: list[LoggedFailure]) -> Finding:
-    first = next((failure for failure in lost if failure.ranks), lost[0])
-    ranks = sorted({rank for failure in lost for rank in failure.ranks})
-    finding = Finding(
-        kind="unreachable",
-        ranks=[],
-        waiting_ranks=[],
-        operations=[],
-        confidence="likely",
-        summary=f"a part of the job was lost: {first.message}",
-        evidence=[f'The output says "{first.message}".'],
-        advice=["Look for a preemption, a reboot or an out-of-memory kill on that host."],
-    )
-    if ranks:
-        summary = f"{named(ranks)} {first.message}"
-        return replace(finding, kind="crashed", ranks=ranks, summary=summary)
-    return finding
-
-
-def _transport(failure: LoggedFailure) -> Finding:
-    advice = [CHECK_INTERFACES, "Check that no firewall stands between the hosts."]
-    if re.search(r"shared memory|unhandled|internal error|completion|ibv_", failure.message):
-        advice = [
-            "Run with NCCL_DEBUG=INFO, and read the first WARN line.",
-            "Try NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1, and in a container a larger /dev/shm.",
-        ]
-    return Finding(
-        kind="transport",
-        ranks=[],
-        waiting_ranks=[],
-        operations=[],
-        confidence="possible",
-        summary=f"ranks could not communicate: {failure.message}",
-        evidence=["A peer that has died gives the same error, but the output shows no death."],
-        advice=advice,
-    )
-
-
-def _unexplained(victims: list[LoggedFailure], exits: list[LoggedFailure]) -> Finding:
-    noticed = sorted({rank for victim in victims for rank in victim.ranks})
-    evidence = [f"{_who(noticed, 'A rank')} only noticed trouble elsewhere."]
-    if exited := next((failure for failure in exits if failure.ranks), None):
-        evidence.append(f"{capital(exited.message)}, but that can be a victim too.")
-    return Finding(
-        kind="crashed",
-        ranks=[],
-        waiting_ranks=noticed,
-        operations=[],
-        confidence="possible",
-        summary=f"the output shows only a victim's error: {victims[0].message.split('. ')[0]}",
-        evidence=evidence,
-        advice=[
-            "Look for an earlier error, and for a rank that printed none: it may have been "
-            "killed, or have finished early with fewer steps.",
-        ],
-    )

@@ -17,6 +17,7 @@ from ..verdict import Confidence, Finding, Side
 from .logged_words import LOOK_LIVE, SAME_PATH, capital, some_of, times, verb
 
 HOROVOD_WARNINGS = (Stall.HOROVOD_BY_RANK, Stall.HOROVOD_BY_OPERATION, Stall.HOROVOD_READY_RANKS)
+NAMES_IN_A_ROW = 6
 MAX_SIDES_SHOWN = 6
 
 _UNNAMED = re.compile(r"(\w+)\.noname\.\d+")
@@ -40,10 +41,14 @@ class _Group:
         return seen and operation not in self.lacks
 
 
+def from_different_coordinators(one: Stall, other: Stall) -> bool:
+    both_known = one.HasField("coordinator_rank") and other.HasField("coordinator_rank")
+    return both_known and one.coordinator_rank != other.coordinator_rank
+
+
 def from_different_sets(one: Stall, other: Stall) -> bool:
     """A process set has one coordinator, which warns once in each check time."""
-    both_known = one.HasField("coordinator") and other.HasField("coordinator")
-    if both_known and one.coordinator != other.coordinator:
+    if from_different_coordinators(one, other):
         return True
     if not (one.last.time and other.last.time):
         return False
@@ -95,7 +100,7 @@ def _groups(stall: Stall) -> list[_Group]:
 
 def _unlisted(stall: Stall) -> list[int]:
     """Ranks that must exist, and are not missing. A process set may leave some of them out."""
-    highest = max([*stall.missing_ranks, *stall.waiting_ranks, stall.coordinator])
+    highest = max([*stall.missing_ranks, *stall.waiting_ranks, stall.coordinator_rank])
     listed = set(stall.missing_ranks)
     return [rank for rank in range(highest + 1) if rank not in listed]
 
@@ -104,13 +109,12 @@ def _may_be_innocent(stall: Stall, late: list[int]) -> bool:
     """When one rank makes an extra call, all the others are listed for it.
 
     Their own operation is in Horovod's cache, and shows only in a later warning, or never if they
-    have joined. A long list, like a step's gradients, is no stray call. The older forms of the
-    warning come from before the cache.
+    have joined. A long list, like a step's gradients, is no stray call.
     """
-    if stall.source != Stall.HOROVOD_BY_RANK or len(stall.absences) > 1:
+    row = stall.absences[0]
+    if len(stall.absences) > 1 or row.truncated or len(row.operations) > NAMES_IN_A_ROW:
         return False
-    outnumber = len(late) > max(len(_unlisted(stall)), 1)
-    return outnumber and not stall.absences[0].truncated
+    return len(late) > max(len(_unlisted(stall)), 1)
 
 
 def _warned(stall: Stall) -> list[str]:
@@ -121,7 +125,7 @@ def _warned(stall: Stall) -> list[str]:
         lacks = some_of(absence.operations) + (", at least" if absence.truncated else "")
         lines.append(f"{capital(named(absence.ranks))} {has} not submitted {lacks}.")
     if stall.fatal:
-        lines.append("Horovod then shut the job down.")
+        lines.append("The job did not get past it.")
     return lines
 
 
@@ -159,7 +163,7 @@ def _lagging(stall: Stall, late: list[int], tangled: bool) -> Finding:
     if tangled or len(late) > max(len(waiting), 1):
         confidence = "possible"
         evidence.append("Horovod lists ranks in hvd.join() too, and those that have finished.")
-    elif stall.count == 1 and not stall.truncated and len(waiting) < 2:
+    elif stall.count == 1 and len(stall.operations) < 3 and len(waiting) < 2:
         confidence = "possible"
         evidence.append("One warning looks the same if a waiting rank has made an extra call.")
     if any(_UNNAMED.fullmatch(name) for name in stall.operations) and len(stall.absences) > 1:
@@ -247,9 +251,9 @@ def _across_sets(stalls: list[Stall]) -> Finding:
     missing = {rank for stall in stalls for rank in stall.missing_ranks}
     # A coordinator belongs to its set, so if it is not missing there, it waits there.
     waiting = {
-        stall.coordinator
+        stall.coordinator_rank
         for stall in stalls
-        if stall.HasField("coordinator") and stall.coordinator not in stall.missing_ranks
+        if stall.HasField("coordinator_rank") and stall.coordinator_rank not in stall.missing_ranks
     }
     # Other members are not shown, so of several suspects, one may still wait for another.
     suspects = sorted(missing - waiting)

@@ -80,6 +80,8 @@ def _summary(stall: Stall) -> str:
         return f"{absent} of {stall.expected} ranks did not reach {goal}"
     if _in_start_up(stall):
         return f"not every rank reached {goal}, and the output does not say which"
+    if not stall.fatal:
+        return f"{some_of(stall.operations)} is stuck, and the output does not name the cause"
     after = f" after {stall.seconds:g} s" if stall.seconds else ""
     return f"{some_of(stall.operations)} timed out{after}, and the output does not name the cause"
 

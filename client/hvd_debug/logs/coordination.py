@@ -84,6 +84,47 @@ def collective_timeout(passage: Passage, journal: Journal) -> None:
     journal.wait(Stall.COLLECTIVE, passage.line, passage.opening[0], fatal=True)
 
 
+@message(
+    "DEADLINE_EXCEEDED",
+    opening=r"DEADLINE_EXCEEDED: Deadline Exceeded",
+    more_lines=2,
+    until=r"CoordinationService/\w+\W",
+)
+def call_timeout(passage: Passage, journal: Journal) -> None:
+    """A task gave up on the service itself. Any other gRPC call times out in the same words."""
+    if call := passage.find(r"CoordinationService/(RegisterTask|Barrier|WaitForAllTasks)"):
+        journal.alarms += 1
+        sentence = f"{passage.opening[0]} in {call}"
+        journal.wait(
+            Stall.COORDINATION_BARRIER, passage.line, sentence, operations=[call], fatal=True
+        )
+
+
+@message(
+    "detected fatal errors",
+    "in error status",
+    opening=r"JAX distributed service detected fatal errors"
+    r"|Coordination service agent in error status: \w{1,40}",
+)
+def service_failed(passage: Passage, journal: Journal) -> None:
+    journal.fail(LoggedFailure.NOTICED, passage.line, passage.opening[0])
+
+
+@message(
+    "This thread has been",
+    opening=r"This thread has been waiting for (?:`[^`]{1,600}` for )?\d{1,9} seconds",
+    alarm=True,
+)
+def rendezvous_stuck(passage: Passage, journal: Journal) -> None:
+    journal.wait(Stall.COLLECTIVE, passage.line, passage.opening[0])
+
+
+@message("is unstuck", opening=r"Thread is unstuck")
+def rendezvous_unstuck(passage: Passage, journal: Journal) -> None:
+    for stall in journal.stalls[-8:]:
+        stall.passed |= stall.source == Stall.COLLECTIVE and not stall.fatal
+
+
 def _listed_tasks(passage: Passage, heading: str) -> list[int]:
     listing = re.split(_LIST_END, passage.text.partition(heading)[2], maxsplit=1)[0]
     if passage.unfinished and passage.text.endswith(listing):

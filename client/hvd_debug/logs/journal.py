@@ -35,7 +35,7 @@ class Journal:
         self.stalls: list[Stall] = []
         self.gaps: list[str] = []
         self.progress = Progress()
-        # With torchrun under srun, one Slurm task is many ranks.
+        # With another launcher under srun, one Slurm task is many ranks.
         self.tasks_are_ranks = True
         self._failures: dict[FailureKey, LoggedFailure] = {}
         self._named_by_task: set[FailureKey] = set()
@@ -58,15 +58,16 @@ class Journal:
 
     def wait(
         self, source: Stall.Source.ValueType, line: Line, message: str, **details: Any
-    ) -> Stall:
+    ) -> None:
         """A rank says that it is waiting, or with `fatal` that it has given up."""
         place = self.place(line)
-        stall = Stall(source=source, message=quote(message), first=place, last=place, **details)
+        stall = Stall(
+            source=source, message=quote(message), count=1, first=place, last=place, **details
+        )
         if self.stalls and _repeats(self.stalls[-1], stall):
             stall = _fold(self.stalls[-1], stall)
         else:
             self.add_stall(stall)
-        stall.count += 1
         if line.rank is not None and line.rank not in self._waiting:
             self._waiting.add(line.rank)
             stall.waiting_ranks.append(line.rank)
@@ -74,7 +75,6 @@ class Journal:
             self.progress.stop()
         else:
             self.progress.watch(stall, line)
-        return stall
 
     def fail(
         self,
@@ -91,7 +91,7 @@ class Journal:
         key = (kind, tuple(rank for rank in ranks if rank is not None), quote(message))
         if kind != LoggedFailure.NETWORK_WARNING:
             self.progress.stop(stalls_only=kind in _MAY_BE_SURVIVED)
-        if key in self._failures and self._failures[key].survived:
+        if key in self._failures and self._failures[key].progress_followed:
             self.retract(key)
         if key not in self._failures and self._make_room(key):
             self._failures[key] = LoggedFailure(
@@ -114,7 +114,15 @@ class Journal:
             self.gaps.append(sentence)
 
     def evidence(self) -> OutputEvidence:
-        evidence = OutputEvidence(stalls=self.stalls, gaps=self.gaps)
+        evidence = OutputEvidence(gaps=self.gaps)
+        # A message of several lines is recorded late, perhaps after the time-out that follows it.
+        for stall in sorted(self.stalls, key=lambda stall: stall.first.offset):
+            before = evidence.stalls[-1] if evidence.stalls else None
+            if before and (_echoes(before, stall) or (before.message and _repeats(before, stall))):
+                waiting = sorted({*before.waiting_ranks, *stall.waiting_ranks})
+                _fold(before, stall).waiting_ranks[:] = waiting
+            else:
+                evidence.stalls.append(stall)
         for key, failure in sorted(self._failures.items(), key=lambda item: item[1].place.offset):
             evidence.failures.append(failure)
             if key in self._named_by_task and not self.tasks_are_ranks:
@@ -125,7 +133,7 @@ class Journal:
         kind, ranks, _ = key
         if len(self._failures) >= MAX_FAILURES:
             oldest = next(iter(self._failures))
-            if self._failures[oldest].survived:
+            if self._failures[oldest].progress_followed:
                 self.retract(oldest)
         full = len(self._failures) >= MAX_FAILURES
         if (full and self._failures_of_kind[kind] >= RESERVED_FAILURES) or self._failed_ranks + len(
@@ -145,16 +153,20 @@ def quote(text: str) -> str:
 
 
 def _repeats(before: Stall, stall: Stall) -> bool:
-    """Each waiting rank reports the same stall, and so does each layer beneath the call."""
-    if before.passed:
+    """Each waiting rank reports the same stall."""
+    if before.passed or before.source != stall.source:
         return False
-    if before.source != stall.source:
-        return stall.fatal and not (stall.operations or stall.missing_ranks or stall.expected)
     if before.missing_ranks and stall.missing_ranks and stall.source != Stall.MONITORED_BARRIER:
         return before.missing_ranks == stall.missing_ranks
     if not before.fatal and before.operations and stall.operations:
         return before.operations == stall.operations
     return True
+
+
+def _echoes(before: Stall, stall: Stall) -> bool:
+    """A layer beneath the call times out too, and has nothing to add."""
+    says_more = stall.operations or stall.missing_ranks or stall.expected
+    return stall.fatal and not says_more and not before.passed
 
 
 def _fold(before: Stall, stall: Stall) -> Stall:
@@ -174,5 +186,7 @@ def _fold(before: Stall, stall: Stall) -> Stall:
     before.fatal |= stall.fatal
     before.truncated |= stall.truncated
     before.seconds = before.seconds or stall.seconds
-    before.last.MergeFrom(stall.last)
+    if before.source == stall.source:
+        before.count += stall.count
+        before.last.MergeFrom(stall.last)
     return before

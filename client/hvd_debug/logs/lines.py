@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 
 from ..ranks import MAX_RANKS
 
-# No message of ours is longer, so a longer line is a log that has lost its line ends.
+# A longer line is most likely a log that has lost its line ends.
 PASTED_LENGTH = 2000
 
 _DECORATION = re.compile(
@@ -25,6 +25,8 @@ _STREAM_TAG = re.compile(
 )
 # `mpiexec -l`. NCCL writes a GPU's number the same way, and PyTorch a list of one rank.
 _HYDRA_TAG = re.compile(r"\[(\d{1,15})\] (?!NCCL |finished |joined but|started )")
+# What a quotation, Docker Compose or `gh run view --log` puts before that.
+_MARGIN = re.compile(r"[ >]{1,16}|[\w.-]{1,80} {1,40}\| |(?:[^\t]{1,120}\t){2}")
 # PyTorch's own tag holds the global rank. That of `torchrun --tee` or of a TensorFlow worker
 # holds a number within the host or the role.
 _PYTHON_TAG = re.compile(r"\[(?:rank(\d{1,15})|(?:default|worker-|chief-|ps-)\d{1,7})\]: ?")
@@ -99,7 +101,7 @@ def _launcher_shares(text: str, rank: int | None) -> Iterator[tuple[int | None, 
     """MPI launchers tag each write, not each line, so one rank's pieces are joined again."""
     if "]<std" in text:
         tags = list(_STREAM_TAG.finditer(text))
-    elif first := _HYDRA_TAG.match(text):
+    elif first := _HYDRA_TAG.match(text, _margin(text)):
         tags = [tag for tag in _HYDRA_TAG.finditer(text) if tag[1] == first[1] or _is_tag(tag)]
     else:
         tags = []
@@ -113,6 +115,11 @@ def _launcher_shares(text: str, rank: int | None) -> Iterator[tuple[int | None, 
                 yield rank, "".join(pieces)
             rank, pieces = as_rank(tag[1]), []
     yield rank, "".join(pieces) + text[start:]
+
+
+def _margin(text: str) -> int:
+    found = _MARGIN.match(text)
+    return found.end() if found else 0
 
 
 def _is_tag(number: re.Match[str]) -> bool:

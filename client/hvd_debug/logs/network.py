@@ -70,7 +70,7 @@ def mpi_cannot_connect(passage: Passage, journal: Journal) -> None:
     "Match incoming",
     "TCP connect",
     "unexpected process id",
-    opening=r"Match incoming connection from \S{1,40} \S{1,60} with locally known IP \S{1,60} failed"
+    opening=r"Match incoming connection from .{1,100}? known IP \S{1,60} failed"
     r"|Open MPI (?:detected an inbound MPI TCP connection request|accepted a TCP connection from)"
     r"|received unexpected process identifier",
 )

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Set
+from collections import deque
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 
 from hvd_debug_proto.output_pb2 import LoggedFailure, Stall
 
 from .lines import Line, times_in
 
-# Reading every line is slow, so only so many are read after each event, and then the log's end.
+# Reading every line is slow, so only so many are read after each event.
 LINES_WATCHED = 300
 MAX_WATCHES = 16
+LONGEST_PROGRESS_LINE = 400
 # Several ranks may print the step that they were in, or the next, without getting anywhere.
 SIGNS_NEEDED = 3
+# More steps than this do not fit in the 8 KiB that Python holds back from a pipe.
+MAX_BUFFERED = 500
 
 _COUNTER = re.compile(
     r"(?:step|epoch|iter|iteration|batch)[\s:=#\[]{0,8}\d{1,12}|(?<![\d/])\d{1,9}/\d{1,9}(?![\d/])"
 )
+# An operation's name has no such space in it.
+_SPACED_COUNTER = re.compile(r"(?:[Ss]tep|[Ii]ter|[Ii]teration|[Bb]atch)[ :=#]{1,8}\d{1,12}")
 _TRAINING = re.compile(r"loss|step|epoch|iter|batch|it/s|s/it|/sec")
 _LEADING_NUMBER = re.compile(r"\s*\d{1,12}\s")
 # One rank often does these while the rest wait.
@@ -32,7 +38,8 @@ class _Watch:
     time: float
     missing: Set[int]
     steps: set[tuple[str, ...]] = field(default_factory=set)
-    late_lines: int = 0
+    own_steps: set[tuple[str, ...]] = field(default_factory=set)
+    late_lines: set[int] = field(default_factory=set)
 
 
 class Progress:
@@ -43,8 +50,12 @@ class Progress:
         self._lines_left = 0
 
     @property
+    def watching(self) -> bool:
+        return bool(self._watches)
+
+    @property
     def listening(self) -> bool:
-        return self._lines_left > 0 and bool(self._watches)
+        return self._lines_left > 0 and self.watching
 
     def watch(
         self, subject: Stall | LoggedFailure, line: Line, missing: Set[int] = frozenset()
@@ -64,29 +75,48 @@ class Progress:
         if not self._watches:
             return
         self._lines_left -= 1
-        step = _step(line.text[:500].lower())
-        self._watches = [
-            watch
-            for watch in self._watches
-            if line.offset <= watch.offset or not _went_on(watch, line, step)
-        ]
+        for offset, step in _steps(line):
+            self._watches = [
+                watch
+                for watch in self._watches
+                if offset <= watch.offset or not _settle(watch, line, step)
+            ]
 
 
-def _went_on(watch: _Watch, line: Line, step: tuple[str, ...]) -> bool:
+def _settle(watch: _Watch, line: Line, step: tuple[str, ...]) -> bool:
+    """Notes what the line shows, and returns whether the question is now closed."""
     subject = watch.subject
     if isinstance(subject, Stall):
+        if subject.fatal:
+            return True
         # A late rank may be busy and say so; it is the waiting ranks' progress that counts.
         if step and line.printer not in watch.missing:
             watch.steps.add(step)
         # Horovod repeats its warning once in each check time for as long as the stall lasts.
-        if watch.missing and subject.seconds and watch.time:
-            watch.late_lines += _outermost_time(line) - watch.time > 3 * subject.seconds + 10
-        subject.passed |= max(len(watch.steps), watch.late_lines) >= SIGNS_NEEDED
+        timed = watch.missing and subject.seconds and watch.time
+        if timed and _outermost_time(line) - watch.time > 3 * subject.seconds + 10:
+            watch.late_lines.add(line.offset)
+        subject.passed |= max(len(watch.steps), len(watch.late_lines)) >= SIGNS_NEEDED
         return subject.passed
-    if step and (not subject.ranks or line.printer in subject.ranks):
+    if step:
         watch.steps.add(step)
-    subject.survived = len(watch.steps) >= SIGNS_NEEDED
+        if line.printer in subject.ranks:
+            watch.own_steps.add(step)
+    subject.progress_followed = len(watch.steps) >= SIGNS_NEEDED
+    subject.survived = len(watch.own_steps) >= SIGNS_NEEDED or len(watch.steps) > MAX_BUFFERED
     return subject.survived
+
+
+def _steps(line: Line) -> Iterator[tuple[int, tuple[str, ...]]]:
+    """The line's step; or each step in it, if it may be a log that has lost its line ends."""
+    if len(line.text) <= LONGEST_PROGRESS_LINE:
+        yield line.offset, _step(line.text.lower())
+        return
+    yield line.offset, ()
+    last_counters = deque(_SPACED_COUNTER.finditer(line.text), maxlen=LINES_WATCHED)
+    for counter in last_counters:
+        around = line.text[max(counter.start() - 20, 0) : counter.end() + 20]
+        yield line.offset + counter.start(), _step(around.lower()) and (counter[0],)
 
 
 def _step(text: str) -> tuple[str, ...]:

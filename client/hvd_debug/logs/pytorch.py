@@ -1,6 +1,6 @@
 """torch.distributed: its store, barriers, NCCL watchdog and checks of collectives.
 
-`[Rank N]` in these messages counts within a process group, and names the rank that waits.
+`[Rank N]` in these messages names a rank that waits, and counts within its process group.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from dataclasses import replace
 from hvd_debug_proto.output_pb2 import LoggedFailure, Stall
 
 from .journal import Journal
-from .lines import ranks_in
+from .lines import as_rank, ranks_in
 from .messages import Passage, message
 
 
@@ -28,7 +28,7 @@ def store_barrier(passage: Passage, journal: Journal) -> None:
     expected = passage.find(r"world_size=(\d{1,9})\D")
     journal.wait(
         Stall.TORCH_STORE,
-        passage.line,
+        replace(passage.line, rank=as_rank(passage.find(r"rank:? (\d{1,15}),"))),
         passage.find(r"^(.{1,400}?timeout=[^)]{1,40}\))") or passage.first_line,
         operations=[key] if key else [],
         fatal=bool(passage.opening[1]),
@@ -68,6 +68,7 @@ def clients_missing(passage: Passage, journal: Journal) -> None:
     "imed out",
     "imeout",
     opening=r"(?:wait|barrier) timeout after \d{1,12}ms, keys?: \S{0,200}"
+    r"|Timeout waiting for key: \S{1,200}"
     r"|(?:Error: |error: )Socket Timeout|RendezvousTimeoutError(?=:|\s*$)"
     r"|The client socket has timed out after \w{1,20} while trying to connect to \([^)]{1,100}\)",
     alarm=True,
@@ -87,7 +88,9 @@ def store_timeout(passage: Passage, journal: Journal) -> None:
 def watchdog_timeout(passage: Passage, journal: Journal) -> None:
     operation = passage.find(r"OpType=(\w{1,60})[,)]")
     sequence = passage.find(r"SeqNum=(\d{1,18})\D")
-    expired = [Stall.Expired(operation=operation, sequence=int(sequence))] if sequence else []
+    expired = []
+    if operation and sequence:
+        expired.append(Stall.Expired(operation=operation, sequence=int(sequence)))
     journal.wait(
         Stall.NCCL_WATCHDOG,
         passage.line,

@@ -25,7 +25,7 @@ from .messages import Passages, messages_of
 
 # A longer line is read in pieces.
 MAX_LINE = 256 << 10
-# So much of a file's end is always looked at for signs that the job went on.
+# So much before each cue, and before a file's end, is looked at for signs that the job went on.
 TAIL = 8 << 10
 
 MESSAGES = messages_of(horovod, pytorch, coordination, network, launchers, schedulers)
@@ -115,6 +115,7 @@ class LogReader:
                 if index == len(cued):
                     break
                 start = max(start, lines.rfind(b"\n", start, cued[index]) + 1)
+                self._look_back(lines, start)
             end = lines.find(b"\n", start) + 1 or len(lines)
             for line in unwrap(lines[start:end], self._offset + start, self._file_rank, unfinished):
                 self._read(line)
@@ -134,13 +135,20 @@ class LogReader:
             self._passages.begin(MESSAGES[index], line)
         self._journal.progress.read(line)
 
+    def _look_back(self, lines: bytes, end: int) -> None:
+        """Look for progress in the last of the lines that were skipped."""
+        skipped = min(self._offset + end - self._read_until, TAIL)
+        if not skipped or not self._journal.progress.watching:
+            return
+        recent = (self._tail + lines[max(end - TAIL, 0) : end])[-skipped:]
+        for raw in recent.split(b"\n")[skipped == TAIL : -1]:
+            for line in unwrap(raw, self._offset + end, self._file_rank, unfinished=False):
+                self._journal.progress.read(line)
+
     def _finish_file(self) -> None:
         self._scan(bytes(self._pending), unfinished=True)
         self._passages.finish()
-        unread = min(self._offset - self._read_until, len(self._tail))
-        for raw in self._tail[len(self._tail) - unread :].split(b"\n")[1:]:
-            for line in unwrap(raw, self._offset, self._file_rank, unfinished=False):
-                self._journal.progress.read(line)
+        self._look_back(b"", 0)
         self._warnings.finish()
         self._tracebacks.finish()
         self._journal.progress.stop()

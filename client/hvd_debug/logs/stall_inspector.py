@@ -20,22 +20,29 @@ from .journal import Journal
 from .lines import Line, as_rank, ranks_in, times_in
 from .stall_warnings import MAX_NAME, StallWarning
 
-CUES = ("One or more tensors", "cause deadlock", "ing ranks:", "led ranks:", "ady ranks:")
+# A terminal may wrap the header anywhere, so it has three cues.
+CUES = (
+    "One or more tensors",
+    "remainder of ranks",
+    "cause deadlock",
+    "issing ranks:",
+    "Stalled ranks:",
+    "ready ranks:",
+)
 MAX_STRAY_LINES = 40
-MAX_ENTRY = 1 << 20
+MAX_WRAPS = 64
 
 _LANDMARK = re.compile(
     r"(?P<header>One or more tensors were|One or more tensors$)"
-    r"|for more than (?P<seconds>\d{1,9}) seconds"
+    r"|ranks for more than (?P<seconds>\d{1,9}) seconds"
     r"|(?P<header_end>which will cause deadlock\.?)"
     r"|(?P<rows>(?:Missing|Stalled) ranks:)"
     r"|\[(?P<listed>missing|ready) ranks:"
     r"|(?P<shutdown>is stalled for longer than)"
 )
 _ROW_START = re.compile(r"\s*(\d{1,30})(!?): \[")
-_ROW_NAMES = re.compile(r"(?:[^\[\]]|\[[^\[\]]{0,40}\])*")
-_WRAPPED_NAMES = re.compile(r"\s*[^\s,]*(?:, ?[^\s,]*)*(?: ?\.{1,3})?\]?\s*")
-_RANK_LIST = re.compile(r"[\d, ]*")
+_ROW_NAMES = re.compile(r"[^\[\]]*(?:\[[^\[\]]{0,40}\][^\[\]]*)*")
+_WRAPPED_NAMES = re.compile(r"[^\s,]*(?:, ?[^\s,]*)*(?: \.{1,3}\]?)?")
 _NAME_BEFORE = re.compile(r"(?:Stalled ops:|\] ?,)")
 
 
@@ -56,7 +63,8 @@ class StallInspector:
         if owner is None and self._listings and None not in self._listings:
             owner = next(reversed(self._listings))
         if cued and owner not in self._listings:
-            self._listings[owner] = _Listing(self._journal)
+            header = self._listings.pop(None) if self._untagged_header() else None
+            self._listings[owner] = header or _Listing(self._journal)
         for rank, listing in list(self._listings.items()):
             if rank == owner and listing.read(line):
                 listing.stray_lines = 0
@@ -70,6 +78,9 @@ class StallInspector:
             listing.finish()
         self._listings.clear()
 
+    def _untagged_header(self) -> bool:
+        return None in self._listings and self._listings[None].awaits_list
+
 
 class _Listing:
     """One coordinator's warnings, as they arrive."""
@@ -81,11 +92,16 @@ class _Listing:
         self._prefix: re.Pattern[str] | None = None
         self._label = ""
         self._open_entry = ""  # a row or a list of ranks whose `]` has not come yet
+        self._wraps = 0
         self._word_before = ""
 
     @property
     def passed(self) -> bool:
         return self._warning is not None and self._warning.stall.passed
+
+    @property
+    def awaits_list(self) -> bool:
+        return self._warning is not None and not self._warning.listed
 
     def read(self, line: Line) -> bool:
         """Whether the line was part of a warning."""
@@ -96,7 +112,8 @@ class _Listing:
         position = 0
         for landmark, end in zip(landmarks, starts[1:]):
             at = replace(line, offset=line.offset + min(landmark.start(), len(line.text)))
-            self._read_landmark(landmark, text[position : landmark.start()], text[:end], at)
+            before, after = text[position : landmark.start()], text[landmark.end() : end]
+            self._read_landmark(landmark, before, after, at)
             position = landmark.end()
         if words := text[-MAX_NAME:].split():
             self._word_before = words[-1]
@@ -108,26 +125,25 @@ class _Listing:
             self._warning.record()
         self._warning, self._prefix, self._label = None, None, ""
 
-    def _read_landmark(self, mark: re.Match[str], before: str, upto: str, line: Line) -> None:
-        after, warning = upto[mark.end() :], self._warning
+    def _read_landmark(self, mark: re.Match[str], before: str, after: str, line: Line) -> None:
+        # Each part of a warning begins a new one if the parts before it were lost.
+        warning = self._warning if self.awaits_list else None
         if mark["header"]:
             self._begin(line, before)
         elif mark["seconds"]:
-            if warning and not warning.listed:
-                warning.stall.seconds = int(mark["seconds"])
+            (warning or self._begin(line, before)).stall.seconds = int(mark["seconds"])
         elif mark["header_end"]:
-            if not warning or warning.listed:
+            if not warning:
                 self._begin(line, before)
         elif mark["rows"]:
-            if not warning or warning.listed:
-                warning = self._begin(line, "")
-            warning.stall.source = Stall.HOROVOD_BY_RANK
+            if not warning:
+                self._begin(line, "")
             self._prefix, self._label = _shape_of(before), line.label
             self._read_rows(after, after_heading=True)
         elif mark["listed"]:
             self._read_operation(mark["listed"], before, after, line)
-        elif warning:
-            warning.stall.fatal = True
+        elif self._warning:
+            self._warning.stall.fatal = True
 
     def _begin(self, line: Line, before: str) -> StallWarning:
         self.finish()
@@ -137,6 +153,8 @@ class _Listing:
 
     def _rejoined(self, text: str) -> str:
         """The line, after the beginning of the entry that it continues."""
+        if not self._open_entry:
+            self._wraps = 0
         if not self._open_entry or not text.strip():
             return text
         rest = self._without_prefix(text)
@@ -145,10 +163,11 @@ class _Listing:
         elif " ranks:" in self._open_entry:
             continues = bool(re.match(r"[\d, ]*(?:\]|$)", rest))
         else:
-            continues = bool(_WRAPPED_NAMES.fullmatch(rest))
-        if not continues or len(self._open_entry) > MAX_ENTRY:
+            continues = bool(_WRAPPED_NAMES.fullmatch(rest.strip()))
+        if not continues or self._wraps >= MAX_WRAPS:
             self._abandon_entry()
             return text
+        self._wraps += 1
         entry, self._open_entry = self._open_entry, ""
         return self._label + entry + rest
 
@@ -175,8 +194,8 @@ class _Listing:
             if names.end() == len(text):
                 self._open_entry = text[row.start() :]
                 return True
-            # A row that does not follow its heading directly must be all of its line.
-            if self.stray_lines and text[position:].strip():
+            # After other output, a row must be all of its line.
+            if self.stray_lines and not after_heading and text[position:].strip():
                 return used
             if text[names.end()] != "]" or not warning.add_row(as_rank(row[1]), names[0]):
                 return used
@@ -186,21 +205,19 @@ class _Listing:
     def _read_operation(self, listed: str, before: str, after: str, line: Line) -> None:
         words = _NAME_BEFORE.split(before[-MAX_NAME:])[-1].split()
         name = words[-1] if words else self._word_before
-        numbers = _RANK_LIST.match(after)
-        assert numbers is not None
-        if self._warning is None or self._warning.is_over_at(name):
-            self._begin(line, before)
-        assert self._warning is not None
+        rest = after.lstrip("0123456789, ")
+        numbers = after[: len(after) - len(rest)]
+        warning = self._warning
+        if warning is None or warning.is_over_at(name):
+            warning = self._begin(line, before)
         ready = listed == "ready"
-        self._warning.stall.source = (
-            Stall.HOROVOD_READY_RANKS if ready else Stall.HOROVOD_BY_OPERATION
-        )
-        if numbers.end() == len(after):
+        warning.stall.source = Stall.HOROVOD_READY_RANKS if ready else Stall.HOROVOD_BY_OPERATION
+        if not rest:
             self._open_entry = f"{name} [{listed} ranks:{after}"
-        elif after[numbers.end()] == "]":
-            self._warning.add_operation(name, ranks_in(numbers[0]), ready)
+        elif rest.startswith("]"):
+            warning.add_operation(name, ranks_in(numbers), ready)
         else:
-            self._warning.add_cut_operation(name, numbers[0], ready)
+            warning.add_cut_operation(name, numbers, ready)
 
     def _abandon_entry(self) -> None:
         entry, self._open_entry = self._open_entry, ""

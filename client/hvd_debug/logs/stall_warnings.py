@@ -6,15 +6,20 @@ import re
 
 from hvd_debug_proto.output_pb2 import Stall
 
-from ..diagnosis.logged_horovod import HOROVOD_WARNINGS, from_different_sets
+from ..diagnosis.logged_horovod import (
+    HOROVOD_WARNINGS,
+    from_different_coordinators,
+    from_different_sets,
+)
 from .journal import Journal
 from .lines import Line, ranks_in
 
 MAX_NAME = 1000
-# About the bytes that one warning may take: 16,384 ranks that each list six names of their own
-# fit, and so do 1,000 operations that each list 2,000 ranks of their own.
+# About the bytes that one warning may take. A row for each of 200,000 ranks fits.
 MAX_SIZE = 16 << 20
-MAX_NAMES = 100_000
+MAX_NAMES = 20_000
+# Among the ready ranks, a wider gap than this is taken for a damaged number.
+MAX_GAP = 1024
 CUT = "…"
 
 _LETTER = re.compile(r"[^\W\d]")
@@ -27,7 +32,11 @@ class StallWarning:
         place = journal.place(line)
         place.time = time
         self.stall = Stall(
-            source=Stall.HOROVOD_BY_RANK, count=1, first=place, last=place, coordinator=line.printer
+            source=Stall.HOROVOD_BY_RANK,
+            count=1,
+            first=place,
+            last=place,
+            coordinator_rank=line.printer,
         )
         self._journal = journal
         self._ranks_by_row: dict[tuple[tuple[str, ...], bool], list[int]] = {}
@@ -74,7 +83,9 @@ class StallWarning:
         if ready:
             self._ready.update(ranks)
             # The job's size is not given, but every rank below the highest exists.
-            ranks = sorted(set(range(max(ranks, default=0))) - set(ranks))
+            highest = max(ranks, default=0)
+            plausible = highest - len(ranks) <= MAX_GAP
+            ranks = sorted(set(range(highest)) - set(ranks)) if plausible else []
         key = tuple(ranks)
         if self._has_room(len(key) * (1 if key in self._names_by_ranks else 8)):
             self._names_by_ranks.setdefault(key, []).append(name)
@@ -122,7 +133,7 @@ def _earlier_report(stalls: list[Stall], stall: Stall) -> int | None:
     """The index of the stall that this warning repeats. Process sets take turns to warn."""
     for index in reversed(range(max(len(stalls) - 8, 0), len(stalls))):
         before = stalls[index]
-        if before.source not in HOROVOD_WARNINGS:
+        if before.source not in HOROVOD_WARNINGS or from_different_coordinators(before, stall):
             continue
         if _repeats(before, stall):
             return index
@@ -141,7 +152,8 @@ def _repeats(before: Stall, stall: Stall) -> bool:
         unbroken = gap is None or not stall.seconds
     if not before.operations or _is_beginning_of(before, stall):
         return True
-    shared = not set(before.operations).isdisjoint(stall.operations)
+    # With no header, the earlier one is only the end of a list.
+    shared = not before.seconds or not set(before.operations).isdisjoint(stall.operations)
     return unbroken and shared and before.missing_ranks == stall.missing_ranks
 
 
@@ -152,18 +164,27 @@ def _is_beginning_of(whole: Stall, part: Stall) -> bool:
     cut_name = any(name.endswith(CUT) for name in part.operations)
     cut_list = part.truncated and part.source != Stall.HOROVOD_BY_RANK
     cut_row = any(row.truncated and len(row.operations) < 6 for row in part.absences)
+    # One late rank of several may arrive, but ranks that wait for each other do not.
+    rows = len(part.missing_ranks)
+    first_rows = len(whole.absences) > 1 and whole.missing_ranks[:rows] == part.missing_ranks[:]
+    rows_lost = first_rows and rows < len(whole.missing_ranks) and part.source == whole.source
     known = set(whole.operations)
     return (
-        (cut_name or cut_list or cut_row)
+        (cut_name or cut_list or cut_row or (rows_lost and _same_rows(whole, part)))
         and set(part.missing_ranks) <= set(whole.missing_ranks)
         and all(name in known or name.endswith(CUT) for name in part.operations)
     )
 
 
+def _same_rows(whole: Stall, part: Stall) -> bool:
+    rows = zip(whole.absences, part.absences)
+    return all(ours.operations == theirs.operations for ours, theirs in rows)
+
+
 def _continue(before: Stall, stall: Stall) -> None:
     """Make `stall` the sum of both."""
     if _is_beginning_of(before, stall):
-        stall.source = before.source
+        stall.source, stall.truncated = before.source, True
         del stall.operations[:], stall.absences[:]
         stall.absences.extend(before.absences)
         stall.missing_ranks[:] = before.missing_ranks

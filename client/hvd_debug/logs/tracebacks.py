@@ -11,7 +11,15 @@ from .journal import FailureKey, Journal
 from .lines import Line
 from .network import PEER_GONE
 
-CUES = ("Traceback (", "Error: ", "Exception", "above exception", "what():", "Logging error")
+CUES = (
+    "Traceback (",
+    "Error: ",
+    "Error (see",
+    "Exception",
+    "above exception",
+    "what():",
+    "Logging error",
+)
 MAX_PRINTERS = 4096
 # A traceback is given up after this many lines, anybody's, that hold no frame.
 MAX_STRAY_LINES = 200
@@ -23,16 +31,18 @@ _LANDMARK = re.compile(
     r"|(?P<ignored>Exception ignored |Exception in thread|--- Logging error|Original stack trace)"
     r"|what\(\): +(?P<native>)"
     r"|(?<![\w.\"'`(/])(?<!raise )(?<!except )(?P<error>(?:[\w.]{0,150}"
-    r"(?:[a-zA-Z]Error|Exception)|KeyboardInterrupt))(?=: |\s*$)"
+    r"(?:[a-zA-Z]Error|Exception)|KeyboardInterrupt))(?=: |:?\s*$| \(see above)"
 )
-_BARE_EXCEPTION = re.compile(r"(?:\w{1,40}\.){0,8}[A-Z][a-z]\w{2,40}(?:: .*)?|socket\.\w+: .*")
+_BARE_EXCEPTION = re.compile(
+    r"(?:[a-z_]\w{0,40}\.){1,8}[A-Z][a-z]\w{1,40}(?:: .*)?|socket\.\w{1,20}: .*|StopIteration:? ?"
+)
 _ONLY_PREFIXES = re.compile(r"(?:\s|\d{1,7}: |\[[^\]]{1,80}\]:?|\([^)]{1,80}\)|E {2})*")
 _LIBRARY = re.compile(r"(?:site|dist)-packages|/lib(?:64)?/python\d|^<|hvd_debug|\.pyx$")
 # In a log without line ends, this is what most often follows an exception's message.
 _NEXT_LINE = re.compile(r" (?:-{20}|={20}|Traceback \(most|During handling|The above exception)")
 _VICTIM = re.compile(
     rf"{PEER_GONE}|(?i:timed? ?out|deadline.?exceeded|broken ?pipe|connection (?:reset|refused))"
-    r"|has been shut down|HorovodInternalError|Dist(?:Network|Store)Error|Rendezvous\w*Error"
+    r"|: Horovod has|shut down|HorovodInternalError|Dist(?:Network|Store)Error|Rendezvous\w*Error"
     r"|NCCL (?:[Ee]rror|comm)|nccl\w+(?:Error| failed)|gloo[/:]|Gloo |monitoredBarrier"
     r"|Mismatched .{1,50}One rank|mismatch between collectives|MPI_\w+ failed|MPI\.Exception"
     r"|[Cc]oordination ?[Ss]ervice|heartbeat|UnavailableError|UNAVAILABLE|AbortedError"
@@ -88,17 +98,13 @@ class Tracebacks:
             if mark.start() >= end:
                 end = self._read_landmark(mark, line, trace)
         text = line.text[len(line.label) :]
-        if not end and trace.has_frames and self._lines == self._exception_due(trace):
-            if _BARE_EXCEPTION.fullmatch(text):  # such as StopIteration or queue.Empty
-                self._record(text, line, trace)
+        # Not every exception is named ...Error, but source lines are indented and it is not.
+        if not end and trace.has_frames and _BARE_EXCEPTION.fullmatch(text):
+            self._record(text, line, trace)
 
     def finish(self) -> None:
         self._by_printer.clear()
         self._open.clear()
-
-    def _exception_due(self, trace: _Traceback) -> int:
-        """The line after a frame and its source."""
-        return trace.expires - MAX_STRAY_LINES + 2
 
     def _read_landmark(self, mark: re.Match[str], line: Line, trace: _Traceback) -> int:
         """Returns how far the line has been read."""
@@ -137,6 +143,7 @@ class Tracebacks:
         if trace.ignored:
             trace.recorded = None
         elif _LAUNCHER.search(text):
+            self._journal.tasks_are_ranks = False
             trace.recorded = self._journal.fail(LoggedFailure.EXITED, line, text, ranks=[])
         elif _INTERRUPTED.match(text.partition(":")[0].rpartition(".")[2]):
             trace.recorded = self._journal.fail(LoggedFailure.CANCELLED, line, text, ranks=[])

@@ -1,0 +1,79 @@
+"""Writes output as Horovod and the launchers do, and reads it as `logs` does."""
+
+from hvd_debug.diagnosis.logged import diagnose_output
+from hvd_debug.logs import LogReader
+
+HEADER = (
+    "One or more tensors were submitted to be reduced, gathered or broadcasted by subset of ranks "
+    "and are waiting for remainder of ranks for more than 60 seconds. This may indicate that "
+    "different ranks are trying to submit different tensors or that only subset of ranks is "
+    "submitting tensors, which will cause deadlock. "
+)
+SHUT_DOWN = "RuntimeError: Horovod has been shut down. This was caused by an exception."
+GRADIENTS = ", ".join(f"allreduce.layer{number}.weight" for number in range(6)) + " ..."
+
+
+def record(minute=0):
+    return f"[2031-05-06 07:{minute:02}:08.123456: W horovod/common/stall_inspector.cc:107] "
+
+
+def warning(rows, minute=0, heading="Missing ranks:"):
+    listing = "".join(f"{rank}: [{names}]\n" for rank, names in rows.items())
+    return f"{record(minute)}{HEADER}\n{heading}\n{listing}"
+
+
+def tagged(prefix, text):
+    return "".join(prefix + line for line in text.splitlines(keepends=True))
+
+
+def ompi(rank, text):
+    return tagged(f"[1,{rank}]<stderr>:", text)
+
+
+def traceback(error, function="step"):
+    return (
+        "Traceback (most recent call last):\n"
+        f'  File "/job/train.py", line 41, in {function}\n'
+        "    loss = model(batch)\n"
+        '  File "/env/lib/python3.11/site-packages/torch/nn/module.py", line 7, in forward\n'
+        "    raise ValueError\n"
+        f"{error}\n"
+    )
+
+
+def steps(first, last):
+    return "".join(f"step {step} loss 0.{step}\n" for step in range(first, last))
+
+
+def first_process(rank, status=1):
+    return (
+        "mpirun detected that one or more processes exited with non-zero status, thus causing\n"
+        "the job to be terminated. The first process to do so was:\n\n"
+        f"  Process name: [[4100,1],{rank}]\n  Exit code:    {status}\n"
+    )
+
+
+def watchdog(rank, operation="ALLREDUCE", sequence=12):
+    return (
+        f"[rank{rank}]:[E506 07:00:08.1 ProcessGroupNCCL.cpp:600] [Rank 0] Watchdog caught "
+        f"collective operation timeout: WorkNCCL(SeqNum={sequence}, OpType={operation}, NumelIn=4, "
+        "NumelOut=4, Timeout(ms)=600000) ran for 600012 milliseconds before timing out.\n"
+    )
+
+
+def evidence_of(output):
+    reader = LogReader()
+    reader.feed(output.encode() if isinstance(output, str) else output)
+    return reader.evidence()
+
+
+def verdict_of(output):
+    return diagnose_output(evidence_of(output))
+
+
+def answer(output):
+    """The status, and the first finding's kind and ranks."""
+    verdict = verdict_of(output)
+    if not verdict.findings:
+        return (verdict.status,)
+    return verdict.status, verdict.findings[0].kind, verdict.findings[0].ranks

@@ -1,0 +1,138 @@
+"""The reader as a stream: any chunks, any decoration, and input that is no log at all."""
+
+import json
+import random
+import tracemalloc
+
+import pytest
+
+from hvd_debug.diagnosis.logged import diagnose_output
+from hvd_debug.logs import LogReader
+from hvd_debug.logs.journal import MAX_STALLS
+from hvd_debug.logs.reader import CUES, MAX_LINE
+from hvd_debug.ranks import MAX_RANKS
+from tests.job_output import (
+    GRADIENTS,
+    answer,
+    evidence_of,
+    ompi,
+    steps,
+    tagged,
+    verdict_of,
+    warning,
+    watchdog,
+)
+from tests.unit.test_logs_failures import FAILURES, HANGS
+from tests.unit.test_logs_horovod import FORMS
+
+SAMPLES = [
+    *FORMS.values(),
+    *(case[0] for case in (*HANGS.values(), *FAILURES.values())),
+    ompi(0, warning({0: "metric", 1: GRADIENTS, 2: "metric"})),
+    warning({1: "größe"}) + "settings\n" * 400 + steps(0, 900),
+]
+DECORATIONS = {
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "byte-order mark": lambda text: "\ufeff" + text,
+    "colour": lambda text: tagged("\x1b[1;31m", text.replace("\n", "\x1b[0m\n")),
+    "CI time stamps": lambda text: tagged("2033-01-02T03:04:05.1234567Z ", text),
+}
+DAMAGE = [b"\n", b"\r", b"]", b"[", b", ", b": ", b"\xff", b"\x1b[", b"9" * 13, b"9" * 5000]
+DAMAGE += ["٣²".encode(), b"[1,2]<stderr>:", b"[3] ", b"[rank1]:", *map(str.encode, CUES)]
+
+
+def damaged(rng):
+    data = bytearray("".join(rng.choices(SAMPLES[:-2], k=rng.randint(1, 4))).encode())
+    for _ in range(rng.randint(0, 12)):
+        at = rng.randrange(len(data) + 1)
+        data[at : at + rng.choice([0, 0, 1, 30])] = rng.choice([b"", *DAMAGE])
+    return bytes(data)
+
+
+def in_chunks(data, rng):
+    reader, position = LogReader(), 0
+    while position < len(data):
+        size = rng.choice([1, 7, 90, 2000])
+        reader.feed(data[position : position + size])
+        position += size
+        if rng.random() < 0.1:
+            reader.evidence()
+    return reader.evidence()
+
+
+@pytest.mark.parametrize("decoration", DECORATIONS)
+def test_decoration_changes_nothing(decoration):
+    for sample in SAMPLES:
+        assert verdict_of(DECORATIONS[decoration](sample)) == verdict_of(sample)
+
+
+def test_chunks_and_early_looks_change_nothing():
+    rng = random.Random(0)
+    for sample in SAMPLES:
+        assert in_chunks(sample.encode(), rng) == evidence_of(sample)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_damaged_logs(seed):
+    rng = random.Random(seed)
+    for _ in range(60):
+        data = damaged(rng)
+        evidence = evidence_of(data)
+        assert in_chunks(data, rng) == evidence
+        verdict = diagnose_output(evidence)
+        json.dumps(verdict.to_dict(), allow_nan=False)
+        for finding in verdict.findings:
+            assert all(0 <= rank < MAX_RANKS for rank in finding.ranks)
+            assert set(finding.ranks).isdisjoint(finding.waiting_ranks)
+
+
+def test_alarms_count_each_warning_as_soon_as_it_begins():
+    reader = LogReader()
+    counts = []
+    for part in (
+        steps(0, 3),
+        warning({})[:-15],
+        "Missing ranks:\n",
+        warning({1: "a"}),
+        watchdog(0),
+    ):
+        reader.feed(part.encode())
+        reader.evidence()
+        counts.append(reader.alarms)
+    assert counts == [0, 1, 1, 2, 3]
+
+
+def test_an_impossible_rank_is_left_out():
+    huge = 10**12
+    assert answer(warning({2: "a", huge: "a"})) == ("hung", "lagging", [2])
+    assert answer(f"a [ready ranks: 0, {huge}]\n") == ("hung", "lagging", [])
+    assert answer(f"srun: error: n: tasks 0-{huge}: Killed\n") == ("failed", "crashed", [])
+
+
+@pytest.mark.parametrize("filler", [b"x" * MAX_LINE, random.Random(1).randbytes(MAX_LINE)], ids=len)
+def test_a_huge_line_or_junk_takes_little_memory(filler):
+    reader = LogReader()
+    tracemalloc.start()
+    for _ in range(100_000_000 // MAX_LINE):
+        reader.feed(filler)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    reader.feed(warning({2: "a"}).encode())
+    assert peak < 10_000_000
+    assert diagnose_output(reader.evidence()).findings[0].ranks == [2]
+
+
+def test_only_the_latest_stalls_are_kept_and_the_verdict_says_so():
+    verdict = verdict_of("".join(warning({rank: "a"}) for rank in range(3 * MAX_STALLS)))
+    assert len(verdict.stalls) == MAX_STALLS
+    assert verdict.findings[0].ranks == [3 * MAX_STALLS - 1]
+    assert "too many stalls" in verdict.unseen[0].why
+
+
+def test_a_large_job():
+    rows = {rank: GRADIENTS if rank == 9000 else "metric" for rank in range(16_384)}
+    assert answer(ompi(0, warning(rows))) == ("hung", "diverged", [9000])
+
+
+def test_the_cues_fit_the_fast_search():
+    assert len(CUES) <= 64
