@@ -26,6 +26,7 @@ RECENT_CALLS = 32
 MAX_MEMBERS = 1 << 22  # in all groups together
 MAX_ENDING_BYTES = 1 << 20
 MAX_TEXT = 4096
+_POLLING_S = 1.0
 _CALLS_END = layout.GROUPS_AT * layout.WORD
 _WAITING = (layout.WAITED_ON, layout.ONE_OF_SEVERAL)
 
@@ -42,7 +43,7 @@ class Recorded:
 class Pulse:
     completed: int
     idle_s: float | None
-    waiting_s: float  # the age of the oldest call that a thread waits on, or 0
+    waiting_s: float  # the age of the oldest call that a thread waits on or polls, or 0
 
 
 class _Slot(NamedTuple):
@@ -129,14 +130,19 @@ def _check(data: bytes, size: int) -> None:
 def _pulse(data: bytes) -> Pulse:
     calls = memoryview(data)[layout.CALLS_AT * layout.WORD : _CALLS_END]
     times, words, step = calls.cast("d"), calls.cast("q"), layout.CALL_WORDS
-    columns = times[layout.BEGAN :: step], times[layout.ENDED :: step], words[layout.STATE :: step]
+    moments = (times[word::step].tolist() for word in (layout.BEGAN, layout.ENDED, layout.POLLED))
     now = time.monotonic()
-    last_end, first_wait = 0.0, now
-    for began, ended, state in zip(*(column.tolist() for column in columns)):
-        if ended > last_end and state != layout.FAILED:
-            last_end = ended
-        elif not ended and 0 < began < first_wait and state in _WAITING:
+    last_end, last_state, first_wait = 0.0, layout.WAITED_ON, now
+    for state, began, ended, polled in zip(words[layout.STATE :: step].tolist(), *moments):
+        if ended:
+            if ended > last_end and state != layout.FAILED:
+                last_end, last_state = ended, state
+        elif 0 < began < first_wait and (
+            state in _WAITING or (state == layout.POSTED and now - polled < _POLLING_S)
+        ):
             first_wait = began
+    if last_state == layout.ON_DEVICE:  # only its peers' counts can tell whether it has finished
+        first_wait = min(first_wait, last_end)
     idle_s = _age(now, last_end) if last_end else None
     return Pulse(max(0, _word(data, layout.COMPLETED_AT)), idle_s, now - first_wait)
 

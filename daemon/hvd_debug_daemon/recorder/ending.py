@@ -43,8 +43,7 @@ def watch(folder: str) -> None:
     if _hooked:
         return
     _hooked = True
-    # Bound, so that like the built-in it does not become a method when a class holds it.
-    sys.exit = _noting_exit(sys.exit, skip=1).__get__(sys)
+    sys.exit = _like_a_built_in(sys.exit)
     quitter = getattr(sys.modules.get("_sitebuiltins"), "Quitter", None)
     if quitter is not None:
         quitter.__call__ = _noting_exit(quitter.__call__, skip=0)
@@ -61,10 +60,21 @@ def _noting_exit(original: Any, skip: int) -> Any:
             leave_traceback()
             raise
 
-    dressed = dress_as(original, wrapper)
-    if skip:
-        dressed.__wrapped__ = lambda module, status=None: None  # the signature, before binding
-    return dressed
+    return dress_as(original, wrapper)
+
+
+def _like_a_built_in(original: Any) -> Any:
+    """A plain function would become a method in any class that holds it."""
+    members = {
+        "__call__": _noting_exit(original, skip=1),
+        "__reduce__": lambda _: "exit",
+        "__module__": "sys",
+        "__doc__": original.__doc__,
+    }
+    wrapper = type("exit", (), members)()
+    wrapper.__name__ = wrapper.__qualname__ = "exit"
+    wrapper.__wrapped__ = original
+    return wrapper
 
 
 def _watch_shutdown(threading: Any) -> None:

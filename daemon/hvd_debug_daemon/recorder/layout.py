@@ -27,8 +27,8 @@ CALLS = 512
 CALLS_AT = HEADER_WORDS
 NOTHING = -1  # as a peer, root, tag or count
 
-# A call's STATE. An open call has no ENDED.
-WAITED_ON, POSTED, ONE_OF_SEVERAL, FAILED, FORGOTTEN = range(5)
+# A call's STATE. An open call has no ENDED. ON_DEVICE ended when it was handed to a GPU.
+WAITED_ON, POSTED, ONE_OF_SEVERAL, FAILED, FORGOTTEN, ON_DEVICE = range(6)
 
 # As CallKind in report.proto.
 COLLECTIVE, SEND, RECEIVE, STARTUP = range(4)

@@ -73,6 +73,7 @@ class Ring:
         self._notes: dict[str, int] = {}
         self._operations: dict[tuple[str, str, int], Operation] = {}
         self._dtypes: dict[tuple[str, str], int] = {}
+        self._on_gpu: set[int] = set()
         self._started: list[str] = []
 
     def _use(self, memory: Any) -> None:
@@ -125,6 +126,13 @@ class Ring:
         self.times[slot] = monotonic()  # ENDED is a call's first word
         self.words[COMPLETED_AT] = self.tick()
         self.free.append(slot)
+
+    def end_on_host(self, slot: int) -> None:
+        """NCCL's calls return once the work is queued on the GPU, where it may still be stuck."""
+        self.times[slot + ENDED] = monotonic()
+        if self.words[slot + layout.DTYPE] in self._on_gpu:
+            self.words[slot + STATE] = layout.ON_DEVICE
+        self.end(slot)
 
     def forget(self, slot: int) -> None:
         """Close a call that was no operation after all, or whose end we will never see."""
@@ -194,7 +202,11 @@ class Ring:
 
     def dtype(self, name: str, device: str = "") -> int:
         key = name, device
-        return self._dtypes.get(key) or self._dtypes.setdefault(key, self.note(key))
+        if key not in self._dtypes:
+            self._dtypes[key] = self.note(key)
+            if device == "cuda":
+                self._on_gpu.add(self._dtypes[key])
+        return self._dtypes[key]
 
     def note(self, value: object) -> int:
         line = json.dumps(value) + "\n"

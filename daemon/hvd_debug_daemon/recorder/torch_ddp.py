@@ -10,7 +10,8 @@ import sys
 import weakref
 
 from .disguise import conceal, set_method
-from .torch_distributed import LIBRARY, Recorder
+from .layout import NOTHING
+from .torch_distributed import LIBRARY, Recorder, first_tensor
 from .wrapping import Call, wrap, wrap_method
 
 TYPE_CHECKING = False
@@ -39,15 +40,18 @@ class Ddp:
         self.recorder = recorder
         self._groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._expected: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._device = ""
         self._wrapped = False
 
     def created(self, call: Call) -> None:
         for value in (*call.args, *call.kwargs.values()):
             if isinstance(value, self.recorder.c10d.ProcessGroup):
                 self._groups[call.args[0]] = weakref.ref(value)
+        torch = self.recorder.c10d.torch
+        parameter = first_tensor(torch, call.args[1:])
+        self._device = "" if parameter is None else parameter.device.type
         if not self._wrapped:
             self._wrapped = True
-            torch = self.recorder.c10d.torch
             engine, model = torch._C._ImperativeEngine, torch.nn.parallel.DistributedDataParallel
             set_method(engine, "run_backward", wrap(engine.run_backward, self._backward))
             shadow = "_match_all_reduce_for_bwd_pass"  # how a rank in `Join` takes part
@@ -81,7 +85,11 @@ class Ddp:
     def _open(self, call: Call, name: str, process_group: Any) -> None:
         ring = self.recorder.ring()
         if ring is not None:
-            call.open_collective(ring, LIBRARY, name, self.recorder.group_of(ring, process_group))
+            group, device = (
+                self.recorder.group_of(ring, process_group),
+                ring.dtype("", self._device),
+            )
+            call.open_collective(ring, LIBRARY, name, group, NOTHING, NOTHING, device)
 
 
 def _end_if_true(call: Call) -> None:

@@ -150,7 +150,7 @@ class Recorder:
         if name is None:
             return
         root = getattr(call.args[-1], "rootRank", NOTHING) if method in ROOTED else NOTHING
-        tensor = _first_tensor(self.c10d.torch, call.args[tensors_at or 1 :])
+        tensor = first_tensor(self.c10d.torch, call.args[tensors_at or 1 :])
         dtype = 0
         if tensor is not None:
             agreed = str(tensor.dtype)[len("torch.") :] if tensors_at else ""
@@ -225,7 +225,7 @@ class Recorder:
                 ring.times[ring.posted[key] + layout.POLLED] = monotonic()
 
 
-def _first_tensor(torch: Any, arguments: tuple[Any, ...]) -> Any:
+def first_tensor(torch: Any, arguments: tuple[Any, ...]) -> Any:
     """Plain tensors only: reading a subclass's attributes would run the job's own code."""
     value: Any = arguments
     while type(value) in (list, tuple) and value:

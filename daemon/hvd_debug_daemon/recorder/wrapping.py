@@ -48,7 +48,7 @@ class Call:
     def end(self) -> None:
         while self.slots:
             ring, slot = self.slots.pop()
-            ring.end(slot)
+            ring.end_on_host(slot)
 
     def forget(self) -> None:
         """It turned out not to communicate."""

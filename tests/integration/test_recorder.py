@@ -1,0 +1,234 @@
+"""The recorder inside real mpi4py, torch.distributed and Horovod programs that run to their end."""
+
+import socket
+
+import pytest
+
+from hvd_debug_proto.report_pb2 import RECEIVE, SEND, STARTUP
+from tests.recorded import JOB_BIN, run, run_both
+
+pytestmark = pytest.mark.skipif(not JOB_BIN.is_dir(), reason="needs `make test`'s Horovod")
+
+PYTHON = (JOB_BIN / "python",)
+
+
+def mpiexec(ranks):
+    return (JOB_BIN / "mpiexec", "-n", str(ranks), *PYTHON)
+
+
+def torchrun(ranks):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    address = ("--master-addr", "127.0.0.1", "--master-port", str(port))
+    return (JOB_BIN / "torchrun", "--nproc-per-node", str(ranks), *address)
+
+
+def last(recorded, name):
+    return [call for call in recorded.recording.recent if call.name == name][-1]
+
+
+@pytest.mark.parametrize("command", [PYTHON, (*PYTHON, "-m", "mpi4py")], ids=["plain", "-m"])
+def test_mpi4py_looks_the_same(tmp_path, command):
+    source = """
+        import inspect, pickle, traceback
+        from mpi4py import MPI
+        world = MPI.COMM_WORLD
+        class Mine(MPI.Intracomm):
+            def bcast(self, value):
+                return super().bcast(value + 1)
+        print(type(world) is MPI.Intracomm, type(world.Dup()), type(world.Create_cart([1])))
+        print(type(world.isend(1, 0)) is MPI.Request, world.recv(), Mine(world).bcast(1))
+        print(pickle.loads(pickle.dumps(world)) is world, type(MPI.__loader__), vars(MPI.__loader__))
+        print(pickle.loads(pickle.dumps(MPI.Comm.Barrier)) is MPI.Comm.Barrier)
+        for method in (world.Send, MPI.Comm.bcast, MPI.Request.Waitall, MPI.Finalize):
+            print(inspect.signature(method), method.__name__, repr(method.__doc__))
+        for mistake in (
+            lambda: world.Bcast(), lambda: world.bcast(1, root="x"), lambda: world.send(1, [0]),
+            lambda: MPI.Comm.Barrier(), lambda: MPI.Comm.Barrier(3), lambda: world.Split(None),
+            lambda: MPI.Request.Waitall([1]), lambda: MPI.COMM_NULL.Barrier(),
+            lambda: world.send(1, 0, tag=1 << 70), lambda: world.sendrecv(1, None),
+        ):
+            try:
+                mistake()
+            except Exception as error:
+                places = traceback.extract_tb(error.__traceback__)
+                print(type(error), [place.name for place in places], str(error)[:25])
+        world.Barrier()
+    """
+    job = run_both(tmp_path, source, command)
+    assert job.status == 0
+    (recorded,) = job.recorded()
+    assert not any(call.blocking for call in recorded.recording.open)
+    # Dup, Create_cart, bcast and this: the refused calls have no number.
+    assert last(recorded, "Barrier").sequence == 4
+
+
+def test_an_exception_under_python_m_mpi4py(tmp_path):
+    job = run(tmp_path, "from mpi4py import MPI\n1 / 0", (*PYTHON, "-m", "mpi4py"))
+    (recorded,) = job.recorded()
+    assert recorded.ending.exception == "ZeroDivisionError"
+    assert [frame.line for frame in recorded.ending.frames if frame.own] == [2]
+
+
+def test_members_agree_on_derived_communicators(tmp_path):
+    source = """
+        import numpy
+        from mpi4py import MPI
+        world = MPI.COMM_WORLD
+        half = world.Split(world.rank % 2, -world.rank)
+        half.Bcast(numpy.ones((2, 3), "f"), root=0)
+        half.Dup().allreduce(1)
+        half.Dup().scan(1)
+        world.Create_cart([2, 2]).Sub([False, True]).Barrier()
+        some = world.Create(world.group.Incl([3, 0, 1, 2]))
+        some.gather(1, 1)
+        if world.rank:
+            world.Create_group(world.group.Excl([0])).allgather(1)
+        copy, request = world.Idup()
+        request.Wait()
+        copy.bcast(1)
+        copy.Free()
+    """
+    job = run(tmp_path, source, mpiexec(4))
+    ranks = job.recorded()
+    expected = {
+        "Bcast": [3, 1],
+        "allreduce": [3, 1],
+        "scan": [3, 1],
+        "Barrier": [2, 3],
+        "gather": [3, 0, 1, 2],
+        "allgather": [1, 2, 3],
+        "bcast": [0, 1, 2, 3],
+    }
+    for name, members in expected.items():
+        calls = [last(ranks[rank], name) for rank in members]
+        assert job.members(ranks[3], last(ranks[3], name)) == members
+        assert len({(call.group, call.sequence) for call in calls}) == 1
+    assert len({last(ranks[3], name).group for name in expected}) == len(expected)
+    assert last(ranks[0], "Bcast").group != last(ranks[1], "Bcast").group
+    arguments = last(ranks[1], "Bcast").arguments
+    assert (arguments.root, arguments.shape, arguments.dtype) == (3, "[6]", "float32")
+    assert last(ranks[1], "gather").arguments.root == 0
+
+
+def test_requests_stay_open_until_a_wait_or_test_completes_them(tmp_path):
+    source = """
+        import os, numpy
+        from mpi4py import MPI
+        world, data = MPI.COMM_WORLD, numpy.ones(1)
+        requests = [world.irecv(source=0, tag=tag) for tag in range(4)]
+        world.send("", 0, 2)
+        MPI.Request.waitany(requests)
+        world.send("", dest=0, tag=0)
+        while not requests[0].test()[0]:
+            pass
+        requests[1].test()
+        again = world.Recv_init(data, tag=9)
+        for _ in range(2):
+            again.Start()
+            world.Send(data, 0, 9)
+            MPI.Request.Waitall([again, world.Irecv(data, MPI.PROC_NULL)])
+        again.Start()
+        world.Iprobe()
+        os._exit(0)
+    """
+    (recorded,) = run(tmp_path, source, PYTHON).recorded()
+    found = [
+        (call.name, call.tag, call.HasField("peer"), call.HasField("polled_s"), call.blocking)
+        for call in recorded.recording.open
+    ]
+    assert sorted(found) == [
+        ("Recv_init", 9, False, False, False),
+        ("irecv", 1, True, True, False),
+        ("irecv", 3, True, False, False),
+    ]
+
+
+TORCH = """
+    import inspect, os, pickle, traceback, warnings
+    import torch
+    import torch.distributed as dist
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    torch.manual_seed(0)
+"""
+
+
+def test_torch_distributed_looks_the_same(tmp_path):
+    source = """
+    def show(*values):
+        os.write(1, f"{rank} {values!r}\\n".encode())
+    show(inspect.signature(dist.init_process_group), type(dist.barrier(async_op=True)))
+    show(pickle.loads(pickle.dumps(dist.init_process_group)) is dist.init_process_group)
+    for mistake in (lambda: dist.broadcast(torch.ones(1), 9), lambda: dist.init_process_group()):
+        try:
+            mistake()
+        except Exception as error:
+            show(str(error), [place.name for place in traceback.extract_tb(error.__traceback__)])
+    def step(x):
+        dist.all_reduce(x)
+        dist.broadcast(x, 0)
+        return x + 1
+    graphs = []
+    compiled = torch.compile(step, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    show(compiled(torch.ones(2)), graphs)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+    with model.join():
+        for _ in range(2 + rank):
+            model(torch.ones(1, 2) * rank).sum().backward()
+    show(model.module.bias.grad)
+    dist.barrier()
+    """
+    plain = run(tmp_path, TORCH + source, torchrun(2), recorded=False)
+    job = run(tmp_path, TORCH + source, torchrun(2))
+    assert job.seen == plain.seen
+    assert job.status == 0
+    ranks = [one for one in job.recorded() if one.recording.groups]
+    assert len({last(one, "barrier").sequence for one in ranks}) == 1
+
+
+def test_torch_calls_are_named_as_the_user_wrote_them(tmp_path):
+    source = """
+    dist.new_group([0])
+    pair = dist.new_group([1, 2])
+    if rank:
+        dist.broadcast(torch.ones(2, 3), src=2, group=pair)
+        (dist.send if rank == 1 else dist.recv)(torch.ones(1), 3 - rank, pair, tag=4)
+    dist.all_gather_object([None] * 3, rank)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+    with model.no_sync():
+        model(torch.ones(1, 2)).sum().backward()
+    model(torch.ones(1, 2)).sum().backward()
+    """
+    job = run(tmp_path, TORCH + source, torchrun(3))
+    _, one, two = (found for found in job.recorded() if found.recording.groups)
+    assert one.recording.started == ["torch.distributed"]
+    assert last(one, "init_process_group").kind == STARTUP
+    broadcast = last(one, "broadcast")
+    assert broadcast.group == last(two, "broadcast").group
+    assert job.members(one, broadcast) == [1, 2]
+    assert (broadcast.arguments.shape, broadcast.arguments.root) == ("[2, 3]", 2)
+    sent, received = last(one, "send"), last(two, "recv")
+    assert (sent.kind, sent.peer, received.kind, received.peer) == (SEND, 2, RECEIVE, 1)
+    assert job.members(one, last(one, "all_gather_object")) == [0, 1, 2]
+    backward = [call for call in one.recording.recent if call.name == "DDP backward"]
+    assert [call.site.line for call in backward] == [17]
+
+
+def test_horovod_has_the_site_of_each_unfinished_async_call(tmp_path):
+    source = """
+        import os, pickle, torch
+        import horovod.torch as hvd
+        hvd.init()
+        hvd.synchronize(hvd.allreduce_async(torch.ones(1), name="done"))
+        hvd.broadcast_async_(torch.ones(1), 0, "weights")
+        handle = pickle.loads(pickle.dumps(hvd.allgather_async))(torch.ones(1))
+        print(handle, flush=True)
+        os._exit(0)
+    """
+    job = run(tmp_path, source, PYTHON)
+    (recorded,) = (found for found in job.recorded() if found.recording.open)
+    assert [(call.name, call.site.line) for call in recorded.recording.open] == [
+        ("broadcast.weights", 5),
+        (f"allgather.noname.{job.stdout.strip()}", 6),
+    ]

@@ -1,0 +1,206 @@
+"""The ring's writer and reader together, and the reader on damaged files."""
+
+import json
+import os
+import random
+import sys
+import threading
+from contextlib import suppress
+
+import pytest
+
+from hvd_debug_daemon.probes import recording
+from hvd_debug_daemon.recorder import layout
+from hvd_debug_daemon.recorder.ring import Ring
+from hvd_debug_proto.report_pb2 import COLLECTIVE, RECEIVE, SEND, Parts
+from tests.recorded import run
+
+PID = 7
+
+
+@pytest.fixture
+def ring(tmp_path):
+    return Ring(str(tmp_path / f"ring-{PID}"))
+
+
+def begin(ring, name, kind=COLLECTIVE, *details):
+    return ring.begin(ring.operation("mpi4py", name, kind), sys._getframe(1), *details)
+
+
+def read(tmp_path, parts=None):
+    return recording.read(tmp_path, PID, Parts() if parts is None else parts)
+
+
+def test_nothing_recorded_is_none(tmp_path):
+    assert read(tmp_path) is None
+    assert recording.pulse(tmp_path, PID) is None
+
+
+def test_open_calls_groups_and_failures_survive_wrapping(tmp_path, ring):
+    members = [9, 6, 3, 0, 1, 2, 40]
+    group = ring.add_group("split", members, 3)
+    begin(ring, "recv", RECEIVE, group.id, 1, 1, 7)
+    ring.fail(begin(ring, "send", SEND, group.id, 1, 6, 0), TimeoutError("after 30 s"))
+    for _ in range(5 * layout.CALLS):
+        ring.end(begin(ring, "Barrier", COLLECTIVE, group.id, ring.count_collective(group)))
+
+    parts = Parts()
+    recorded = read(tmp_path, parts)
+    (waiting,), (known,) = recorded.recording.open, recorded.recording.groups
+    failed, *_, last = recorded.recording.recent
+    assert (waiting.name, waiting.peer, waiting.tag, waiting.blocking) == ("recv", 6, 7, True)
+    assert (waiting.site.file, waiting.site.own) == (__file__, True)
+    assert (failed.peer, failed.error) == (40, "TimeoutError: after 30 s")
+    assert list(parts.members[known.members].ranks) == members
+    assert known.collectives == last.sequence == recorded.completed == 5 * layout.CALLS
+    assert recording.pulse(tmp_path, PID).waiting_s >= waiting.age_s > recorded.idle_s
+
+
+def test_a_request_that_nobody_waits_on_is_no_wait(tmp_path, ring):
+    for key in range(5 * layout.CALLS):
+        ring.post(key, begin(ring, "Isend", SEND))
+    assert not any(call.blocking for call in read(tmp_path).recording.open)
+    assert recording.pulse(tmp_path, PID) == recording.Pulse(0, None, 0.0)
+
+
+def test_groups_that_are_freed_make_room(tmp_path, ring):
+    for number in range(3 * layout.GROUPS):
+        ring.drop_group(group := ring.add_group(number, range(4), 0))
+    assert f"{group.id:x}" in [known.id for known in read(tmp_path).recording.groups]
+
+
+def test_a_recorder_that_gave_up_is_not_believed(tmp_path, ring):
+    ring.give_up(MemoryError("no room"))
+    ring.end(begin(ring, "Barrier"))
+    for reader in (read, lambda folder: recording.pulse(folder, PID)):
+        with pytest.raises(ValueError, match="switched itself off"):
+            reader(tmp_path)
+
+
+def test_reads_of_a_busy_ring_invent_nothing(tmp_path, ring):
+    group, done = ring.add_group("world", range(50), 0), threading.Event()
+
+    def work():
+        while not done.is_set():
+            for peer in range(50):
+                ring.end(begin(ring, "send", SEND, group.id, peer, peer, peer))
+
+    writers = [threading.Thread(target=work) for _ in range(2)]
+    for writer in writers:
+        writer.start()
+    try:
+        calls = []
+        while len(calls) < 200:
+            calls += read(tmp_path).recording.recent
+    finally:
+        done.set()
+        for writer in writers:
+            writer.join()
+    assert all(call.sequence == call.peer == call.tag for call in calls)
+
+
+RECORD_A_STARTUP = """
+    import os, sys
+    from _hvd_debug.recorder.wrapping import record_startup
+    start = record_startup(lambda: None, "library", "start")
+    start()
+"""
+
+
+def test_a_forked_child_leaves_its_parents_ring_alone(tmp_path):
+    source = """
+    if os.fork() == 0:
+        start(), start()
+        os._exit(0)
+    os.wait()
+    """
+    parent, child = run(tmp_path, RECORD_A_STARTUP + source).recorded()
+    assert {parent.completed, child.completed} == {1, 2}
+
+
+def test_an_exec_starts_afresh(tmp_path):
+    source = "    os.execv(sys.executable, [sys.executable, '-c', 'pass'])"
+    (recorded,) = run(tmp_path, RECORD_A_STARTUP + source).recorded()
+    assert not recorded.recording.started
+
+
+def test_no_room_for_the_ring_does_no_harm(tmp_path):
+    limit = "    import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))"
+    job = run(tmp_path, limit + RECORD_A_STARTUP + "    print('done')")
+    assert job.seen == (0, ["done"], "")
+    assert not list(job.folder.glob("ring-*"))
+
+
+def test_only_a_plain_file_is_read(tmp_path):
+    os.mkfifo(tmp_path / f"ring-{PID}")
+    with pytest.raises(ValueError, match="not a plain file"):
+        read(tmp_path)
+
+
+NONSENSE = [None, True, -1, 1 << 70, 1e400, "", "\ud800", [], {}, [[0, 1, 1 << 40]], [[5, 0, 3]]]
+
+
+def spoil(chance, value):
+    """Replace one part of a JSON value."""
+    if isinstance(value, (list, dict)) and value and chance.random() < 0.8:
+        key = chance.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        value[key] = spoil(chance, value[key])
+        return value
+    return json.loads(json.dumps(chance.choice(NONSENSE)))
+
+
+def damage(chance, sound):
+    data, kind = bytearray(sound), chance.randrange(4)
+    used = [at for at in range(0, layout.TEXTS_START, 8) if any(sound[at : at + 8])]
+    if kind == 0:
+        return data[: chance.randrange(len(data))]
+    if kind == 1:  # a word in use, or beside one
+        for at in chance.sample(used, 3):
+            at += 8 * chance.randrange(2)
+            data[at : at + 8] = chance.choice([chance.randbytes(8), b"\xff" * 8, bytes(8)])
+    elif kind == 2:
+        data[chance.randrange(layout.MAPPED_BYTES, len(data))] = chance.randrange(256)
+    else:  # a well-formed note of the wrong shape, which the words that knew the old one now name
+        notes = sound[layout.MAPPED_BYTES :].splitlines(keepends=True)
+        index = chance.randrange(len(notes))
+        old = layout.MAPPED_BYTES + sum(map(len, notes[:index]))
+        data = data.replace(old.to_bytes(8, sys.byteorder), len(data).to_bytes(8, sys.byteorder))
+        data += json.dumps(spoil(chance, json.loads(notes[index]))).encode() + b"\n"
+    return data
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_damaged_ring_is_read_or_refused(tmp_path, ring, seed):
+    group = ring.add_group("world", [0, 1, 2, 7], 1)
+    ring.set_started("mpi4py")
+    ring.label(begin(ring, "Bcast", COLLECTIVE, group.id, 1, 0, 8, ring.dtype("f")), "a", "[8]")
+    ring.fail(begin(ring, "recv", RECEIVE, group.id, 1, 2, 3), OSError("closed"))
+    ring.end(begin(ring, "send", SEND, group.id, 1, 3, 0))
+    sound = (tmp_path / f"ring-{PID}").read_bytes()
+    folder, chance, refused = tmp_path / "damaged", random.Random(seed), 0
+    folder.mkdir()
+    for _ in range(150):
+        (folder / f"ring-{PID}").write_bytes(damage(chance, sound))
+        with suppress(ValueError):
+            assert 0 <= recording.pulse(folder, PID).waiting_s < float("inf")
+        try:
+            found = read(folder).recording
+        except ValueError:
+            refused += 1
+        else:
+            assert found.ByteSize() < 10_000
+            assert all(0 <= call.age_s < float("inf") for call in [*found.open, *found.recent])
+    assert 0 < refused < 150
+
+
+def test_a_damaged_ending_is_read_or_refused(tmp_path):
+    chance, refused = random.Random(0), 0
+    for _ in range(500):
+        ending = {"at": 1.0, "orderly": True, "exit_code": 1, "exception": "E", "message": "m"}
+        ending["frames"] = [["train.py", 3, "main", True]]
+        (tmp_path / f"ending-{PID}").write_text(json.dumps(spoil(chance, ending)))
+        try:
+            assert read(tmp_path).ending.age_s >= 0
+        except ValueError:
+            refused += 1
+    assert 0 < refused < 500
