@@ -126,17 +126,21 @@ class Hello(google.protobuf.message.Message):
 
     IDENTITY_FIELD_NUMBER: builtins.int
     ROOT_PID_FIELD_NUMBER: builtins.int
+    STALL_AFTER_S_FIELD_NUMBER: builtins.int
     @property
     def identity(self) -> hvd_debug_proto.report_pb2.Identity: ...
     root_pid: builtins.int
     """The topmost process of the rank, which may be a wrapper script."""
+    stall_after_s: builtins.float
+    """How long an operation may be pending, by the user's choice or the rank's Horovod settings."""
     def __init__(
         self,
         *,
         identity: hvd_debug_proto.report_pb2.Identity | None = ...,
         root_pid: builtins.int = ...,
+        stall_after_s: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["identity", b"identity"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["identity", b"identity", "root_pid", b"root_pid"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["identity", b"identity", "root_pid", b"root_pid", "stall_after_s", b"stall_after_s"]) -> None: ...
 
 global___Hello = Hello

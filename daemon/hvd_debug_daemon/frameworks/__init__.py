@@ -1,0 +1,48 @@
+"""Recognises, from a stack alone, the communication call that a thread is in.
+
+Each module of this package is one framework, and is found by being here. It defines
+
+    LIBRARY: re.Pattern    matches the path of a file that a rank of this framework has mapped
+    recognise(site: Site) -> StackCall | None
+
+and is asked only about processes that have mapped such a file.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Iterable, Sequence
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import NamedTuple
+
+from hvd_debug_proto.report_pb2 import Frame, StackCall
+
+
+class Site(NamedTuple):
+    """Where a thread left the user's code."""
+
+    source: str  # the user's line; empty if it cannot be read
+    frames: Sequence[Frame]  # the library frames below it, outermost first
+
+
+def loaded(mapped_files: Iterable[str]) -> list[ModuleType]:
+    paths = list(mapped_files)
+    return [module for module in _modules() if any(map(module.LIBRARY.search, paths))]
+
+
+def recognise(frames: Sequence[Frame], frameworks: list[ModuleType]) -> StackCall | None:
+    last_own = max((i for i, frame in enumerate(frames) if frame.own), default=-1)
+    site = Site(source_line(frames[last_own]) if last_own >= 0 else "", frames[last_own + 1 :])
+    return next(filter(None, (module.recognise(site) for module in frameworks)), None)
+
+
+def source_line(frame: Frame) -> str:
+    index = frame.line - frame.context_start
+    return frame.context[index].strip() if 0 <= index < len(frame.context) else ""
+
+
+@cache
+def _modules() -> list[ModuleType]:
+    return [import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]

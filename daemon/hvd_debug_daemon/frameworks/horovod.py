@@ -1,0 +1,27 @@
+"""Horovod calls that block."""
+
+from __future__ import annotations
+
+import re
+
+from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, StackCall
+
+from ..probes.horovod import EXTENSION
+from . import Site
+
+LIBRARY = EXTENSION
+_BLOCKING = re.compile(
+    r"synchronize|join|barrier|(add|remove)_process_set"
+    r"|horovod_(grouped_)?(allreduce|allgather|broadcast|alltoall|reducescatter|join)\w*"
+)
+
+
+def recognise(site: Site) -> StackCall | None:
+    # TensorFlow's generated wrappers, such as horovod_allreduce, have no file.
+    functions = [f.function for f in site.frames if "/horovod/" in f.file or f.file == "<string>"]
+    if "init" in functions:
+        return StackCall(library="horovod", name="hvd.init", kind=STARTUP)
+    if any(map(_BLOCKING.fullmatch, functions)):
+        name = next(name for name in functions if name.isidentifier())
+        return StackCall(library="horovod", name=name, kind=COLLECTIVE)
+    return None

@@ -1,0 +1,53 @@
+"""What the threads of a process do over one second: sleep, spin or move."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
+
+from hvd_debug_proto.report_pb2 import Burst
+
+from . import process, pyspy, source
+from .threads import Sample
+
+_LONG_SLEEP_S = 1.0
+_STATE_PERIOD_S = 0.04
+
+
+def measure(pid: int, threads: list[Sample]) -> None:
+    """Sets each thread's `burst`. It takes no time if all are known to have slept for long."""
+    now = time.monotonic()
+    if all(now - thread.asleep_since >= _LONG_SLEEP_S for thread in threads):
+        for thread in threads:
+            thread.burst = Burst(seconds=now - thread.asleep_since, own_places=[1], stacks=1)
+        return
+    # On a crowded host a busy thread gets little CPU, so count how often it wants some.
+    states: dict[int, list[process.Usage]] = {thread.tid: [] for thread in threads}
+    with ThreadPoolExecutor(1) as pool:
+        recording = pool.submit(pyspy.record, pid)
+        while True:
+            for tid, usages in states.items():
+                usages.extend(filter(None, [process.thread_usage(pid, tid)]))
+            if wait([recording], _STATE_PERIOD_S).done:
+                break
+    seconds = time.monotonic() - now
+    stacks = recording.result()
+    for thread in threads:
+        seen = stacks.get(thread.pthread) or stacks.get(thread.tid)
+        if seen and states[thread.tid]:
+            thread.burst = _burst(seconds, states[thread.tid], seen)
+
+
+def _burst(seconds: float, usages: list[process.Usage], stacks: Counter[pyspy.RawStack]) -> Burst:
+    places: Counter[pyspy.RawStack] = Counter()
+    for stack, count in stacks.items():
+        places[tuple(frame for frame, own in zip(stack, source.own_flags(stack)) if own)] += count
+    return Burst(
+        seconds=seconds,
+        cpu_percent=100 * (usages[-1].cpu_s - usages[0].cpu_s) / seconds,
+        runnable=sum(usage.state == "R" for usage in usages) / len(usages),
+        wakeups=usages[-1].wakeups - usages[0].wakeups,
+        own_places=sorted(places.values(), reverse=True),
+        stacks=len(stacks),
+    )

@@ -1,0 +1,55 @@
+"""Runs probes so that none can hang or fail its caller."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, TimeoutError
+from typing import TypeVar
+
+from .errors import Unreadable, denied
+
+T = TypeVar("T")
+
+
+class Prober:
+    """A read of /proc or of a source file can block for good, on a dead NFS server or on a lock
+    that a process in state D holds. Such a read is abandoned, and not begun again until it ends.
+    """
+
+    def __init__(self) -> None:
+        self._stuck: dict[str, threading.Thread] = {}
+
+    def run(self, what: str, pid: int, probe: Callable[[], T], seconds: float) -> T:
+        """The probe's result. Every failure becomes `Unreadable`."""
+        late = Unreadable(
+            "the read blocks in the kernel",
+            "Look for a hung file system or driver in `dmesg` on that host.",
+        )
+        if what in self._stuck and self._stuck[what].is_alive():
+            raise late
+        result: Future[T] = Future()
+
+        def work() -> None:
+            try:
+                result.set_result(probe())
+            except Exception as error:  # noqa: BLE001
+                result.set_exception(_explain(error, pid))
+
+        thread = threading.Thread(target=work, daemon=True)
+        thread.start()
+        try:
+            return result.result(seconds)
+        except TimeoutError:
+            self._stuck[what] = thread
+            raise late from None
+
+
+def _explain(error: Exception, pid: int) -> Unreadable:
+    if isinstance(error, Unreadable):
+        return error
+    if isinstance(error, PermissionError):
+        return denied(pid)
+    if isinstance(error, (FileNotFoundError, ProcessLookupError)):
+        return Unreadable("the process ended while it was being read", "Look at the job's output.")
+    return Unreadable(f"{type(error).__name__}: {error}", "Please report this as a bug.")

@@ -1,0 +1,131 @@
+"""Bounded reads of another process's memory, and of the libstdc++ containers in it.
+
+The process runs on while we read, so any pointer may be stale. Every read is checked, and
+anything that does not add up raises `Invalid`.
+"""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..inside.identity import read_proc
+
+MAX_STRING = 1 << 16
+MAX_ITEMS = 1 << 20
+MAP_SIZE = 56  # sizeof(std::unordered_map)
+_DEFAULT_LOAD_FACTOR = struct.pack("<f", 1.0)
+_LOAD_FACTOR_AT = 32
+
+
+class Invalid(Exception):
+    """The memory does not hold what was expected, or it changed while being read."""
+
+
+class Image(NamedTuple):
+    """A loaded ELF file."""
+
+    start: int
+    data: int  # its writable segment: .data, then .bss
+    end: int
+
+
+def mapped_files(pid: int) -> dict[str, int]:
+    """The path of each mapped file, with the address of its first byte."""
+    files: dict[str, int] = {}
+    for line in read_proc(pid, "maps").splitlines():
+        fields = line.split(None, 5)
+        if len(fields) == 6 and fields[2] == "00000000":
+            files.setdefault(fields[5].removesuffix(" (deleted)"), int(line.split("-")[0], 16))
+    return files
+
+
+class Memory:
+    """Read-only. The open file stays with this program: after exit or exec, reads are invalid."""
+
+    def __init__(self, pid: int) -> None:
+        self._file = open(f"/proc/{pid}/mem", "rb", buffering=0)  # noqa: SIM115
+
+    def __enter__(self) -> Memory:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def read(self, address: int, size: int) -> bytes:
+        try:
+            data = os.pread(self._file.fileno(), size, address)
+        except (OSError, OverflowError):
+            raise Invalid from None
+        if len(data) != size:
+            raise Invalid
+        return data
+
+    def unpack(self, layout: str, address: int) -> tuple[int, ...]:
+        return struct.unpack("<" + layout, self.read(address, struct.calcsize("<" + layout)))
+
+    def word(self, address: int) -> int:
+        return self.unpack("Q", address)[0]
+
+    def image(self, start: int) -> Image:
+        if self.read(start, 5) != b"\x7fELF\x02":
+            raise Invalid
+        table, size, count = self.unpack("Q14xHH", start + 32)
+        headers = (
+            self.unpack("I12xQ16xQ", start + table + i * size) for i in range(min(count, 64))
+        )
+        loaded = [(address, length) for kind, address, length in headers if kind == 1]  # PT_LOAD
+        if not loaded:
+            raise Invalid
+        shift = start - loaded[0][0]
+        return Image(start, shift + loaded[-1][0], shift + sum(loaded[-1]))
+
+    def string(self, address: int) -> str:
+        data, size = self.unpack("QQ", address)
+        if size > MAX_STRING:
+            raise Invalid
+        text = self.read(data, size + 1)
+        if text[-1] != 0:
+            raise Invalid
+        return text[:-1].decode(errors="replace")
+
+    def vector(self, address: int, item_size: int) -> range:
+        """The address of each item of a std::vector."""
+        first, last, capacity = self.unpack("QQQ", address)
+        count, rest = divmod(last - first, item_size)
+        if rest or not 0 <= count <= MAX_ITEMS or capacity < last:
+            raise Invalid
+        return range(first, last, item_size)
+
+    def numbers(self, address: int, code: str) -> tuple[int, ...]:
+        """The items of a std::vector of integers."""
+        items = self.vector(address, struct.calcsize(code))
+        return self.unpack(f"{len(items)}{code}", items.start)
+
+    def nodes(self, address: int) -> list[int]:
+        """The address of each key of a std::unordered_map. The value follows its key."""
+        header = self.read(address, MAP_SIZE)
+        buckets, bucket_count, node, size = struct.unpack_from("<4Q", header)
+        if not header.startswith(_DEFAULT_LOAD_FACTOR, _LOAD_FACTOR_AT):
+            raise Invalid
+        if not buckets or size > min(bucket_count, MAX_ITEMS):
+            raise Invalid
+        keys: dict[int, None] = {}
+        while node and len(keys) < size and node + 8 not in keys:
+            keys[node + 8] = None
+            node = self.word(node)
+        if node or len(keys) != size:
+            raise Invalid
+        return list(keys)
+
+    def maps_between(self, start: int, end: int) -> Iterator[int]:
+        """Each address that looks like a std::unordered_map, by its default load factor."""
+        start &= ~7
+        data = self.read(start, end - start)
+        at = data.find(_DEFAULT_LOAD_FACTOR, _LOAD_FACTOR_AT)
+        while at >= 0:
+            if at % 8 == 0:
+                yield start + at - _LOAD_FACTOR_AT
+            at = data.find(_DEFAULT_LOAD_FACTOR, at + 1)

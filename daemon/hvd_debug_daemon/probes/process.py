@@ -1,0 +1,84 @@
+"""What the kernel says of a process and its threads."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ..inside.identity import read_proc
+from .memory import Invalid, Memory
+
+_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+_PTHREAD_BYTES = 1024  # glibc keeps the tid at 720 on x86-64 and at 208 on arm64
+
+
+class Usage(NamedTuple):
+    state: str
+    cpu_s: float
+    wakeups: int
+
+
+def status(pid: int, name: str = "status") -> dict[str, str]:
+    rows = (line.partition(":") for line in read_proc(pid, name).splitlines())
+    return {key: value.strip() for key, _, value in rows}
+
+
+def cpu_seconds(pid: int, name: str = "stat") -> float:
+    fields = read_proc(pid, name).rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / _TICKS_PER_S
+
+
+def thread_usage(pid: int, tid: int) -> Usage | None:
+    """None once the thread has ended."""
+    try:
+        fields = status(pid, f"task/{tid}/status")
+        cpu_s = cpu_seconds(pid, f"task/{tid}/stat")
+    except OSError:
+        return None
+    return Usage(fields["State"][0], cpu_s, int(fields.get("voluntary_ctxt_switches", 0)))
+
+
+def working_directory(pid: int) -> str:
+    return os.readlink(f"/proc/{pid}/cwd".encode()).decode(errors="replace")
+
+
+def stopped_by(pid: int) -> str:
+    fields = status(pid)
+    if fields["State"][0] == "T":
+        return "a signal"
+    if fields["State"][0] == "t":
+        return f"a debugger (pid {fields['TracerPid']})"
+    return "the cgroup freezer" if _frozen(pid) else ""
+
+
+def thread_ids(pid: int, pthreads: list[int]) -> dict[int, int]:
+    """The kernel's id of each pthread, found in the thread's own descriptor."""
+    tids = set(map(int, os.listdir(f"/proc/{pid}/task")))
+    found = {}
+    with Memory(pid) as memory:
+        for pthread in pthreads:
+            with suppress(Invalid):
+                # The descriptor ends its page, and is more than twice this long.
+                words = memory.unpack(f"{_PTHREAD_BYTES // 8}Q", pthread)
+                # The tid has 8 bytes to itself, which tells it from half of a pointer.
+                found[pthread] = next((w for w in words if w in tids or w >> 32 == pid), 0)
+    return {pthread: word & 0xFFFFFFFF for pthread, word in found.items()}
+
+
+def _frozen(pid: int) -> bool:
+    """A frozen process shows as asleep or in state D; only its cgroup tells."""
+    for line in read_proc(pid, "cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers == "freezer":
+            marks = {f"freezer{group}/freezer.state": "FROZEN"}
+        elif not controllers:
+            marks = {f"{root}{group}/cgroup.events": "frozen 1" for root in (".", "unified")}
+        else:
+            continue
+        for name, mark in marks.items():
+            with suppress(OSError):
+                if mark in Path("/sys/fs/cgroup", name).read_text():
+                    return True
+    return False

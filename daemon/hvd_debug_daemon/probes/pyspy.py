@@ -1,0 +1,119 @@
+"""Python stacks through py-spy. Always `--nonblocking`: it never pauses the process."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections import Counter
+from functools import cache
+from typing import NamedTuple
+
+from .errors import Unreadable, denied
+
+_TIMEOUT_S = 8
+_ATTEMPTS = 3
+_RATE_HZ = 50
+
+
+class RawFrame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+RawStack = tuple[RawFrame, ...]  # outermost first
+
+
+class RawThread(NamedTuple):
+    pthread: int
+    tid: int | None  # py-spy gives none up to Python 3.10
+    name: str
+    holds_gil: bool
+    stack: RawStack
+
+
+def dump(pid: int) -> list[RawThread]:
+    for _ in range(_ATTEMPTS - 1):
+        try:
+            return _dump(pid)
+        except _Failed:  # a running interpreter can change under the read
+            continue
+    return _dump(pid)
+
+
+def record(pid: int) -> dict[int, Counter[RawStack]]:
+    """The stacks of each thread over one second, by its tid or, lacking that, its pthread."""
+    with open(os.memfd_create("py-spy"), "rb") as file:
+        options = ["--idle", "--duration=1", f"--rate={_RATE_HZ}", "--format=speedscope"]
+        _run("record", pid, *options, f"--output=/dev/fd/{file.fileno()}", keep=[file.fileno()])
+        profile = json.load(file)
+    frames = [RawFrame(f["file"], f["line"], f["name"]) for f in profile["shared"]["frames"]]
+    threads = {}
+    for thread in profile["profiles"]:
+        if number := re.search(r"Thread (\w+)", thread["name"]):
+            stacks = (tuple(frames[i] for i in sample) for sample in thread["samples"])
+            threads[int(number[1], 0)] = Counter(stacks)
+    return threads
+
+
+@cache
+def executable() -> str:
+    """The py-spy that was installed with us, which need not be on PATH."""
+    folders = [
+        sysconfig.get_path("scripts"),
+        os.path.dirname(sys.argv[0]),
+        sysconfig.get_path("scripts", "posix_user"),
+        os.environ.get("PATH", ""),
+    ]
+    found = os.environ.get("HVD_DEBUG_PY_SPY") or shutil.which(
+        "py-spy", path=os.pathsep.join(filter(os.path.isabs, folders))
+    )
+    if not found:
+        raise Unreadable("py-spy is not installed", "Run `pip install py-spy`.")
+    return found
+
+
+class _Failed(Unreadable):
+    pass
+
+
+def _dump(pid: int) -> list[RawThread]:
+    return [
+        RawThread(
+            thread["thread_id"],
+            thread["os_thread_id"],
+            thread["thread_name"] or "",
+            thread["owns_gil"],
+            tuple(RawFrame(f["filename"], f["line"], f["name"]) for f in thread["frames"][::-1]),
+        )
+        for thread in json.loads(_run("dump", pid, "--json"))
+    ]
+
+
+def _run(verb: str, pid: int, *options: str, keep: list[int] | None = None) -> str:
+    remedy = "Run `hvd-debug doctor` on that host."
+    try:
+        done = subprocess.run(
+            [executable(), verb, f"--pid={pid}", "--nonblocking", "--full-filenames", *options],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_TIMEOUT_S,
+            pass_fds=keep or (),
+            env={**os.environ, "RUST_BACKTRACE": "0"},
+        )
+    except subprocess.TimeoutExpired:
+        raise Unreadable(f"py-spy gave no answer in {_TIMEOUT_S} s", remedy) from None
+    except OSError as error:
+        raise Unreadable(f"py-spy cannot be started ({error.strerror})", remedy) from None
+    if done.returncode == 0:
+        return done.stdout
+    if "permission denied" in done.stderr.lower():
+        raise denied(pid)
+    reason = done.stderr.strip().partition("\n")[0].removeprefix("Error: ")[:200]
+    raise _Failed(f"py-spy failed ({reason or f'status {done.returncode}'})", remedy)

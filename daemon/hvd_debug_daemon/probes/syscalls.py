@@ -1,0 +1,121 @@
+"""The system call that a thread is blocked in, with its file or peer."""
+
+from __future__ import annotations
+
+import os
+import platform
+
+import psutil
+
+from hvd_debug_proto.report_pb2 import SystemCall
+
+from ..inside.identity import read_proc
+from .memory import Invalid, Memory
+
+# The calls that can block: their numbers on x86-64 and on arm64, and what names their target.
+_CALLS = {
+    "read": (0, 63, "fd"),
+    "write": (1, 64, "fd"),
+    "open": (2, None, "path"),
+    "close": (3, 57, "fd"),
+    "stat": (4, None, "path"),
+    "fstat": (5, 80, "fd"),
+    "lstat": (6, None, "path"),
+    "poll": (7, None, "pollfd"),
+    "ioctl": (16, 29, "fd"),
+    "pread": (17, 67, "fd"),
+    "pwrite": (18, 68, "fd"),
+    "readv": (19, 65, "fd"),
+    "writev": (20, 66, "fd"),
+    "access": (21, None, "path"),
+    "select": (23, None, ""),
+    "sched_yield": (24, 124, ""),
+    "pause": (34, None, ""),
+    "nanosleep": (35, 101, ""),
+    "connect": (42, 203, "fd"),
+    "accept": (43, 202, "fd"),
+    "sendto": (44, 206, "fd"),
+    "recvfrom": (45, 207, "fd"),
+    "sendmsg": (46, 211, "fd"),
+    "recvmsg": (47, 212, "fd"),
+    "clone": (56, 220, ""),
+    "vfork": (58, None, ""),
+    "wait4": (61, 260, ""),
+    "kill": (62, 129, ""),
+    "fcntl": (72, 25, "fd"),
+    "flock": (73, 32, "fd"),
+    "fsync": (74, 82, "fd"),
+    "fdatasync": (75, 83, "fd"),
+    "rename": (82, None, "path"),
+    "mkdir": (83, None, "path"),
+    "unlink": (87, None, "path"),
+    "futex": (202, 98, ""),
+    "getdents": (217, 61, "fd"),
+    "restart_syscall": (219, 128, ""),
+    "clock_nanosleep": (230, 115, ""),
+    "epoll_wait": (232, None, ""),
+    "waitid": (247, 95, ""),
+    "openat": (257, 56, "path at"),
+    "fstatat": (262, 79, "path at"),
+    "pselect": (270, 72, ""),
+    "ppoll": (271, 73, "pollfd"),
+    "epoll_pwait": (281, 22, ""),
+    "accept4": (288, 242, "fd"),
+    "statx": (332, 291, "path at"),
+    "clone3": (435, 435, ""),
+}
+_COLUMN = {"x86_64": 0, "aarch64": 1}.get(platform.machine())
+_BY_NUMBER = {} if _COLUMN is None else {row[_COLUMN]: name for name, row in _CALLS.items()}
+_PAGE = 4096
+
+
+def blocking_call(pid: int, tid: int) -> SystemCall | None:
+    try:
+        number, *arguments = read_proc(pid, f"task/{tid}/syscall").split()
+    except (OSError, ValueError):
+        return None
+    if not number.isdecimal():  # "running", or -1 outside any call
+        return None
+    name = _BY_NUMBER.get(int(number))
+    if name is None:
+        return SystemCall(name=f"syscall {number}")
+    try:
+        target = _target(pid, _CALLS[name][2], [int(argument, 16) for argument in arguments])
+    except (OSError, Invalid, psutil.Error):
+        target = ""
+    return SystemCall(name=name, target=target)
+
+
+def _target(pid: int, kind: str, arguments: list[int]) -> str:
+    if kind == "fd":
+        return _file(pid, arguments[0])
+    if kind == "pollfd" and arguments[1] == 1:
+        with Memory(pid) as memory:
+            return _file(pid, memory.unpack("i", arguments[0])[0])
+    if kind.startswith("path"):
+        folder = arguments[0] & 0xFFFFFFFF
+        link = f"fd/{folder}" if kind == "path at" and folder < 1 << 31 else "cwd"
+        path = _text(pid, arguments[kind == "path at"])
+        return os.path.normpath(os.path.join(_link(pid, link), path))
+    return ""
+
+
+def _file(pid: int, fd: int) -> str:
+    name = _link(pid, f"fd/{fd}")
+    if name.startswith("socket:"):
+        for connection in psutil.Process(pid).net_connections("inet"):
+            if connection.fd == fd and (address := connection.raddr or connection.laddr):
+                return f"{address.ip}:{address.port}"
+    return name
+
+
+def _link(pid: int, name: str) -> str:
+    return os.readlink(f"/proc/{pid}/{name}".encode()).decode(errors="replace")
+
+
+def _text(pid: int, address: int) -> str:
+    with Memory(pid) as memory:
+        data = memory.read(address, _PAGE - address % _PAGE)  # the next page may be unmapped
+        if b"\0" not in data:
+            data += memory.read(address + len(data), _PAGE)
+    return data.partition(b"\0")[0].decode(errors="replace")

@@ -1,0 +1,249 @@
+"""Reads one process again and again, and keeps the last of each kind of evidence.
+
+The sidecar holds one reader. For a rank that has no sidecar, the controller holds it instead.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+
+from hvd_debug_proto.parts import add_variables
+from hvd_debug_proto.report_pb2 import Gap, Identity, Process, Progress, RankReport
+from hvd_debug_proto.service_pb2 import ACTIVITY, COUNTERS, Depth
+
+from . import children, frameworks
+from .probes import environment, horovod, interpreter, process, recording, threads, versions
+from .probes.deadline import Prober
+from .probes.death import is_alive
+from .probes.errors import Unreadable
+from .probes.memory import Memory, mapped_files
+from .queue_history import QueueHistory
+from .stack_history import StackHistory
+
+_READ_S = 3.0
+_PY_SPY_S = 10.0
+
+
+class RankReader:
+    def __init__(self, pid: int, started: int, identity: Identity, folder: Path | None) -> None:
+        self.pid, self.started, self.identity = pid, started, identity
+        self._folder = folder
+        self._lock = threading.Lock()
+        self._prober = Prober()
+        self._gaps: dict[str, Gap] = {}
+        self._watched_since = self._read_at = time.monotonic()
+        self._progress_at: float | None = None
+        self._counted_at = self._watched_since  # the last progress that a counter showed
+
+        self._code_size = ""
+        self._files: dict[str, int] = {}
+        self._extensions: list[int] = []
+        self._frameworks: list[ModuleType] = []
+        self._queues = QueueHistory()
+        self._stacks = StackHistory()
+        self._pulse: recording.Pulse | None = None
+        self._process = Process(pid=pid)
+        self._cpu: tuple[float, float] | None = None
+        self._threads: list[threads.Sample] = []
+        self._children: list[children.Child] = []
+        self._environment: tuple[dict[str, str], dict[str, str]] | None = None
+        self._versions: dict[str, str] = {}
+
+    @property
+    def alive(self) -> bool:
+        return is_alive(self.pid, self.started)
+
+    def tick(self, stall_after_s: float) -> float:
+        """A cheap look, for a healthy rank. Returns the age of the rank's oldest wait.
+
+        Once the rank is idle this takes stacks too, now and then. They date the waits that no
+        counter shows, and they are the evidence that is left if the job is killed.
+        """
+        with self._lock:
+            self._read_counters(requests=False)
+            now = time.monotonic()
+            last = self._read_at
+            is_idle = now - self._counted_at >= min(4.0, stall_after_s / 3)
+            if is_idle and (last <= self._counted_at or now - last >= stall_after_s / 4):
+                self._read_details()
+            recorded_s = self._pulse.waiting_s if self._pulse else 0.0
+            return max(self._queues.waiting_s(), self._stacks.waiting_s(now), recorded_s)
+
+    def report(self, depth: Depth.ValueType) -> RankReport:
+        """Once the process has ended, this is the last evidence that was read."""
+        with self._lock:
+            if depth != COUNTERS:
+                self._read_counters(requests=False)
+                self._read_details()
+            if depth == ACTIVITY and self._stacks.read_at is not None:
+                self._probe("activity", self._read_activity, _PY_SPY_S)
+            self._read_counters(requests=True)
+            return self._message()
+
+    def _probe(self, what: str, probe: Callable[[], None], seconds: float = _READ_S) -> None:
+        if not self.alive:
+            return
+        try:
+            self._prober.run(what, self.pid, probe, seconds)
+        except Unreadable as error:
+            if self.alive or self._stacks.read_at is None:
+                self._gaps[what] = error.gap(what)
+        else:
+            self._gaps.pop(what, None)
+
+    def _read_counters(self, *, requests: bool) -> None:
+        self._probe("queue", lambda: self._read_queues(requests))
+        if self._folder:
+            self._probe("recording", self._read_pulse)
+
+    def _read_details(self) -> None:
+        self._read_at = time.monotonic()
+        self._probe("process", self._read_process)
+        self._probe("stacks", self._read_stacks, _PY_SPY_S)
+        if "stacks" in self._gaps:
+            self._stacks.forget_call()
+            self._probe("threads", self._read_bare_thread)
+        self._probe("children", self._read_children, _PY_SPY_S)
+        self._probe("environment", self._read_environment)
+        if not self._versions:
+            self._probe("versions", self._read_versions)
+
+    def _read_queues(self, requests: bool) -> None:
+        code_size = process.status(self.pid).get("VmLib", "")
+        if code_size != self._code_size:  # it has loaded a library, or run exec
+            files = mapped_files(self.pid)
+            if not files:  # it is exiting
+                return
+            self._extensions = [at for path, at in files.items() if horovod.EXTENSION.search(path)]
+            self._files, self._frameworks = files, frameworks.loaded(files)
+            self._code_size, self._versions = code_size, {}
+        if not self._extensions:
+            self._queues = QueueHistory()
+            return
+        try:
+            with Memory(self.pid) as memory:
+                state = horovod.read(memory, self._extensions, requests=requests)
+        except horovod.Busy:
+            self._count_progress(time.monotonic())
+            return
+        self._take_numbers_from(state)
+        if self._queues.update(state, time.monotonic()):
+            self._count_progress(time.monotonic())
+
+    def _take_numbers_from(self, state: horovod.State) -> None:
+        """An elastic reset renumbers the ranks, and only Horovod's memory knows."""
+        world = state.sets.get(0)
+        known = (self.identity.rank, self.identity.world_size)
+        if world is None or (world.rank, len(world.members)) == known:
+            return
+        if self.identity.world_size and "HOROVOD_RANK" not in environment.read(self.pid)[1]:
+            raise Unreadable(
+                "Horovod runs on a part of the MPI job, and numbers its ranks in another way",
+                "The verdict rests on stacks.",
+            )
+        self.identity.rank, self.identity.world_size = world.rank, len(world.members)
+
+    def _read_pulse(self) -> None:
+        assert self._folder
+        before, self._pulse = self._pulse, recording.pulse(self._folder, self.pid)
+        if self._pulse is None or self._pulse.idle_s is None:
+            return
+        if before is None or before.completed != self._pulse.completed:
+            self._count_progress(time.monotonic() - self._pulse.idle_s)
+
+    def _count_progress(self, moment: float) -> None:
+        self._counted_at = max(moment, self._counted_at)
+        self._progress_at = max(moment, self._progress_at or 0.0)
+        if moment >= (self._stacks.read_at or 0.0):
+            self._stacks.forget_call()
+
+    def _read_process(self) -> None:
+        described = children.describe(self.pid)
+        now, used = time.monotonic(), process.cpu_seconds(self.pid)
+        if self._cpu:
+            described.cpu_percent = round(100 * (used - self._cpu[1]) / (now - self._cpu[0]))
+        if described.state != "Z" and any(described.command):
+            self._process, self._cpu = described, (now, used)
+
+    def _read_stacks(self) -> None:
+        samples = threads.from_python(self.pid)
+        if not samples:
+            raise Unreadable("its interpreter runs no Python code", "It is starting or exiting.")
+        frames = [frame for sample in samples for frame in sample.frames]
+        self._probe("source", lambda: threads.add_source(self.pid, frames))
+        threads.carry_sleep(self._threads, samples)
+        self._threads = samples
+        digest = interpreter.digest(self.pid, self._files)
+        returned = self._stacks.update(samples, self._frameworks, digest, time.monotonic())
+        # A readable queue is the better witness: Horovod's calls also return when they fail.
+        if returned and not (self._queues.state and self._queues.waiting_s() > 1):
+            self._progress_at = time.monotonic()
+
+    def _read_bare_thread(self) -> None:
+        self._threads = [threads.from_kernel(self.pid, self.pid)]
+
+    def _read_children(self) -> None:
+        # The workers of a rank that waits for its peers explain nothing, and are many.
+        is_waiting = self._stacks.message() is not None
+        self._children = children.read(self.pid, self._children, stacks=not is_waiting)
+
+    def _read_activity(self) -> None:
+        children.measure_activity(self.pid, self._threads, self._children)
+
+    def _read_environment(self) -> None:
+        found = environment.read(self.pid)
+        if any(found):
+            self._environment = found
+
+    def _read_versions(self) -> None:
+        self._versions = versions.read(self.pid, self._files)
+
+    def _message(self) -> RankReport:
+        now = time.monotonic()
+        report = RankReport(identity=self.identity, process=self._process)
+        parts = report.parts
+        report.process.threads.extend(thread.message(parts) for thread in self._threads)
+        report.children.extend(child.message(parts) for child in self._children)
+        if "queue" not in self._gaps and (queues := self._queues.message(parts)) is not None:
+            report.horovod.CopyFrom(queues)
+        if (call := self._stacks.message()) is not None:
+            report.stack_call.CopyFrom(call)
+        report.progress.CopyFrom(self._progress(now))
+        if self._environment:
+            report.environment = add_variables(parts, self._environment[0])
+            report.launcher_variables.update(self._environment[1])
+        if self._versions:
+            report.versions = add_variables(parts, self._versions)
+        report.gaps.extend(self._gaps.values())
+        self._add_recording(report)
+        if not self.alive:
+            report.ending.gone = True
+            report.sampled_ago_s = now - self._read_at
+            if self._read_at < self._counted_at:  # it went on working after those stacks
+                report.process.ClearField("threads")
+        return report
+
+    def _progress(self, now: float) -> Progress:
+        progress = Progress(
+            idle_s=round(now - (self._progress_at or self._watched_since), 2),
+            seen=self._progress_at is not None,
+        )
+        if self._stacks.moved_at is not None:
+            progress.moved_s = round(now - self._stacks.moved_at, 2)
+        return progress
+
+    def _add_recording(self, report: RankReport) -> None:
+        """The ring outlives the process, so it is read whether that is alive or not."""
+        try:
+            recorded = self._folder and recording.read(self._folder, self.pid, report.parts)
+        except (OSError, ValueError) as error:
+            report.gaps.add(what="recording", why=str(error), remedy="The verdict rests on stacks.")
+            return
+        if recorded:
+            report.recording.CopyFrom(recorded.recording)
+            if recorded.ending is not None:
+                report.ending.CopyFrom(recorded.ending)

@@ -1,0 +1,81 @@
+"""Turns successive stacks of a rank into the age of its communication call.
+
+This is the only clock for a job with neither a readable queue nor a recorder.
+"""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+from hvd_debug_proto.report_pb2 import STARTUP, StackCall
+
+from . import frameworks
+from .probes.threads import Sample
+
+_Place = tuple[tuple[str, int], ...]
+
+
+class StackHistory:
+    def __init__(self) -> None:
+        self.moved_at: float | None = None
+        self.read_at: float | None = None
+        self._call: StackCall | None = None
+        self._caller: Sample | None = None
+        self._since = self._still_since = 0.0
+        self._digest: int | None = None
+        self._main_place: _Place = ()
+
+    def update(
+        self, threads: list[Sample], loaded: list[ModuleType], digest: int | None, now: float
+    ) -> bool:
+        """Whether the call that the look before showed has returned."""
+        place = _place(threads[0])
+        if self.read_at is not None and place != self._main_place:
+            self.moved_at = now
+        calls = ((thread, frameworks.recognise(thread.frames, loaded)) for thread in threads)
+        caller, call = next(((t, call) for t, call in calls if call is not None), (None, None))
+        ran = digest is not None and self._digest is not None and digest != self._digest
+        returned = self._has_returned(caller, call, ran, alone=len(threads) == 1)
+        if returned or self._call is None:
+            self._since = self._still_since = now
+        elif call and caller:
+            if ran or digest is None:
+                self._still_since = now
+            # Another thread, such as a progress bar's, may run now and then.
+            still_s = now - min(self._still_since, caller.asleep_since)
+            call.frozen = still_s >= (now - self._since) / 2
+        self._call, self._caller, self._digest = call, caller, digest
+        self._main_place, self.read_at = place, now
+        return returned
+
+    def forget_call(self) -> None:
+        """An operation has completed, so the call that was seen is over."""
+        self._call = self._caller = None
+
+    def waiting_s(self, now: float) -> float:
+        return now - self._since if self._call is not None else 0.0
+
+    def message(self) -> StackCall | None:
+        if self._call is not None and self.read_at is not None:
+            self._call.age_s = round(self.read_at - self._since, 2)
+        return self._call
+
+    def _has_returned(
+        self, caller: Sample | None, call: StackCall | None, ran: bool, *, alone: bool
+    ) -> bool:
+        if self._call is None or self._caller is None:
+            return False
+        if call is None or caller is None or call.name != self._call.name:
+            return True
+        if _place(caller) != _place(self._caller):
+            return True
+        if call.kind == STARTUP:  # happens once, and may poll in Python
+            return False
+        # Python code ran. It was this thread's if there is no other, or if this one woke up.
+        waits_asleep = caller.system_call is not None and caller.system_call.name == "futex"
+        woke = waits_asleep and caller.asleep_since > self._caller.asleep_since
+        return ran and (alone or woke)
+
+
+def _place(thread: Sample) -> _Place:
+    return tuple((frame.file, frame.line) for frame in thread.frames if frame.own)
