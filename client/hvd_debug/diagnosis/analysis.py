@@ -1,0 +1,85 @@
+"""The wait-for graph of a snapshot, and which of its waits have stalled."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from hvd_debug_proto.report_pb2 import STARTUP
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+from ..ranks import RankSet
+from .evidence import Evidence
+from .failures import first_failures, timed_out
+from .horovod_waits import horovod_waits, unable_to_complete
+from .recorded_waits import recorded_waits
+from .stack_waits import stack_waits
+from .startup_waits import startup_waits
+from .waits import Wait, WaitGraph
+
+_SAMPLING_S = 1.5  # a completion is noticed up to this late
+
+
+class Analysis:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.evidence = evidence = Evidence(snapshot)
+        self.failures = first_failures(evidence)
+        self.halted = evidence.stopped | RankSet.union(failure.ranks for failure in self.failures)
+
+        queued = horovod_waits(evidence)
+        waits = [*queued, *recorded_waits(evidence), *startup_waits(evidence)]
+        waits += stack_waits(evidence, RankSet.union(wait.ranks for wait in waits), self.halted)
+        self.graph = WaitGraph(self._allow_for_halted(w) for w in waits if w.ranks - self.halted)
+
+        threshold_s = evidence.threshold_s
+        just_worked = evidence.where(
+            lambda r: r.progress.seen and r.progress.idle_s + _SAMPLING_S < threshold_s
+        )
+        not_yet_idle = evidence.where(lambda report: report.progress.idle_s < threshold_s)
+        proven_idle = unable_to_complete(evidence, queued) - just_worked
+        self._may_work = not_yet_idle - proven_idle - self.halted
+        self._timed_out = timed_out(evidence)
+        self.stalled = {wait for wait in self.graph.waits if self._has_stalled(wait)}
+
+    @property
+    def readable(self) -> RankSet:
+        """Ranks of which we see a stack, a queue or a recording."""
+        counted = self.evidence.where(lambda r: r.HasField("horovod") or r.HasField("recording"))
+        return self.evidence.with_stacks | counted
+
+    @property
+    def can_learn_more(self) -> bool:
+        """Some rank that we can read is still running."""
+        ended = self.evidence.where(lambda report: report.ending.gone)
+        return bool(self.readable - ended - self.evidence.stopped)
+
+    def undecided_s(self, watched_s: float) -> float | None:
+        """How long until a wait would count as stalled, if one has lasted through our watch."""
+        worked = self.evidence.where(lambda r: r.progress.seen and r.progress.idle_s < watched_s)
+        ages = [wait.age_s for wait in self.graph.waits if not (wait.ranks | wait.awaited) & worked]
+        return max(self.evidence.threshold_s - max(ages), 0.0) if ages else None
+
+    def _has_stalled(self, wait: Wait) -> bool:
+        """A hang is one wait that lasts while the awaited ranks complete no operation."""
+        if wait.ranks & self._timed_out:
+            return True
+        if wait.age_s < self.evidence.threshold_s:
+            return False
+        return wait.kind == STARTUP or not (wait.awaited or wait.ranks) & self._may_work
+
+    def _allow_for_halted(self, wait: Wait) -> Wait:
+        """A stopped or dead rank waits for nobody, and holds up even what it has submitted.
+
+        Horovod negotiates all its process sets on one thread, so there it holds up everything.
+        """
+        if not self.halted:
+            return wait
+        involved = self.evidence.world if wait.library == "horovod" else wait.members
+        in_the_way = self.halted & involved
+        if wait.library != "horovod" and wait.awaited:
+            in_the_way &= wait.ranks | wait.unsure
+        return replace(
+            wait,
+            ranks=wait.ranks - self.halted,
+            awaited=wait.awaited | in_the_way,
+            unsure=wait.unsure - self.halted,
+        )

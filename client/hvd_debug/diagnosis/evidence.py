@@ -1,0 +1,85 @@
+"""A snapshot, indexed by rank and with its shared parts resolved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+
+from hvd_debug_proto.report_pb2 import Frame, RankReport
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+from ..ranks import RankSet
+from ..verdict import Location
+
+
+class Evidence:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.threshold_s = snapshot.stall_after_s
+        claims: dict[int, list[RankReport]] = {}
+        for report in snapshot.reports:
+            claims.setdefault(report.identity.rank, []).append(report)
+        # When two processes claim one rank, neither is believed.
+        self.contested = {rank: found for rank, found in claims.items() if len(found) > 1}
+        self.reports = {rank: claims[rank][0] for rank in sorted(claims.keys() - self.contested)}
+        self.absences = {a.rank: a for a in snapshot.absences if a.rank not in claims}
+        self.reported = RankSet(self.reports)
+        highest = max([*claims, *self.absences], default=-1)
+        self.world = RankSet(range(max(snapshot.job.world_size, highest + 1)))
+        self._members: dict[str, RankSet] = {}
+        self._stacks: dict[str, Sequence[Frame]] = {}
+
+    def where(self, test: Callable[[RankReport], object]) -> RankSet:
+        return RankSet(rank for rank, report in self.reports.items() if test(report))
+
+    @cached_property
+    def stopped(self) -> RankSet:
+        return self.where(lambda report: report.process.stopped_by and not report.ending.gone)
+
+    @cached_property
+    def with_stacks(self) -> RankSet:
+        return self.where(lambda report: any(thread.stack for thread in report.process.threads))
+
+    def members(self, key: str) -> RankSet:
+        if key not in self._members:
+            table = self.snapshot.parts.members
+            self._members[key] = RankSet(table[key].ranks if key in table else ())
+        return self._members[key]
+
+    def stack(self, key: str) -> Sequence[Frame]:
+        if key not in self._stacks:
+            table = self.snapshot.parts.stacks
+            self._stacks[key] = list(table[key].frames) if key in table else []
+        return self._stacks[key]
+
+    def names(self, key: str) -> Sequence[str]:
+        table = self.snapshot.parts.names
+        return table[key].names if key in table else ()
+
+    def variables(self, key: str) -> Mapping[str, str]:
+        table = self.snapshot.parts.variables
+        return table[key].values if key in table else {}
+
+    def host(self, rank: int) -> str:
+        if rank in self.reports:
+            return self.reports[rank].identity.host
+        return self.absences[rank].host if rank in self.absences else ""
+
+
+def location_of(frames: Sequence[Frame]) -> Location | None:
+    """The innermost frame of the user's own code."""
+    frame = next((frame for frame in reversed(frames) if frame.own), None)
+    if frame is None:
+        return None
+    index = frame.line - frame.context_start
+    source = frame.context[index].strip() if 0 <= index < len(frame.context) else ""
+    return Location(frame.file, frame.line, frame.function, source)
+
+
+def below_own_code(frames: Sequence[Frame]) -> Sequence[Frame]:
+    """The library frames that the user's innermost frame has called."""
+    return frames[max((i + 1 for i, frame in enumerate(frames) if frame.own), default=0) :]
+
+
+def own_code_mentions(frames: Sequence[Frame], text: str) -> bool:
+    return any(text in line for frame in frames if frame.own for line in frame.context)

@@ -1,0 +1,149 @@
+"""The verdict on a snapshot."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import get_args
+
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+from ..ranks import RankSet, named, ranges
+from ..verdict import Difference, Finding, Kind, Status, Unseen, Verdict, Waiting
+from . import sinks, unexplained
+from .analysis import Analysis
+from .cycles import cycles
+from .differences import Differences
+from .evidence import Evidence
+from .logged import diagnose_output
+from .threads import explaining_worker
+from .wording import CONFIDENCES, describe_wait
+
+RULES = (sinks.crashed, sinks.stopped, sinks.lagging, cycles)
+MAX_WAITS = 256  # edges in a verdict; the findings are always complete
+
+
+def diagnose(snapshot: Snapshot) -> Verdict:
+    return conclude(Analysis(snapshot))
+
+
+def conclude(analysis: Analysis) -> Verdict:
+    evidence = analysis.evidence
+    logged = diagnose_output(evidence.snapshot.output)
+    findings = [finding for rule in RULES for finding in rule(analysis)]
+    findings += unexplained.unreported(analysis, is_explained=bool(findings))
+    findings = findings or list(unexplained.transport(analysis))
+    is_hung = bool(findings and analysis.stalled)
+
+    if _output_knows_better(analysis, findings, logged):
+        findings, is_hung = [_locate(evidence, finding) for finding in logged.findings], True
+    findings = _with_differences(evidence, sorted(findings, key=_likeliest_first))
+    status, summary = _status(analysis, findings, is_hung)
+    return Verdict(
+        status=status,
+        world_size=len(evidence.world),
+        summary=summary,
+        findings=findings,
+        stalls=logged.stalls,
+        hung_seconds=max((round(w.age_s, 1) for w in analysis.stalled if is_hung), default=None),
+        waits=[
+            Waiting(list(w.ranks), list(w.awaited), list(w.operations), round(w.age_s, 1))
+            for w in analysis.graph.waits[:MAX_WAITS]
+        ],
+        unseen=_unseen(evidence),
+    )
+
+
+def _output_knows_better(analysis: Analysis, findings: list[Finding], logged: Verdict) -> bool:
+    """Without a readable queue the stall inspector's text is the only word on who submitted what.
+
+    It is no help against a rank that stacks show to be stopped, dead or outside communication.
+    """
+    evidence = analysis.evidence
+    if logged.status != "hung" or not any(finding.ranks for finding in logged.findings):
+        return False
+    if any(f.kind in ("crashed", "stopped", "never_joined", "lagging") for f in findings):
+        return False
+    has_counters = evidence.where(lambda r: r.HasField("horovod") or r.recording.groups)
+    worked = evidence.where(lambda r: r.progress.seen and r.progress.idle_s < evidence.threshold_s)
+    moved = evidence.where(lambda r: 0 < r.progress.moved_s < evidence.threshold_s)
+    waiting = RankSet(rank for finding in logged.findings for rank in finding.waiting_ranks)
+    return not has_counters and not worked and not moved & waiting
+
+
+def _locate(evidence: Evidence, finding: Finding) -> Finding:
+    worker = explaining_worker(evidence, finding.ranks[0]) if finding.ranks else None
+    if worker is None:
+        return finding
+    activity = worker.activity if finding.kind == "lagging" else None
+    return replace(finding, location=worker.location, activity=activity)
+
+
+def _likeliest_first(finding: Finding) -> tuple[int, int, list[int]]:
+    return CONFIDENCES.index(finding.confidence), get_args(Kind).index(finding.kind), finding.ranks
+
+
+def _with_differences(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
+    suspects = RankSet(rank for finding in findings for rank in finding.ranks)
+    if not suspects:
+        return findings
+    differences = Differences(evidence, suspects)
+    result = []
+    for finding in findings:
+        found = differences.of(RankSet(finding.ranks))
+        advice = [f"Give every rank the same {one.name}." for one in found[:1]]
+        result.append(
+            replace(
+                finding,
+                differences=found,
+                evidence=finding.evidence + [describe_difference(one) for one in found],
+                advice=finding.advice + advice,
+            )
+        )
+    return result
+
+
+def describe_difference(difference: Difference) -> str:
+    name, value, usual = difference.name, difference.value, difference.others_value
+    joint = "=" if difference.what == "environment" else " "
+    own = f"{name} is unset" if value is None else f"{name}{joint}{value}"
+    return f"{own} ({'unset' if usual is None else usual} on {ranges(difference.others)})"
+
+
+def _status(analysis: Analysis, findings: list[Finding], is_hung: bool) -> tuple[Status, str]:
+    evidence = analysis.evidence
+    job, threshold_s = evidence.snapshot.job, evidence.threshold_s
+    if findings:
+        return "hung" if is_hung else "failed", findings[0].summary
+    if job.exit_status and not job.HasField("cancelled_by"):
+        return "failed", f"the launcher ended with status {job.exit_status}; no rank shows why"
+    if not evidence.reported:
+        return "unknown", "no rank could be read"
+    if not evidence.where(lambda report: not report.ending.gone):
+        return "unknown", "the job has ended, and no rank was seen to wait or fail"
+    if evidence.stopped == evidence.reported:
+        return "unknown", "every rank is stopped, so the job is suspended and not hung"
+    if worked := evidence.where(lambda r: r.progress.seen and r.progress.idle_s < threshold_s):
+        return "progressing", f"operations are completing on {named(worked)}"
+    if analysis.graph.waits:
+        oldest = max(analysis.graph.waits, key=lambda wait: wait.age_s)
+        return "unknown", f"{describe_wait(oldest)}, too briefly to call it a hang"
+    if evidence.where(
+        lambda r: r.progress.HasField("moved_s") and r.progress.moved_s < threshold_s
+    ):
+        return "progressing", "no rank waits for another, and their stacks are moving"
+    if not evidence.with_stacks:
+        return "unknown", "no queue shows a wait, and no stack could be read"
+    return "unknown", "no rank is seen to wait for another, and none is seen to move"
+
+
+def _unseen(evidence: Evidence) -> list[Unseen]:
+    alike: dict[tuple[str, str, str], list[int]] = {}
+    gaps = [(rank, gap) for rank, report in evidence.reports.items() for gap in report.gaps]
+    gaps += [(rank, absence.gap) for rank, absence in sorted(evidence.absences.items())]
+    for rank, gap in gaps:
+        alike.setdefault((gap.what, gap.why, gap.remedy), []).append(rank)
+    for rank, claims in sorted(evidence.contested.items()):
+        places = sorted(f"pid {claim.process.pid} on {claim.identity.host}" for claim in claims)
+        why = f"{' and '.join(places[:2])} both claim this rank, so neither is believed"
+        alike["report", why, "Find the process that does not belong to the job."] = [rank]
+    return [Unseen(ranks, *gap) for gap, ranks in alike.items()]

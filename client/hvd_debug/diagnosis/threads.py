@@ -1,0 +1,117 @@
+"""Which thread of a rank explains its delay, and what that thread is doing."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from hvd_debug_proto.report_pb2 import Frame, Process, Thread
+
+from ..verdict import Activity, Location
+from .evidence import Evidence, below_own_code, location_of, own_code_mentions
+
+# Where a thread waits for work that it has handed to another thread or process: file:function.
+_FRAMEWORK = re.compile(r"/tensorflow/|/keras/|/torch/autograd/")
+_WAITS_FOR_THREAD = re.compile(_FRAMEWORK.pattern + r"|/threading\.py:join|/concurrent/futures/")
+_WAITS_FOR_CHILD = re.compile(
+    r"/dataloader\.py:_(try_)?get_data|/multiprocessing/|/subprocess\.py|/concurrent/futures/"
+)
+_WAITS_FOR_QUEUE = re.compile(r"/queue\.py:get")
+_SLEEPS = {"nanosleep", "clock_nanosleep", "select", "pselect", "restart_syscall"}
+_BUSY = 0.5  # of the time runnable
+_MANY_STACKS = 5
+
+
+@dataclass(frozen=True)
+class Worker:
+    """A thread, in the rank or in one of its children."""
+
+    process: Process
+    thread: Thread
+    frames: Sequence[Frame]
+    is_child: bool = False
+    is_main: bool = False
+
+    @property
+    def location(self) -> Location | None:
+        return location_of(self.frames)
+
+    @property
+    def calls(self) -> str:
+        return "\n".join(f"{frame.file}:{frame.function}" for frame in below_own_code(self.frames))
+
+    @property
+    def activity(self) -> Activity | None:
+        if not self.thread.HasField("burst"):
+            return None
+        burst = self.thread.burst
+        samples = sum(burst.own_places)
+        elsewhere = samples - max(burst.own_places, default=0)
+        if burst.runnable >= _BUSY:
+            moves = elsewhere >= max(2, samples / 25) or burst.stacks >= _MANY_STACKS
+            return "moving" if moves else "spinning"
+        # A loop that polls and sleeps is now and then caught on its other line.
+        if burst.wakeups and elsewhere >= max(2, samples / 8):
+            return "moving"
+        # TensorFlow computes on threads of its own, and wakes the caller once for each step.
+        steps = burst.wakeups >= 3 and self.thread.system_call.name not in _SLEEPS
+        return "moving" if steps and "/tensorflow/" in self.calls else "blocked"
+
+
+def main_location(evidence: Evidence, rank: int) -> Location | None:
+    return location_of(main_stack(evidence, rank))
+
+
+def main_stack(evidence: Evidence, rank: int) -> Sequence[Frame]:
+    threads = evidence.reports[rank].process.threads if rank in evidence.reports else ()
+    return evidence.stack(threads[0].stack) if threads else ()
+
+
+def explaining_worker(evidence: Evidence, rank: int) -> Worker | None:
+    """The main thread, unless it waits for a thread or a child that is in the user's code."""
+    workers = list(_workers(evidence, rank))
+    if not workers or not workers[0].is_main:
+        return None
+    main, *others = workers
+    if not others:
+        return main
+    calls = main.calls
+    helpers: list[Worker] = []
+    if _WAITS_FOR_CHILD.search(calls):
+        helpers += [w for w in others if w.is_child and (w.location or _is_stuck(w.process))]
+    threads = [w for w in others if not w.is_child and w.location]
+    if _WAITS_FOR_THREAD.search(calls):
+        helpers += [w for w in threads if _may_serve(w, calls)]
+    if _WAITS_FOR_QUEUE.search(calls):
+        helpers += [w for w in threads if own_code_mentions(w.frames, ".put(")]
+    if not helpers or main.activity == "moving":
+        return main
+    return min(helpers, key=lambda w: (not _is_stuck(w.process), _is_lively(w)))
+
+
+def _may_serve(thread: Worker, calls: str) -> bool:
+    """A framework calls back on threads of its own, never on one like the user's heartbeat."""
+    return not _FRAMEWORK.search(calls) or (
+        not thread.frames[0].file.endswith("/threading.py")
+        or any(_FRAMEWORK.search(frame.file) for frame in thread.frames)
+    )
+
+
+def _is_stuck(process: Process) -> bool:
+    return bool(process.stopped_by) or process.state == "D"
+
+
+def _is_lively(worker: Worker) -> tuple[bool, bool]:
+    return worker.activity == "moving", worker.thread.burst.wakeups > 0
+
+
+def _workers(evidence: Evidence, rank: int) -> Iterator[Worker]:
+    report = evidence.reports.get(rank)
+    if report is None:
+        return
+    for index, thread in enumerate(report.process.threads):
+        yield Worker(report.process, thread, evidence.stack(thread.stack), is_main=index == 0)
+    for child in report.children:
+        for thread in child.threads:
+            yield Worker(child, thread, evidence.stack(thread.stack), is_child=True)

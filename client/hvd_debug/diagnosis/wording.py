@@ -1,0 +1,55 @@
+"""Phrases that the rules share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from ..ranks import RankSet, named
+from ..verdict import Confidence
+from .evidence import Evidence
+from .waits import Wait
+
+CONFIDENCES: tuple[Confidence, ...] = ("certain", "likely", "possible")
+
+
+def weakest(*confidences: Confidence) -> Confidence:
+    return max(confidences, key=CONFIDENCES.index)
+
+
+def strongest(waits: Iterable[Wait]) -> Confidence:
+    return min((wait.confidence for wait in waits), key=CONFIDENCES.index, default="possible")
+
+
+def some(names: Sequence[str], most: int = 2) -> str:
+    """`a, b and 2 more`."""
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")
+
+
+def who(evidence: Evidence, ranks: RankSet) -> str:
+    """`rank 2 (node2, pid 4121)` or `ranks 2-3 (node2)`."""
+    details = [hosts_of(evidence, ranks)]
+    if len(ranks) == 1 and ranks.first in evidence.reports:
+        details.append(f"pid {evidence.reports[ranks.first].process.pid}")
+    known = ", ".join(filter(None, details))
+    return f"{named(ranks)} ({known})" if known else named(ranks)
+
+
+def hosts_of(evidence: Evidence, ranks: RankSet) -> str:
+    return some(sorted({evidence.host(rank) for rank in ranks} - {""}))
+
+
+def verb(ranks: RankSet, one: str, many: str) -> str:
+    return one if len(ranks) == 1 else many
+
+
+def operations_of(waits: Iterable[Wait]) -> list[str]:
+    return sorted({name for wait in waits for name in wait.operations})
+
+
+def describe_wait(wait: Wait) -> str:
+    text = f"{named(wait.ranks)} {verb(wait.ranks, 'has', 'have')} waited {wait.age_s:.0f} s"
+    text += f" on {some(wait.operations)}" if wait.operations else " in an operation under way"
+    if not wait.group and wait.library != "horovod":
+        return text
+    return text + (f" for {named(wait.awaited)}" if wait.awaited else "")
