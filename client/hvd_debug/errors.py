@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 
 class HvdDebugError(Exception):
     """We could not look. The command line prints it and exits with status 1."""
 
-    def __init__(self, problem: str, remedy: str) -> None:
+    def __init__(self, problem: str, remedy: str, choices: Sequence[str] = ()) -> None:
         super().__init__(problem, remedy)
+        self.choices = choices
         self.problem = problem
         self.remedy = remedy
 

@@ -7,6 +7,7 @@ from importlib import import_module
 import click
 
 from ..errors import HvdDebugError
+from ..version import VERSION
 
 COMMANDS = ("run", "sidecar", "snapshot", "bundle", "show", "logs", "jobs", "watch", "doctor")
 
@@ -29,11 +30,12 @@ class _Commands(click.Group):
         except HvdDebugError as error:
             from ..reports.plain import printable
 
-            raise click.ClickException(printable(str(error))) from None
+            lines = map(printable, [str(error), *error.choices])
+            raise click.ClickException("\n".join(lines)) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="hvd-debug")
+@click.version_option(VERSION, prog_name="hvd-debug")
 def main() -> None:
     """Find which rank holds up which operation in a hung job, on which line, and why.
 

@@ -1,0 +1,60 @@
+"""The Python interface: take a snapshot, open a bundle. docs/automation.md describes it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+from .diagnosis import diagnose
+from .privacy import redact
+from .verdict import Verdict
+from .version import VERSION
+
+SNAPSHOT_STALL_AFTER_S = 5.0
+
+
+class Diagnosis:
+    """A verdict with the evidence for it. Secrets have been taken out of both."""
+
+    def __init__(self, snapshot: Snapshot, *, anonymize: bool = False) -> None:
+        redacted = redact(snapshot, anonymize=anonymize)
+        self.snapshot: Snapshot = redacted.snapshot
+        self.snapshot.version = self.snapshot.version or VERSION
+        self.removed: list[str] = redacted.removed
+        self.verdict: Verdict = diagnose(self.snapshot)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a bundle."""
+        from .bundle import write_bundle
+
+        write_bundle(Path(path), self.snapshot, self.verdict)
+
+
+def take_snapshot(
+    *,
+    pid: int | None = None,
+    job: str | None = None,
+    stall_after: float = SNAPSHOT_STALL_AFTER_S,
+    anonymize: bool = False,
+    on_waiting: Callable[[float], None] = lambda _: None,
+) -> Diagnosis:
+    """Diagnose a live job: the one with this process or id, or else the only one running.
+
+    While the verdict is open, `on_waiting` is told how many more seconds it may take.
+    """
+    from .controller.connect import connect
+    from .controller.observe import observe
+    from .discovery import select_job
+
+    seen = observe(connect(select_job(pid, job)), stall_after, on_waiting)
+    return Diagnosis(seen.snapshot, anonymize=anonymize)
+
+
+def open_bundle(path: str | os.PathLike[str], *, anonymize: bool = False) -> Diagnosis:
+    """Read a bundle, and diagnose it again with this release's rules."""
+    from .bundle import read_bundle
+
+    return Diagnosis(read_bundle(Path(path)), anonymize=anonymize)

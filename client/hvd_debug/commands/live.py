@@ -1,0 +1,59 @@
+"""What `snapshot` and `bundle` share: looking at a live job, and saving what was seen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from ..api import Diagnosis, take_snapshot
+from ..diagnosis.analysis import Analysis
+from ..errors import HvdDebugError
+from ..reports.plain import printable
+from .delivery import deliver, say_removed
+
+
+def diagnose_live(
+    pid: int | None, job: str | None, stall_after: float, bundle: Path | None, **formats: Any
+) -> NoReturn:
+    """The verdict is printed first, so that a bundle that cannot be written does not cost it."""
+    found = take_snapshot(
+        pid=pid,
+        job=job,
+        stall_after=stall_after,
+        anonymize=formats["anonymize"],
+        on_waiting=_progress(),
+    )
+    try:
+        deliver(found.verdict, found.snapshot, **formats)
+    finally:
+        if bundle:
+            found.save(bundle)
+            click.echo(printable(f"Wrote {bundle}"), err=True)
+        if bundle or formats["html"] or formats["markdown"]:
+            say_removed(found.removed)
+        _fail_if_blind(found)
+
+
+def _progress() -> Callable[[float], None]:
+    said = False
+
+    def say_once(seconds: float) -> None:
+        nonlocal said
+        if not said:
+            click.echo(
+                f"Watching for up to {seconds:.0f} s more, to tell a hang from a pause…", err=True
+            )
+        said = True
+
+    return say_once
+
+
+def _fail_if_blind(found: Diagnosis) -> None:
+    if found.verdict.status == "unknown" and not Analysis(found.snapshot).readable:
+        gaps = sorted(found.verdict.unseen, key=lambda gap: gap.what != "stacks")
+        if gaps:
+            raise HvdDebugError(f"No rank could be read: {gaps[0].why}.", gaps[0].remedy)
+        raise HvdDebugError("No rank of this job is running yet.", "Try again once they start.")

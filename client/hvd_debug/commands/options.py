@@ -1,0 +1,50 @@
+"""Options that several commands share. This module is light: `run` loads it too."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import click
+
+Command = Callable[..., None]
+# Everything after the first word of the user's command is theirs, even without `--`.
+PASS_THROUGH = {"allow_interspersed_args": False}
+
+
+def stall_after_option(default: float | None, more_help: str = "") -> Callable[[Command], Command]:
+    return click.option(
+        "--stall-after",
+        type=click.FloatRange(min=0.5),
+        default=default,
+        show_default=default is not None,
+        metavar="SECONDS",
+        callback=_finite,
+        help=f"How long an operation must be pending to count as hung. {more_help}".strip(),
+    )
+
+
+def target_options(command: Command) -> Command:
+    pid = click.option(
+        "--pid",
+        type=click.IntRange(min=1),
+        metavar="PID",
+        callback=_one_target,
+        help="The launcher or any rank.",
+    )
+    job = click.option(
+        "--job", metavar="ID", callback=_one_target, help="An id from `hvd-debug jobs`."
+    )
+    return pid(job(command))
+
+
+def _finite(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise click.BadParameter("give a number of seconds.")
+    return value
+
+
+def _one_target(ctx: click.Context, _: click.Parameter, value: object) -> object:
+    if value is not None and any(isinstance(ctx.params.get(n), (int, str)) for n in ("pid", "job")):
+        raise click.UsageError("Give --pid or --job, not both.")
+    return value

@@ -1,0 +1,1 @@
+"""Polls the ranks of a job, and watches them until the verdict is known."""

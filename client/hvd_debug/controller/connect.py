@@ -1,0 +1,53 @@
+"""Chooses how to look at a running job."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Protocol
+
+from hvd_debug_proto import snapshot_pb2
+from hvd_debug_proto.service_pb2 import Depth, SnapshotRequest
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+from ..discovery import Job
+from .poll import poll
+from .sources import ANSWER_S, LocalRank
+
+
+class Look(Protocol):
+    """One look at every rank. The suspects' activity is measured too."""
+
+    def __call__(self, depth: Depth.ValueType, suspects: Collection[int] = ()) -> Snapshot: ...
+
+
+def connect(job: Job) -> Look:
+    """Through the job's `run`, which knows the other hosts too; or else rank by rank."""
+    sources = [LocalRank(process, job.id) for process in job.ranks]
+    described = snapshot_pb2.Job(id=job.id, world_size=job.world_size, command=job.command)
+    controller = job.controller
+
+    def look(depth: Depth.ValueType, suspects: Collection[int] = ()) -> Snapshot:
+        nonlocal controller
+        if controller:
+            snapshot = _ask_run(controller, SnapshotRequest(depth=depth, suspects=suspects))
+            if snapshot is not None and len(snapshot.reports) >= len(sources):
+                return snapshot
+            controller = None
+        return poll(sources, described, depth, suspects, all_here=job.is_all_here)
+
+    return look
+
+
+def _ask_run(folder: str, request: SnapshotRequest) -> Snapshot | None:
+    import grpc
+
+    from hvd_debug_daemon import channels
+    from hvd_debug_proto.service_pb2_grpc import ControllerStub
+
+    with channels.to_folder(folder) as channel:
+        try:
+            grpc.channel_ready_future(channel).result(timeout=2)  # it may be stopped, or dead
+            snapshot: Snapshot = ControllerStub(channel).GetSnapshot(request, timeout=2 * ANSWER_S)
+        except (grpc.RpcError, grpc.FutureTimeoutError):
+            return None
+    return snapshot

@@ -1,0 +1,74 @@
+"""Looks at a job until the verdict is known, and no longer."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hvd_debug_proto.service_pb2 import COUNTERS, STACKS
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+from ..diagnosis.analysis import Analysis
+from ..diagnosis.live import conclude
+from ..verdict import Verdict
+from .connect import Look
+
+_SHORTEST_PAUSE_S = 0.2
+_LONGEST_PAUSE_S = 2.0
+_SUSPECTS_PER_FINDING = 8
+_MAX_SUSPECTS = 64
+
+
+@dataclass(frozen=True)
+class Observation:
+    snapshot: Snapshot
+    analysis: Analysis
+    verdict: Verdict
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, stall_after_s: float) -> Observation:
+        snapshot.stall_after_s = stall_after_s
+        analysis = Analysis(snapshot)
+        return cls(snapshot, analysis, conclude(analysis))
+
+
+def examine(look: Look, stall_after_s: float) -> Observation:
+    """One look; and if that shows a hang, a second, which must show it too.
+
+    The second measures what the suspects are doing. It also catches a job that has only just
+    been resumed, whose operations all look old.
+    """
+    first = Observation.of(look(STACKS), stall_after_s)
+    if first.verdict.status != "hung":
+        return first
+    late = [f for f in first.verdict.findings if f.kind in ("lagging", "never_joined")]
+    suspects = [rank for finding in late for rank in finding.ranks[:_SUSPECTS_PER_FINDING]]
+    if not suspects:
+        time.sleep(_SHORTEST_PAUSE_S)
+    return Observation.of(look(COUNTERS, suspects[:_MAX_SUSPECTS]), stall_after_s)
+
+
+def observe(
+    look: Look, stall_after_s: float, on_waiting: Callable[[float], None] = lambda _: None
+) -> Observation:
+    """Returns when a wait has lasted for the threshold, or when every wait has seen progress.
+
+    `on_waiting` is told how many more seconds that may take.
+    """
+    seen = examine(look, stall_after_s)
+    start = time.monotonic()
+    while seen.verdict.status != "hung" and seen.analysis.can_learn_more:
+        watched_s = time.monotonic() - start
+        left_s = seen.analysis.undecided_s(watched_s)
+        if left_s is None and watched_s >= _SHORTEST_PAUSE_S:
+            if seen.verdict.status != "unknown" or watched_s >= stall_after_s:
+                break
+            left_s = stall_after_s - watched_s
+        if watched_s >= 2 * stall_after_s + _LONGEST_PAUSE_S:
+            break
+        if watched_s >= 1 and left_s:
+            on_waiting(left_s)
+        time.sleep(max(min(watched_s / 2, left_s or 0, _LONGEST_PAUSE_S), _SHORTEST_PAUSE_S))
+        seen = examine(look, stall_after_s)
+    return seen

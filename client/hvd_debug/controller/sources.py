@@ -1,0 +1,92 @@
+"""The ways to get one rank's report."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from hvd_debug_daemon.inside import folders
+from hvd_debug_daemon.rank import Rank, identify
+from hvd_debug_proto.report_pb2 import Identity, RankReport
+from hvd_debug_proto.service_pb2 import ReportRequest
+
+from ..discovery import RankProcess
+
+T = TypeVar("T")
+ANSWER_S = 15.0
+
+
+class NoAnswer(Exception):
+    """Says why a source has no report."""
+
+
+class Source(Protocol):
+    identity: Identity
+
+    def ask(self, request: ReportRequest) -> Future[RankReport]:
+        """Returns at once. The future may fail with `NoAnswer`, or never finish."""
+
+    def try_another_way(self) -> bool:
+        """Called when it gave no report. True if it is worth asking again."""
+
+    @property
+    def is_direct(self) -> bool:
+        """We read the rank ourselves, under the probes' own deadlines."""
+
+
+class LocalRank:
+    """A rank on this host: asked through its sidecar if that answers, or else read directly."""
+
+    def __init__(self, process: RankProcess, job: str, *, use_sidecar: bool = True) -> None:
+        self.identity = identify(process.rank, process.world_size, job, process.uid)
+        self._process = process
+        socket = os.path.join(process.folder or "", folders.SOCKET)
+        self.is_direct = not (use_sidecar and process.folder and os.path.exists(socket))
+
+    @cached_property
+    def rank(self) -> Rank:
+        folder = Path(self._process.folder) if self._process.folder else None
+        return Rank(self._process.root, self._process.started, self.identity, folder)
+
+    def ask(self, request: ReportRequest) -> Future[RankReport]:
+        if self.is_direct:
+            rank = self.rank
+            return in_background(lambda: rank.report(request.depth))
+        return in_background(lambda: self._ask_sidecar(request))
+
+    def try_another_way(self) -> bool:
+        was_direct, self.is_direct = self.is_direct, True
+        return not was_direct
+
+    def _ask_sidecar(self, request: ReportRequest) -> RankReport:
+        import grpc  # slow to load, and a job without sidecars never needs it
+
+        from hvd_debug_daemon import channels
+        from hvd_debug_proto.service_pb2_grpc import SidecarStub
+
+        try:
+            with channels.to_folder(self._process.folder or "") as channel:
+                report: RankReport = SidecarStub(channel).GetReport(request, timeout=ANSWER_S)
+        except grpc.RpcError as error:
+            raise NoAnswer(f"its sidecar failed ({error.code().name})") from None
+        report.identity.job = self.identity.job
+        return report
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """On a daemon thread, unlike an executor's, so that a stuck read cannot hold up our exit."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:  # noqa: BLE001
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

@@ -1,0 +1,220 @@
+"""Finds the jobs on this host, and their ranks, from /proc alone."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from hvd_debug_daemon import rank_process
+from hvd_debug_daemon.inside import folders, identity, variables
+from hvd_debug_daemon.probes.deadline import Prober
+from hvd_debug_daemon.probes.errors import Unreadable, denied
+
+from .errors import HvdDebugError
+
+_LOCAL_SIZES = (
+    "HOROVOD_LOCAL_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "LOCAL_WORLD_SIZE",
+)
+# What ranks have in common when no launcher that we know stands above them.
+_RENDEZVOUS = (
+    "HOROVOD_GLOO_RENDEZVOUS_ADDR",
+    "HOROVOD_GLOO_RENDEZVOUS_PORT",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+)
+_BLOCKED_READ_S = 1.0
+
+
+@dataclass(frozen=True)
+class RankProcess:
+    rank: int
+    world_size: int
+    root: int
+    started: int
+    uid: int
+    folder: str | None  # its sidecar's
+    environment: dict[str, str] = field(compare=False, repr=False)
+
+
+@dataclass
+class Job:
+    id: str
+    launcher: int  # its pid; a rank's, if the ranks were started by hand
+    command: list[str]
+    uid: int
+    ranks: list[RankProcess] = field(default_factory=list)
+    controller: str | None = None  # the folder of its `run`
+
+    @property
+    def world_size(self) -> int:
+        return max((max(rank.world_size, rank.rank + 1) for rank in self.ranks), default=0)
+
+    @property
+    def is_all_here(self) -> bool:
+        """The launcher says that it put every rank on this host."""
+        size = str(self.world_size)
+        return any(r.environment.get(name) == size for r in self.ranks for name in _LOCAL_SIZES)
+
+
+def find_jobs() -> list[Job]:
+    """Every job that we may read, oldest first."""
+    stats = _processes()
+    trees: dict[int, list[int]] = {}
+    ranks: dict[int, RankProcess] = {}
+    jobs: dict[str, Job] = {}
+    for pid in sorted(stats, key=lambda pid: (stats[pid].started, pid)):
+        found = _inspect(pid, stats[pid])
+        if isinstance(found, Job):
+            jobs.setdefault(found.id, found)
+        elif found:
+            ranks.setdefault(found.root, found)
+            trees.setdefault(found.root, []).append(pid)
+    # A process with ranks below it is a launcher that we do not know by name.
+    above_ranks = {pid for root in ranks for pid in _ancestors(root)}
+    for root, rank in ranks.items():
+        with suppress(OSError):
+            job = _job_of(rank)
+            if root not in above_ranks and _is_a_rank(rank, trees[root], job):
+                known = jobs.setdefault(job.id, job).ranks
+                if all(other.rank != rank.rank for other in known):
+                    known.append(rank)
+    return list(jobs.values())
+
+
+def select_job(pid: int | None = None, job_id: str | None = None) -> Job:
+    """The job that holds this process, or has this id, or else the only one."""
+    jobs = find_jobs()
+    if pid is not None:
+        jobs = _jobs_of_process(jobs, pid)
+    elif job_id is not None:
+        jobs = [job for job in jobs if job.id == job_id]
+        if not jobs:
+            raise HvdDebugError(f"No job has the id {job_id}.", "`hvd-debug jobs` lists the ids.")
+    if not jobs:
+        remedy = "Run this on a host that has ranks"
+        remedy += "." if os.geteuid() == 0 else "; for another user's job, use sudo."
+        raise HvdDebugError("No Horovod, MPI or torch.distributed job was found.", remedy)
+    if len(jobs) > 1:
+        from .reports.job_list import job_lines
+
+        raise HvdDebugError(
+            f"{len(jobs)} jobs are running.", "Choose one with --job or --pid.", job_lines(jobs)
+        )
+    return jobs[0]
+
+
+def _jobs_of_process(jobs: list[Job], pid: int) -> list[Job]:
+    try:
+        identity.stat(pid)
+    except OSError:
+        raise HvdDebugError(f"There is no process {pid}.", "`hvd-debug jobs` lists jobs.") from None
+    family = {pid, *_ancestors(pid)}
+    found = [
+        job
+        for job in jobs
+        if job.launcher == pid
+        or pid in _ancestors(job.launcher)
+        or any(rank.root in family or pid in _ancestors(rank.root) for rank in job.ranks)
+    ]
+    if found:
+        return found
+    for process in [pid, *rank_process.descendants(pid)]:
+        try:
+            identity.environment(process)
+        except PermissionError:
+            error = denied(process)
+            raise HvdDebugError(f"Cannot read pid {process}: {error.why}.", error.remedy) from None
+        except OSError:
+            continue
+    raise HvdDebugError(
+        f"Process {pid} is not a rank, and has started none on this host.",
+        "Give the pid of the launcher or of any rank; `hvd-debug jobs` lists them.",
+    )
+
+
+def _processes() -> dict[int, identity.Stat]:
+    stats = {}
+    for name in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError, IndexError):
+            stats[int(name)] = identity.stat(int(name))
+    return {pid: stat for pid, stat in stats.items() if stat.state != "Z" and pid != os.getpid()}
+
+
+def _inspect(pid: int, stat: identity.Stat) -> RankProcess | Job | None:
+    with suppress(OSError, ValueError, Unreadable):
+        if stat.state == "D":  # it may hold the lock that a read of its environment needs
+            return Prober().run("discovery", pid, lambda: _identify(pid), _BLOCKED_READ_S)
+        return _identify(pid)
+    return None
+
+
+def _identify(pid: int) -> RankProcess | Job | None:
+    """The rank that the process is a part of, or the job that it is the `run` of."""
+    environment = identity.environment(pid)
+    if not environment:
+        return None
+    uid = os.stat(f"/proc/{pid}").st_uid
+    own_folder = _folder(pid, environment, uid)
+    if identity.is_launcher(pid):
+        if own_folder and not os.path.exists(os.path.join(own_folder, folders.IDENTITY)):
+            command = identity.command(pid)
+            launch = command[command.index("--") + 1 :] if "--" in command else command
+            return Job(folders.job_id(own_folder), pid, launch, uid, controller=own_folder)
+        return None
+    place = identity.place_of(pid)
+    if own_folder:
+        with suppress(OSError, ValueError):
+            place = identity.Place(*folders.read_identity(own_folder)[:2], pid)
+    if place is None:
+        return None
+    started = identity.stat(place.root).started
+    folder = _folder(place.root, environment, uid)
+    return RankProcess(place.rank, place.world_size, place.root, started, uid, folder, environment)
+
+
+def _folder(pid: int, environment: dict[str, str], uid: int) -> str | None:
+    folder = folders.folder_of(pid, environment)
+    return folder if folders.belongs_to(folder, uid) else None
+
+
+def _job_of(rank: RankProcess) -> Job:
+    """Two launches in one batch script or one shell are two jobs."""
+    launchers: list[int] = []
+    for pid in _ancestors(rank.root):
+        with suppress(OSError):
+            name = identity.program(identity.command(pid))
+            if name in identity.LAUNCHERS and not (name == "slurmstepd:" and launchers):
+                launchers.append(pid)
+    rendezvous = " ".join(rank.environment.get(name, "") for name in _RENDEZVOUS).strip()
+    if launchers and not (rendezvous and _is_batch_step(launchers[-1])):
+        top, key = launchers[-1], f"{launchers[-1]} {identity.stat(launchers[-1]).started}"
+    else:
+        top, key = rank.root, rendezvous or str(identity.stat(rank.root).parent)
+    job_id = rank.environment.get(variables.JOB) or folders.job_id(f"{rank.uid} {key}")
+    return Job(job_id, top, identity.command(top), rank.uid)
+
+
+def _is_batch_step(pid: int) -> bool:
+    return ".batch]" in identity.command(pid)[0]
+
+
+def _is_a_rank(rank: RankProcess, tree: list[int], job: Job) -> bool:
+    """A stray RANK=0 in a shell, or a helper that a rank has left behind, makes no job."""
+    if rank.folder or job.launcher != rank.root:
+        return True
+    best = rank_process.choose(tree)
+    if best is None or variables.RANK_FOLDER in rank.environment:
+        return False
+    has_peers = rank.world_size > 1 and any(name in rank.environment for name in _RENDEZVOUS)
+    return rank_process.communicates(best) or (has_peers and rank_process.runs_python(best))
+
+
+def _ancestors(pid: int) -> Iterator[int]:
+    with suppress(OSError):
+        while pid := identity.stat(pid).parent:
+            yield pid

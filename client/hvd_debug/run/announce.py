@@ -1,0 +1,78 @@
+"""Tells the user what the supervisor found: the verdict, the bundle and the --exec hook.
+
+It all goes to standard error, which leaves the job's standard output as it was.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+from ..api import Diagnosis
+from ..errors import HvdDebugError
+from ..reports.plain import printable
+from ..reports.text import print_verdict
+from ..verdict import Verdict
+from .launch import HOOK_S, Settings
+
+
+def say(text: str) -> None:
+    with suppress(OSError):
+        print(printable(f"hvd-debug: {text}"), file=sys.stderr, flush=True)
+
+
+def announce(snapshot: Snapshot, settings: Settings) -> tuple[Verdict, Path | None]:
+    found = Diagnosis(snapshot)
+    with suppress(OSError):
+        print(file=sys.stderr)
+        print_verdict(found.verdict, found.snapshot, sys.stderr)
+        print(file=sys.stderr)
+    stem = f"hvd-debug-{snapshot.job.id}-{time.strftime('%Y%m%d-%H%M%S')}"
+    paths = (settings.out / f"{stem}{f'-{n}' if n else ''}.zip" for n in count())
+    path = next(path for path in paths if not os.path.exists(path))
+    try:
+        settings.out.mkdir(parents=True, exist_ok=True)
+        found.save(path)
+    except OSError as error:
+        say(f"no bundle: cannot make {settings.out} ({error.strerror}). Choose another --out.")
+        return found.verdict, None
+    except HvdDebugError as error:
+        say(f"no bundle: {error}")
+        return found.verdict, None
+    say(f"wrote {path}" + (f" (removed: {'; '.join(found.removed)})" if found.removed else ""))
+    return found.verdict, path
+
+
+def run_hook(hook: list[str], verdict: Verdict, bundle: Path | None) -> None:
+    """No shell is involved, so nothing that the job wrote can become a command."""
+    if not hook:
+        return
+    path = os.path.abspath(bundle) if bundle else ""
+    told = {
+        "HVD_DEBUG_BUNDLE": path,
+        "HVD_DEBUG_STATUS": verdict.status,
+        "HVD_DEBUG_SUMMARY": printable(verdict.summary)[:4096],
+    }
+    try:
+        done = subprocess.run(
+            [*hook, *filter(None, [path])],
+            input=json.dumps(verdict.to_dict()).encode(),
+            stdout=sys.stderr,
+            env={**os.environ, **told},
+            timeout=HOOK_S,
+        )
+    except subprocess.TimeoutExpired:
+        say(f"--exec was ended after {HOOK_S:.0f} s")
+    except OSError as error:
+        say(f"--exec cannot start {hook[0]}: {error.strerror}")
+    else:
+        if done.returncode:
+            say(f"--exec ended with status {done.returncode}")

@@ -1,0 +1,104 @@
+"""Decides when to look at the job, and whether what it sees is a new hang, the same, or none."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+from ..api import SNAPSHOT_STALL_AFTER_S
+from ..controller.connect import Look
+from ..controller.observe import examine
+from ..verdict import Verdict
+
+PATIENCE = 10  # times the threshold, before a rank that may only be slow is aborted
+_SLACK_S = 3.0  # sidecars' notices are a second or two old
+_LONGEST_PAUSE_S = 30.0
+
+
+@dataclass
+class _Hang:
+    began: float  # on time.monotonic()
+    reported: float
+
+
+@dataclass(frozen=True)
+class Actions:
+    report: Callable[[Snapshot], None]
+    recovered: Callable[[float], None]  # with the length of the hang
+    abort: Callable[[], None] | None
+
+
+class Watchdog:
+    """A healthy job is never polled: the sidecars say when a wait has grown old."""
+
+    def __init__(self, look: Look, actions: Actions) -> None:
+        self._look, self._actions = look, actions
+        self._hang: _Hang | None = None
+        self._alarms = 0
+        self._next_look = 0.0
+        self._pause_s = 0.0
+
+    @property
+    def is_hung(self) -> bool:
+        return self._hang is not None
+
+    def step(self, stall_after_s: float, oldest_wait_s: float, alarms: int) -> None:
+        now = time.monotonic()
+        alarmed = alarms > self._alarms and self._hang is None
+        if self._hang is None:
+            is_due = oldest_wait_s >= stall_after_s
+            self._pause_s = self._pause_s if is_due else 0.0
+        else:
+            lasted_s = now - self._hang.began
+            may_be_over = oldest_wait_s < max(lasted_s - _SLACK_S, now - self._hang.reported)
+            is_due = may_be_over or (self._actions.abort is not None and lasted_s >= stall_after_s)
+        self._alarms = alarms
+        if not (alarmed or (is_due and now >= self._next_look)):
+            return
+        # The stall inspector has its own check time, which may be shorter than ours.
+        early = alarmed or self._hang is not None
+        threshold_s = min(stall_after_s, SNAPSHOT_STALL_AFTER_S) if early else stall_after_s
+        if alarmed and oldest_wait_s:
+            threshold_s = min(threshold_s, max(oldest_wait_s - 1, 1.0))
+        seen = examine(self._look, threshold_s)
+        self._act(seen.snapshot, seen.verdict, stall_after_s)
+        self._pause_s = min(max(2 * self._pause_s, 0.5), stall_after_s / 2, _LONGEST_PAUSE_S)
+        self._next_look = time.monotonic() + self._pause_s
+
+    def job_succeeded(self) -> None:
+        self._recover()
+
+    def _act(self, snapshot: Snapshot, verdict: Verdict, stall_after_s: float) -> None:
+        now = time.monotonic()
+        if verdict.status == "progressing":
+            self._recover()
+        if verdict.status != "hung":
+            return
+        began = now - (verdict.hung_seconds or snapshot.stall_after_s)
+        if self._hang and verdict.hung_seconds and _has_worked(snapshot, now - self._hang.reported):
+            self._recover()
+            if now - began < stall_after_s:
+                return
+        if self._hang is None:
+            self._hang = _Hang(began, now)
+            self._actions.report(snapshot)
+        limit_s = stall_after_s * (PATIENCE if _may_only_be_slow(verdict) else 1)
+        if self._actions.abort and now - self._hang.began >= limit_s:
+            self._actions.abort()
+
+    def _recover(self) -> None:
+        if self._hang:
+            self._actions.recovered(time.monotonic() - self._hang.began)
+        self._hang = None
+
+
+def _has_worked(snapshot: Snapshot, within_s: float) -> bool:
+    """Every rank has completed an operation in that time, so this hang is another one."""
+    return all(r.progress.seen and r.progress.idle_s < within_s for r in snapshot.reports)
+
+
+def _may_only_be_slow(verdict: Verdict) -> bool:
+    return all(f.activity == "moving" or f.confidence == "possible" for f in verdict.findings)

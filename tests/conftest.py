@@ -1,0 +1,44 @@
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.harness import HOROVOD, HVD_DEBUG, Job
+
+
+@pytest.fixture
+def runtime_dir():
+    """Where the private folders go. A socket's path must be short, so this is not in tmp_path."""
+    folder = Path(tempfile.mkdtemp(prefix="hvd-test-"))
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def start(tmp_path, runtime_dir):
+    """`start(command, env={...})` gives a Job, which is ended with the test."""
+    assert HOROVOD.exists(), "run the tests with `make test`, which installs Horovod"
+    jobs = []
+
+    def start_job(command, env=None, **options):
+        env = {"HVD_DEBUG_RUNTIME_DIR": str(runtime_dir), **(env or {})}
+        jobs.append(Job(command, tmp_path / f"job{len(jobs)}", env, **options))
+        return jobs[-1]
+
+    yield start_job
+    for job in jobs:
+        job.end()
+
+
+@pytest.fixture
+def run(start):
+    """`run(command)` starts it under `hvd-debug run`, which aborts a hang unless told otherwise."""
+
+    def run_job(command, *options, stall_after=5, on_hang="abort", **more):
+        threshold = ["--stall-after", stall_after] if stall_after else []
+        return start(
+            [HVD_DEBUG, "run", *threshold, "--on-hang", on_hang, *options, "--", *command], **more
+        )
+
+    return run_job

@@ -1,0 +1,165 @@
+"""Starts real jobs, waits for their signals, and ends every process that they leave."""
+
+import ast
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parent.parent
+JOBS = ROOT / "tests" / "jobs"
+HVD_DEBUG = str(Path(sys.executable).with_name("hvd-debug"))
+# The job's environment, from `make test`. hvd-debug is not installed in it.
+HOROVOD = ROOT / ".envs" / "horovod"
+PYTHON = str(HOROVOD / "bin" / "python")
+PATIENCE_S = 180
+
+
+def until(condition, what="a condition"):
+    """The first true value of `condition()`. The limit only stops a broken test from hanging."""
+    deadline = time.monotonic() + PATIENCE_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return value
+
+
+def mpirun(np, script, *arguments, wrap=()):
+    """Quicker than horovodrun, which first imports every framework to see what it was built for."""
+    return ["mpirun", "-np", str(np), *wrap, "python", str(JOBS / script), *map(str, arguments)]
+
+
+def culprit_lines(script, case=None):
+    """The lines that end in `# CULPRIT`, within the function `case` if one is given."""
+    source = (JOBS / script).read_text()
+    marked = [n for n, line in enumerate(source.splitlines(), 1) if line.endswith("# CULPRIT")]
+    if case is None:
+        return marked
+    function = next(n for n in ast.parse(source).body if getattr(n, "name", "") == case)
+    return [n for n in marked if function.lineno <= n <= function.end_lineno]
+
+
+def hvd_debug(*arguments, **options):
+    return subprocess.run(
+        [HVD_DEBUG, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_S,
+        **options,
+    )
+
+
+def verdict_of(*arguments, **options):
+    done = hvd_debug(*arguments, "--json", **options)
+    assert done.stdout, done.stderr
+    verdict = json.loads(done.stdout)
+    assert done.returncode == (3 if verdict["status"] == "hung" else 0), done.stderr
+    return verdict
+
+
+def causes(verdict):
+    return [(finding["kind"], finding["ranks"]) for finding in verdict["findings"]]
+
+
+class Job:
+    """A command in a folder of its own. A job creates the file `armed` as its fault begins."""
+
+    def __init__(self, command, folder, env=None, **options):
+        self.folder = folder
+        self._mark = uuid.uuid4().hex
+        folder.mkdir(exist_ok=True)
+        self.env = {
+            **os.environ,
+            "PATH": f"{HOROVOD / 'bin'}{os.pathsep}{os.environ['PATH']}",
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PYTHONWARNINGS": "ignore",
+            "TEST_JOB_MARK": self._mark,
+            **(env or {}),
+        }
+        with open(folder / "output", "wb") as output:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}
+            self.process = subprocess.Popen(
+                list(map(str, command)),
+                cwd=folder,
+                env=self.env,
+                start_new_session=True,
+                **{**streams, **options},
+            )
+        self.pid = self.process.pid
+
+    @property
+    def output(self):
+        return (self.folder / "output").read_text(errors="replace")
+
+    @property
+    def bundles(self):
+        return sorted(self.folder.glob("**/*.zip"))
+
+    def wait_for(self, condition, what):
+        """Fails at once, with the job's output, if the job ends first."""
+        until(lambda: condition() or self.process.poll() is not None, what)
+        assert condition(), f"the job ended before {what}:\n{self.output[-3000:]}"
+        return self
+
+    def armed(self, name="armed"):
+        return self.wait_for((self.folder / name).exists, f"it created {name}")
+
+    def says(self, text):
+        return self.wait_for(lambda: text in self.output, f"it said {text!r}")
+
+    def release(self):
+        """Ends the fault of a job that waits for the file `release`."""
+        (self.folder / "release").touch()
+
+    def wait(self):
+        return self.process.wait(PATIENCE_S)
+
+    def snapshot(self, *options):
+        return verdict_of("snapshot", "--pid", self.pid, *options)
+
+    def hang(self, stall_after=2):
+        """The verdict once the other ranks, too, have come to their waits."""
+        self.armed()
+
+        def look():
+            verdict = self.snapshot("--stall-after", stall_after)
+            return verdict["status"] == "hung" and verdict
+
+        return until(look, "a hang")
+
+    def verdict(self):
+        """That of the one bundle of a job under `run`, once it has ended."""
+        self.wait()
+        assert len(self.bundles) == 1, self.output[-3000:]
+        return verdict_of("show", self.bundles[0])
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TEST_JOB_MARK") == self._mark:
+                    found.append(process)
+        return found
+
+    def sidecars(self):
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                if "hvd_debug_daemon" in process.cmdline()[:3]:
+                    found.append(process)
+        return [process for process in found if process.parent() not in found]
+
+    def end(self):
+        while processes := self.processes():
+            for process in processes:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            time.sleep(0.05)
+        self.process.wait()
