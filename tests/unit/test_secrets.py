@@ -127,6 +127,10 @@ def test_a_password_with_unescaped_punctuation_in_a_url_is_hidden_whole():
     assert cleaned.output_tail == "https://alice:[redacted]@example.org/x"
 
 
+def test_a_secret_is_hidden_where_a_long_line_was_cut_within_it():
+    assert_hidden(job({"TOKEN": SECRET}, source=["x" * 230 + SECRET[:10]]), SECRET[:10])
+
+
 def test_a_secret_is_hidden_when_printed_escaped():
     cleaned = redact(job({"PASSWORD": 'a/b c"d1'}, output='a%2Fb%20c%22d1 a/b c\\"d1')).snapshot
     assert cleaned.output_tail == "[redacted] [redacted]"

@@ -37,8 +37,6 @@ def check(snapshot: Snapshot) -> None:
     _check_fields([snapshot], snapshot.parts)
     groups = [members.ranks for members in snapshot.parts.members.values()]
     ranks = [report.identity.rank for report in snapshot.reports]
-    if len(set(ranks)) < len(ranks):
-        raise Unsound("it holds two reports of one rank")
     if sum(ranks) + sum(max(group, default=0) for group in groups) > MOST_RANK_BITS:
         raise Unsound("it has too many ranks and groups")
 

@@ -14,6 +14,7 @@ from google.protobuf.message import Message
 from hvd_debug_proto.report_pb2 import Parts
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
+from ..reports.text import render
 from ..verdict import Verdict
 from ..whole_file import written_whole
 from . import layout
@@ -23,8 +24,6 @@ _HOW_TO_READ = "Open this bundle with `hvd-debug show FILE`; add `--html report.
 
 def write_bundle(path: Path, snapshot: Snapshot, verdict: Verdict) -> None:
     """Saves a redacted snapshot and its verdict, in a file that only its owner can read."""
-    from ..reports.text import render
-
     manifest = {"format": layout.FORMAT, "written_by": f"hvd-debug {snapshot.version}".strip()}
     files: dict[str, Iterable[str]] = {
         layout.SUMMARY: [render(verdict, snapshot), _HOW_TO_READ],

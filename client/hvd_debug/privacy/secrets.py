@@ -14,6 +14,7 @@ MARK = "[redacted]"
 # A shorter value is hidden where it is named, and not searched for: it would match by chance.
 SHORTEST_RECURRING = 6
 _LONGEST_RECURRING = 4096
+_SHORTEST_CUT, _SHORTEST_CUT_TEXT = 8, 100
 
 # Every repeat here is bounded or anchored to the start of a word, so that a search stays linear.
 _NAME = re.compile(
@@ -115,7 +116,19 @@ class Secrets:
         if words:
             pattern += f"|{WORD_START}{any_of(words)}{WORD_END}"
         search = re.compile(pattern)
-        return lambda text: search.sub(MARK, text)
+        long = "".join(f"\0{each}" for each in spellings if len(each) > _SHORTEST_CUT)
+        starts = any_of(each[:_SHORTEST_CUT] for each in spellings if len(each) > _SHORTEST_CUT)
+        at_the_end = re.compile(rf"{starts}[^\s…]{{0,256}}(?=…?$)")
+
+        def hide(text: str) -> str:
+            # A long message or source line is cut short, perhaps within a secret.
+            text = search.sub(MARK, text)
+            cut = at_the_end.search(text) if len(text) >= _SHORTEST_CUT_TEXT else None
+            if cut and f"\0{cut[0]}" in long:
+                return text[: cut.start()] + MARK + text[cut.end() :]
+            return text
+
+        return hide
 
     def removed(self) -> list[str]:
         named = [_values_of(names) for names in (self._variables, self._options) if names]

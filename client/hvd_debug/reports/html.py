@@ -1,0 +1,93 @@
+"""The verdict as one web page that needs no network and no other file."""
+
+from __future__ import annotations
+
+from base64 import b64encode
+from functools import cache
+from hashlib import sha256
+from importlib.resources import files
+from posixpath import basename
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+from ..diagnosis.analysis import Analysis
+from ..diagnosis.live import describe_difference
+from ..ranks import MAX_RANKS, named, ranges
+from ..verdict import Verdict
+from . import job_facts, wait_graph
+from .plain import printable
+from .rank_map import ROLES, rank_map, roles
+from .rank_table import rank_rows
+from .stack_rows import stack_forks
+
+_LONGEST_TEXT = 4000
+
+
+def render_html(verdict: Verdict, snapshot: Snapshot | None) -> str:
+    job = snapshot or Snapshot()
+    role_of = roles(verdict, job)
+    analysis = Analysis(job)
+    style, script = _asset("report.css"), _asset("report.js")
+    template = _environment().get_template("report.html")
+    return template.render(
+        verdict=verdict,
+        snapshot=job,
+        from_log=snapshot is None,
+        role_of=role_of,
+        map=rank_map(role_of, job),
+        graph=wait_graph.wait_graph(verdict, role_of),
+        forks=stack_forks(analysis.evidence, role_of),
+        rank_rows=rank_rows(verdict, analysis),
+        style=style,
+        script=script,
+        # Even if escaping failed, the browser would run and load nothing but these two.
+        policy=f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; "
+        "base-uri 'none'; form-action 'none'",
+    )
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        finalize=_inert,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(ROLES=ROLES, facts=job_facts, layout=wait_graph)
+    environment.filters.update(
+        named=named,
+        ranges=ranges,
+        all_ranges=lambda ranks: Markup(ranges(ranks, MAX_RANKS)),
+        in_words=describe_difference,
+        sentence=_sentence,
+        basename=basename,
+        count_of=lambda number, noun: f"{number:,} {noun}{'s' * (number != 1)}",
+        seconds=lambda seconds: f"{seconds:,.0f} s",
+    )
+    return environment
+
+
+def _sentence(text: str) -> str:
+    """With a capital, unless it starts with a name such as `allreduce.bias`."""
+    return text[0].upper() + text[1:] if text.partition(" ")[0].isalpha() else text
+
+
+def _inert(value: object) -> object:
+    """Escaping leaves control characters, which can hide or reorder text."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return printable(value[:_LONGEST_TEXT]) + "…" * (len(value) > _LONGEST_TEXT)
+    return value
+
+
+def _asset(name: str) -> Markup:
+    return Markup((files(__package__) / "templates" / name).read_text(encoding="utf-8"))
+
+
+def _hash(asset: str) -> str:
+    return f"'sha256-{b64encode(sha256(asset.encode()).digest()).decode()}'"

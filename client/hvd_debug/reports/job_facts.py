@@ -1,0 +1,151 @@
+"""What a maintainer asks about a job, beyond its verdict. Shared by the page and the bug report."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from hvd_debug_proto.report_pb2 import Frame, RankReport
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+from ..verdict import Finding, Verdict
+
+_FRAMEWORKS = r"tensorflow(-cpu|-gpu|-rocm)?|tf-nightly|keras|torch|mxnet(-cu\d+)?|jax"
+# The fields of Horovod's bug template, and the packages and libraries that answer each.
+VERSION_FIELDS = {
+    "Framework version": _FRAMEWORKS,
+    "Horovod version": "horovod",
+    "MPI version": "mpi|libmpi|mpich|openmpi|impi-rt|mpi4py",
+    "CUDA version": r"cuda|libcudart|libcuda|nvidia-cuda-runtime(-cu\d+)?",
+    "NCCL version": r"nccl|libnccl|nvidia-nccl(-cu\d+)?",
+    "Python version": "python",
+    "Spark / PySpark version": "pyspark",
+    "Ray version": "ray",
+    "OS and version": "os",
+    "GCC version": "gcc",
+    "CMake version": "cmake",
+}
+_TUNING = r"(HOROVOD|NCCL|GLOO|UCX|FI|I_MPI|MPICH|OMPI_MCA|OMP|KMP|MKL|CUDA|TF|TORCH|XLA)_\w+"
+_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    value: str
+    ranks: list[int]  # empty when every rank that was read has this value
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    number: int
+    text: str
+    is_current: bool
+
+
+def versions(snapshot: Snapshot) -> list[Setting]:
+    """The versions that bear on a hang, out of all that are installed."""
+    owners = [(report.versions, report.identity.rank) for report in snapshot.reports]
+    return _settings(snapshot, owners, "|".join(VERSION_FIELDS.values()))
+
+
+def tuning(snapshot: Snapshot) -> list[Setting]:
+    """The variables that steer communication and threading."""
+    owners = [(report.environment, report.identity.rank) for report in snapshot.reports]
+    return _settings(snapshot, owners, _TUNING)
+
+
+def launch_command(snapshot: Snapshot) -> str:
+    return shlex.join(snapshot.job.command)
+
+
+def rank_command(snapshot: Snapshot) -> str:
+    return next((shlex.join(r.process.command) for r in snapshot.reports if r.process.command), "")
+
+
+def output_lines(output: str) -> list[str]:
+    """The output as a terminal showed it: no colour codes, and each progress bar's last state."""
+    lines = _COLOUR.sub("", output).rstrip().split("\n") if output.strip() else []
+    return [line.rstrip("\r").rpartition("\r")[2].expandtabs() for line in lines]
+
+
+def first_traceback(snapshot: Snapshot) -> list[str]:
+    raised = [report for report in snapshot.reports if report.ending.exception]
+    if not raised:
+        return []
+    report = max(raised, key=lambda each: each.ending.age_s)
+    ending = report.ending
+    return [
+        f"Rank {report.identity.rank} on {report.identity.host}",
+        *map(_frame_line, ending.frames[-40:]),
+        *f"{ending.exception}: {ending.message}".splitlines()[:100],
+    ]
+
+
+def stacks_in_full(verdict: Verdict, snapshot: Snapshot) -> Iterator[tuple[str, list[str]]]:
+    """Every thread and worker of the first finding's first rank, and of one that waits."""
+    for finding in verdict.findings[:1]:
+        for rank in dict.fromkeys(finding.ranks[:1] + finding.waiting_ranks[:1]):
+            for report in [each for each in snapshot.reports if each.identity.rank == rank][:1]:
+                yield f"All threads of rank {rank}", list(islice(_threads(report, snapshot), 1000))
+
+
+def _threads(report: RankReport, snapshot: Snapshot) -> Iterator[str]:
+    for process in (report.process, *report.children):
+        for thread in process.threads:
+            call = f"{thread.system_call.name} {thread.system_call.target}".strip()
+            notes = [f"pid {process.pid}", thread.name, call, "holds the GIL" * thread.holds_gil]
+            yield ", ".join(filter(None, notes))
+            if thread.stack in snapshot.parts.stacks:
+                yield from map(_frame_line, snapshot.parts.stacks[thread.stack].frames[-60:])
+
+
+def _frame_line(frame: Frame) -> str:
+    return f"  {frame.file.rpartition('-packages/')[2]}:{frame.line} in {frame.function}"
+
+
+def source_lines(finding: Finding, snapshot: Snapshot) -> list[SourceLine]:
+    """The lines around a finding's location, as one of its own ranks has them."""
+    place = finding.location
+    if place is None:
+        return []
+    ranks = set(finding.ranks or finding.waiting_ranks)
+    for report in snapshot.reports:
+        for frame in _frames(report, snapshot) if report.identity.rank in ranks else ():
+            if (frame.file, frame.line) == (place.file, place.line) and frame.context:
+                return [
+                    SourceLine(number, text.expandtabs(4), number == place.line)
+                    for number, text in enumerate(frame.context[:40], frame.context_start)
+                ]
+    return [SourceLine(place.line, place.source.expandtabs(4), True)] if place.source else []
+
+
+def _frames(report: RankReport, snapshot: Snapshot) -> Iterator[Frame]:
+    yield from report.ending.frames
+    yield from (call.site for call in report.recording.open)
+    processes = (report.process, *report.children)
+    for key in {thread.stack for process in processes for thread in process.threads}:
+        if key in snapshot.parts.stacks:
+            yield from snapshot.parts.stacks[key].frames
+
+
+def _settings(snapshot: Snapshot, owners: list[tuple[str, int]], names: str) -> list[Setting]:
+    wanted = re.compile(names)
+    alike: dict[str, list[int]] = defaultdict(list)
+    for key, rank in owners:
+        if key in snapshot.parts.variables:
+            alike[key].append(rank)
+    holders: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for key, ranks in alike.items():
+        for name, value in snapshot.parts.variables[key].values.items():
+            if wanted.fullmatch(name) and len(holders) < 1000:
+                holders[name, value] += ranks
+    everyone = sum(map(len, alike.values()))
+    return [
+        Setting(name, value, sorted(ranks) if len(ranks) < everyone else [])
+        for (name, value), ranks in sorted(holders.items())
+    ]

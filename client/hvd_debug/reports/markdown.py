@@ -1,0 +1,138 @@
+"""A bug report to paste on GitHub, under the fields of Horovod's template.
+
+Whatever came from the job stands in code spans or fences. Backslashes would not do: GitHub still
+turns an escaped @name, #12 or URL into a mention or a link.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+from ..ranks import named
+from ..verdict import Verdict
+from . import job_facts
+from .job_facts import Setting
+from .plain import printable
+from .text import render
+
+# GitHub takes 65,536 characters. The rest is room for the reporter's own words.
+MOST_BYTES = 60_000
+_VERDICT_BYTES = 16_000
+_SECTION_BYTES = 8_000
+_FIELD_BYTES = 300
+_LINE_BYTES = 1_000
+
+_FRAMEWORKS = {"t[fe]": "TensorFlow", "keras": "Keras", "torch": "PyTorch", "mxnet": "MXNet"}
+_DOCS = "https://github.com/horovod/horovod/blob/master/docs"
+_CHECKLIST = f"""**Checklist:**
+- [ ] I searched the existing issues.
+- [ ] For a hang, I read [running.rst]({_DOCS}/running.rst).
+- [ ] For Docker, I read [docker.rst]({_DOCS}/docker.rst).
+- [ ] I read [troubleshooting.rst]({_DOCS}/troubleshooting.rst)."""
+
+
+def render_markdown(verdict: Verdict, snapshot: Snapshot | None) -> str:
+    blocks = [
+        _environment(snapshot or Snapshot()),
+        _CHECKLIST,
+        "**Bug report:**",
+        "<!-- Say what you expected, and how to make this happen again. -->",
+        _fenced(render(verdict, snapshot).splitlines(), _VERDICT_BYTES),
+    ]
+    room = MOST_BYTES - sum(_size(block) + 2 for block in blocks) - 200
+    for title, lines in _sections(verdict, snapshot or Snapshot()):
+        if lines and room > 2 * _LINE_BYTES:
+            body = _fenced(lines, min(room - 200, _SECTION_BYTES), from_end=title == "Last output")
+            blocks.append(f"<details><summary>{title}</summary>\n\n{body}\n\n</details>")
+            room -= _size(blocks[-1]) + 2
+    source = "a snapshot of the job" if snapshot else "the job's output"
+    return "\n\n".join([*blocks, f"<sub>Written by hvd-debug from {source}.</sub>"])
+
+
+def _environment(snapshot: Snapshot) -> str:
+    versions = job_facts.versions(snapshot)
+    frameworks = [
+        name
+        for start, name in _FRAMEWORKS.items()
+        if any(re.match(start, v.name) for v in versions)
+    ]
+    installed = " (all installed)" if len(frameworks) > 1 else ""
+    fields = {"Framework": ", ".join(frameworks) + installed}
+    for label, names in job_facts.VERSION_FIELDS.items():
+        found = [each for each in versions if re.fullmatch(names, each.name)]
+        fields[label] = ", ".join(_version(each, names) for each in found[:6])
+    lines = [
+        f"{number}. {label}: {value or 'not seen'}"
+        for number, (label, value) in enumerate(fields.items(), 1)
+    ]
+    return "\n".join(["**Environment:**", *lines])
+
+
+def _version(version: Setting, names: str) -> str:
+    text = version.value if version.name == names else f"{version.name} {version.value}"
+    return _code(text) + (f" on {named(version.ranks)}" if version.ranks else "")
+
+
+def _sections(verdict: Verdict, snapshot: Snapshot) -> Iterator[tuple[str, list[str]]]:
+    """Most wanted first, as the last ones give way when the report is full."""
+    yield "First exception", job_facts.first_traceback(snapshot)
+    yield "Source at the cause", list(_source(verdict, snapshot))
+    yield "Launch command", _lines(job_facts.launch_command(snapshot))
+    yield "A rank's command", _lines(job_facts.rank_command(snapshot))
+    yield from job_facts.stacks_in_full(verdict, snapshot)
+    yield "Operations waited on", [name for each in verdict.findings for name in each.operations]
+    yield "Settings", [_setting(each) for each in job_facts.tuning(snapshot)]
+    yield "Last output", job_facts.output_lines(snapshot.output_tail or snapshot.output_head)
+
+
+def _source(verdict: Verdict, snapshot: Snapshot) -> Iterator[str]:
+    for finding in verdict.findings[:5]:
+        if finding.location and (lines := job_facts.source_lines(finding, snapshot)):
+            yield f"{finding.location.file} in {finding.location.function}"
+            for line in lines:
+                yield f"{'>' if line.is_current else ' '} {line.number:4}  {line.text}"
+
+
+def _setting(setting: Setting) -> str:
+    where = f"    ({named(setting.ranks)})" if setting.ranks else ""
+    return f"{setting.name}={setting.value}{where}"
+
+
+def _lines(command: str) -> list[str]:
+    """A launch command can be pages long, and is wanted whole."""
+    return [command[start : start + 240] for start in range(0, len(command), 240)]
+
+
+def _code(text: str) -> str:
+    text = _inert(text, _FIELD_BYTES).replace("`", "'")
+    return f"`{text}`" if text.strip() else ""
+
+
+def _fenced(lines: list[str], most_bytes: int, *, from_end: bool = False) -> str:
+    kept: list[str] = []
+    room = most_bytes - 100
+    for line in reversed(lines) if from_end else lines:
+        # Longer runs of backticks are broken, so that a fence of six always holds.
+        text = re.sub("(`{5})(?=`)", r"\1 ", _inert(line, _LINE_BYTES))
+        room -= _size(text) + 1
+        if room < 0:
+            kept.append(f"… and {len(lines) - len(kept):,} more lines")
+            break
+        kept.append(text)
+    body = "\n".join(reversed(kept) if from_end else kept)
+    fence = "`" * (6 if "```" in body else 3)
+    return f"{fence}text\n{body}\n{fence}"
+
+
+def _inert(text: str, most_bytes: int) -> str:
+    encoded = printable(text[: most_bytes + 1]).encode()
+    cut = encoded[:most_bytes].decode(errors="ignore")
+    return cut + "…" * (len(encoded) > most_bytes)
+
+
+def _size(text: str) -> int:
+    """In bytes, which are at least as many as characters however those are counted."""
+    return len(text.encode())

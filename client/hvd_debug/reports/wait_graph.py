@@ -1,0 +1,140 @@
+"""Lays out who waits for whom: groups of alike ranks in one column, with arrows between them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from ..ranks import ranges
+from ..verdict import Finding, Verdict, Waiting
+from .rank_map import BLAMED, ROLES
+
+MOST_GROUPS = 10
+_MOST_WAITS = 200
+WIDTH, BOX_WIDTH, BOX_HEIGHT, _STEP = 440, 300, 52, 88
+LEFT = (WIDTH - BOX_WIDTH) // 2
+
+
+@dataclass(frozen=True)
+class Group:
+    """Ranks that wait, and are awaited, in just the same waits."""
+
+    ranks: list[int]
+    role: str
+    waits: tuple[int, ...]  # indexes into the graph's waits
+    awaited_in: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    cells: list[float | str]  # for each group: seconds waited, "awaited" or ""
+
+
+@dataclass(frozen=True)
+class WaitGraph:
+    waits: list[Waiting]
+    groups: list[Group]
+    is_partial: bool
+
+    @property
+    def height(self) -> int:
+        return self.top(len(self.groups) - 1) + BOX_HEIGHT + 2
+
+    def top(self, row: int) -> int:
+        return 2 + row * _STEP
+
+    def title(self, group: Group) -> str:
+        text = ranges(group.ranks, most=3)
+        if len(text) > 26:
+            return f"Rank {group.ranks[0]} and {len(group.ranks) - 1:,} more"
+        return f"Rank{'s' * (len(group.ranks) > 1)} {text}"
+
+    def caption(self, group: Group) -> str:
+        """What the group waits on, or else its role, cut to fit its box."""
+        names = sorted({name for index in group.waits for name in self.waits[index].operations})
+        if not names:
+            return ROLES[group.role].lower()
+        more = f" +{len(names) - 1}" if len(names) > 1 else ""
+        return f"in {names[0][:29]}{'…' * (len(names[0]) > 29)}{more}"
+
+    def arrows(self) -> list[str]:
+        """An SVG path from each group to each group that it waits for."""
+        return [
+            self._arrow(start, end)
+            for start, waiter in enumerate(self.groups)
+            for end, awaited in enumerate(self.groups)
+            if set(waiter.waits) & set(awaited.awaited_in)
+        ]
+
+    def operations(self) -> list[Operation]:
+        """The rank-by-operation table."""
+        rows: dict[str, list[float | str]] = defaultdict(lambda: [""] * len(self.groups))
+        for column, group in enumerate(self.groups):
+            for index in group.awaited_in:
+                for name in self.waits[index].operations:
+                    rows[name][column] = "awaited"
+            for index in group.waits:
+                for name in self.waits[index].operations:
+                    rows[name][column] = self.waits[index].seconds
+        return [Operation(name, rows[name]) for name in sorted(rows)]
+
+    def _arrow(self, start: int, end: int) -> str:
+        if end == start + 1:
+            return f"M{WIDTH // 2} {self.top(start) + BOX_HEIGHT}V{self.top(end) - 3}"
+        # Downward arrows bow out to the right, and those that close a cycle to the left.
+        side, edge = (1, LEFT + BOX_WIDTH) if end > start else (-1, LEFT)
+        bow = edge + side * min(40 + 10 * abs(end - start), 88)
+        leave = self.top(start) + BOX_HEIGHT // 2 + side * 10
+        arrive = self.top(end) + BOX_HEIGHT // 2 - side * 10
+        return f"M{edge} {leave}C{bow} {leave} {bow} {arrive} {edge + side * 3} {arrive}"
+
+
+def wait_graph(verdict: Verdict, role_of: dict[int, str]) -> WaitGraph:
+    every_wait = verdict.waits or [wait for each in verdict.findings for wait in _implied(each)]
+    blamed = {rank for rank, role in role_of.items() if role in BLAMED}
+    waits = sorted(every_wait, key=lambda wait: blamed.isdisjoint(wait.waits_for))[:_MOST_WAITS]
+    groups = _groups(waits, role_of)
+    groups.sort(key=lambda group: (list(ROLES).index(group.role), not group.awaited_in))
+    is_partial = len(waits) < len(every_wait) or len(groups) > MOST_GROUPS
+    return WaitGraph(waits, _in_waiting_order(groups[:MOST_GROUPS]), is_partial)
+
+
+def _implied(finding: Finding) -> list[Waiting]:
+    """A log gives findings, and no waits of their own."""
+    if finding.sides:
+        return [Waiting(side.ranks, side.waits_for, side.operations, 0) for side in finding.sides]
+    if finding.waiting_ranks and finding.kind not in ("mismatch", "diverged"):
+        return [Waiting(finding.waiting_ranks, finding.ranks, finding.operations, 0)]
+    return []
+
+
+def _groups(waits: list[Waiting], role_of: dict[int, str]) -> list[Group]:
+    places: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    for index, wait in enumerate(waits):
+        for rank in wait.ranks:
+            places[rank][0].append(index)
+        for rank in wait.waits_for:
+            places[rank][1].append(index)
+    alike: dict[tuple[str, tuple[int, ...], tuple[int, ...]], list[int]] = defaultdict(list)
+    for rank, (waiting_in, awaited_in) in sorted(places.items()):
+        alike[role_of.get(rank, "unseen"), tuple(waiting_in), tuple(awaited_in)].append(rank)
+    return [Group(ranks, *key) for key, ranks in alike.items()]
+
+
+def _in_waiting_order(groups: list[Group]) -> list[Group]:
+    """Each group above those that it waits for, as far as cycles allow."""
+    finished: list[Group] = []
+    seen: set[int] = set()
+
+    def visit(group: Group) -> None:
+        if id(group) not in seen:
+            seen.add(id(group))
+            for awaited in groups:
+                if set(group.waits) & set(awaited.awaited_in):
+                    visit(awaited)
+            finished.append(group)
+
+    for group in groups:
+        visit(group)
+    return finished[::-1]

@@ -1,0 +1,54 @@
+"""A hung job of any size, with every kind of text that a report shows."""
+
+from hvd_debug_proto.parts import add_members, add_names, add_stack, add_variables
+from hvd_debug_proto.report_pb2 import Frame, Horovod
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+
+def hung_job(size, *, late=(2,), operations=4, text=""):
+    """The `late` ranks wait for a file and the rest for them. `text` is added to every name."""
+    snapshot = Snapshot(stall_after_s=5, taken_at="2030-01-01T00:00:00Z", version="0.1.0")
+    snapshot.job.id, snapshot.job.world_size = f"job{text}", size
+    snapshot.job.command.extend(["horovodrun", "-np", str(size), "python", f"train.py{text}"])
+    snapshot.output_head, snapshot.output_tail = f"starting{text}\n", f"step 41{text}\n"
+    parts = snapshot.parts
+
+    def own(line, function, source):
+        context = ["# before", source + text, "# after"]
+        place = {"file": f"/job/train.py{text}", "line": line, "function": function + text}
+        return Frame(**place, own=True, context=context, context_start=line - 1)
+
+    library = Frame(file="/env/site-packages/horovod/torch/mpi_ops.py", function="synchronize")
+    reading = [own(27, "<module>", "x = next_batch()"), own(17, "next_batch", "open(p).read()")]
+    stacks = {
+        False: add_stack(parts, [own(28, "<module>", "optimizer.step()"), library]),
+        True: add_stack(parts, reading),
+    }
+    names = sorted(f"allreduce.{number}.weight{text}" for number in range(operations))
+    pending = {False: add_names(parts, names), True: add_names(parts, [])}
+    environments = {
+        False: add_variables(parts, {"NCCL_DEBUG": f"WARN{text}"}),
+        True: add_variables(parts, {"NCCL_DEBUG": f"WARN{text}", "KMP_AFFINITY": f"scatter{text}"}),
+    }
+    versions = add_variables(parts, {"python": "3.9", "horovod": "0.28.1", "torch": f"2.1{text}"})
+    everyone = add_members(parts, range(size))
+    for rank in range(size):
+        is_late = rank in late
+        host = f"node{rank // (2 if size <= 8 else 8)}{text}"
+        report = snapshot.reports.add(
+            identity={"rank": rank, "world_size": size, "host": host},
+            process={"pid": 4000 + rank, "state": "S", "cpu_percent": 0},
+            horovod={"phase": Horovod.RUNNING, "phase_s": 500},
+            progress={"idle_s": 74, "seen": True},
+            environment=environments[is_late],
+            versions=versions,
+        )
+        thread = report.process.threads.add(name=f"Main{text}", stack=stacks[is_late], state="S")
+        queue = report.horovod.process_sets.add(members=everyone, pending=pending[is_late])
+        queue.unchanged_s = 74
+        if is_late:
+            thread.system_call.name, thread.system_call.target = "openat", f"/data/shard{text}"
+        else:
+            queue.pending_s.extend([74] * operations)
+            report.stack_call.library, report.stack_call.name = "horovod", "synchronize"
+    return snapshot

@@ -1,0 +1,244 @@
+"""Bundles are written whole, read back equal, and refused clearly when they are unsound."""
+
+import json
+import os
+import random
+import resource
+import stat
+import subprocess
+import sys
+import tracemalloc
+import zipfile
+
+import pytest
+from click.testing import CliRunner
+
+from hvd_debug.bundle import layout, read_bundle, write_bundle
+from hvd_debug.commands import main
+from hvd_debug.diagnosis import diagnose
+from hvd_debug.errors import HvdDebugError
+from tests.unit.report_samples import hung_job
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    path, snapshot = tmp_path / "hang.zip", hung_job(4)
+    write_bundle(path, snapshot, diagnose(snapshot))
+    return path
+
+
+def contents(path):
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def repack(path, changes, method=zipfile.ZIP_DEFLATED):
+    files = {**contents(path), **changes}
+    changed = path.with_name("changed.zip")
+    with zipfile.ZipFile(changed, "w", method, compresslevel=1) as archive:
+        for name, data in files.items():
+            if data is not None:
+                archive.writestr(name, data)
+    return changed
+
+
+def show(*arguments):
+    return CliRunner().invoke(main, ["show", *map(str, arguments)], catch_exceptions=False)
+
+
+def test_a_bundle_reads_back_equal_and_is_private(bundle):
+    assert read_bundle(bundle) == hung_job(4)
+    assert stat.S_IMODE(bundle.stat().st_mode) == 0o600
+    assert os.listdir(bundle.parent) == ["hang.zip"]
+
+
+def test_a_bundle_can_be_read_without_us(bundle):
+    files = contents(bundle)
+    assert b"rank 2" in files["summary.txt"]
+    assert json.loads(files["verdict.json"])["findings"][0]["ranks"] == [2]
+
+
+def test_show_diagnoses_again_and_ignores_the_stored_verdict(bundle):
+    result = show(repack(bundle, {"verdict.json": '{"status": "progressing"}'}), "--json")
+    assert result.exit_code == 3
+    assert json.loads(result.stdout)["findings"][0]["ranks"] == [2]
+
+
+def test_1024_ranks_fit_a_github_attachment(tmp_path):
+    snapshot, ages = hung_job(1024, operations=200), random.Random(1)
+    for report in snapshot.reports:
+        for number in range(32):
+            report.recording.recent.add(name="bcast", sequence=number, age_s=ages.random())
+        for each in report.horovod.process_sets:
+            each.pending_s[:] = [74 + ages.random() for _ in each.pending_s]
+    write_bundle(tmp_path / "large.zip", snapshot, diagnose(snapshot))
+    assert (tmp_path / "large.zip").stat().st_size < 25e6
+    assert read_bundle(tmp_path / "large.zip") == snapshot
+
+
+def test_a_missing_folder_is_a_clear_error(tmp_path):
+    with pytest.raises(HvdDebugError, match=r"Cannot write .*No such file"):
+        write_bundle(tmp_path / "absent" / "hang.zip", hung_job(4), diagnose(hung_job(4)))
+
+
+def test_a_write_that_runs_out_of_room_leaves_only_what_was_there(bundle):
+    before = bundle.read_bytes()
+    script = """
+import pathlib, sys
+from hvd_debug.bundle import read_bundle, write_bundle
+from hvd_debug.diagnosis import diagnose
+path = pathlib.Path(sys.argv[1])
+write_bundle(path, read_bundle(path), diagnose(read_bundle(path)))
+"""
+    result = subprocess.run(
+        [sys.executable, "-B", "-c", script, bundle],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500)),
+        capture_output=True,
+        text=True,
+    )
+    assert "HvdDebugError: Cannot write" in result.stderr
+    assert os.listdir(bundle.parent) == ["hang.zip"] and bundle.read_bytes() == before
+
+
+def test_unknown_fields_and_files_are_ignored(bundle):
+    ranks = contents(bundle)["ranks.jsonl"].replace(b'{"identity"', b'{"later":[{}],"identity"')
+    assert b"later" in ranks
+    assert read_bundle(repack(bundle, {"ranks.jsonl": ranks, "later.txt": ""})) == hung_job(4)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "reason"),
+    [
+        ("manifest.json", '{"format": 2}', "newer"),
+        ("manifest.json", '{"format": "1"}', "names no format"),
+        ("manifest.json", None, "has no manifest.json"),
+        ("parts.jsonl", None, "has no parts.jsonl"),
+        ("parts.jsonl", "", "part that is missing"),
+        ("../outside", "", "leads out"),
+        ("/outside", "", "leads out"),
+        ("a\\..\\outside", "", "leads out"),
+        ("snapshot.json", "[" * 200_000, "nested too deeply"),
+        ("snapshot.json", "[]", "JSON object"),
+        ("snapshot.json", b"\xff\x00junk", "not valid JSON"),
+        ("snapshot.json", '{"job": {"world_size": 1000000000000}}', "does not fit"),
+        ("snapshot.json", '{"job": {"world_size": 2000000000}}', "world_size is not between"),
+        ("snapshot.json", '{"absences": [{"rank": -1}]}', "rank is not between"),
+        ("snapshot.json", '{"stall_after_s": "NaN"}', "not a finite"),
+        ("snapshot.json", '{"output_tail": "\\ud800"}', "does not fit"),
+        ("ranks.jsonl", '{"progress": {"idle_s": "Infinity"}}', "not a finite"),
+        ("ranks.jsonl", '{"recording": {"open": [{"peer": -5}]}}', "peer is not between"),
+        ("ranks.jsonl", '{"identity": {"rank": 1000000}}\n' * 9000, "too many ranks"),
+        ("ranks.jsonl", "{}\n" * 200_001, "lines"),
+        ("ranks.jsonl", "{}" * 3_000_001, "objects"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_an_unsound_bundle_is_refused_in_one_line(bundle, name, data, reason):
+    result = show(repack(bundle, {name: data}))
+    assert result.exit_code == 1
+    assert reason in result.output and result.output.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "byte", "mebibytes", "reason"),
+    [
+        ("ranks.jsonl", b" ", 513, "unpacks to more than 512 MiB"),
+        ("ranks.jsonl", b" ", 100, "longer than 16 MiB"),
+        ("snapshot.json", b" ", 100, "longer than 16 MiB"),
+        ("parts.jsonl", b",", 100, "values"),
+    ],
+)
+def test_a_bundle_that_swells_is_refused_in_little_memory(bundle, name, byte, mebibytes, reason):
+    path = repack(bundle, {name: None})
+    archive = zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED, compresslevel=1)
+    with archive, archive.open(name, "w") as member:
+        for _ in range(mebibytes):
+            member.write(byte * layout.MIB)
+    tracemalloc.start()
+    try:
+        with pytest.raises(HvdDebugError, match=reason):
+            read_bundle(path)
+        assert tracemalloc.get_traced_memory()[1] < 64 * layout.MIB
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("count", [101, 12_000])
+def test_a_zip_of_many_files_is_refused(bundle, count):
+    with pytest.raises(HvdDebugError, match="more than 100 files"):
+        read_bundle(repack(bundle, {f"{number:0200}": "" for number in range(count)}))
+
+
+def test_other_compression_is_refused(bundle):
+    with pytest.raises(HvdDebugError, match="Deflate"):
+        read_bundle(repack(bundle, {}, zipfile.ZIP_BZIP2))
+
+
+def test_what_is_no_bundle_is_refused(tmp_path):
+    (tmp_path / "job.log").write_text("Missing ranks:\n")
+    os.mkfifo(tmp_path / "pipe")
+    reasons = {"job.log": "hvd-debug logs", "pipe": "not a file", ".": "not a file", "x": "No such"}
+    for name, reason in reasons.items():
+        with pytest.raises(HvdDebugError, match=reason):
+            read_bundle(tmp_path / name)
+
+
+def test_a_bundle_cut_off_anywhere_is_refused(bundle):
+    whole = bundle.read_bytes()
+    for length in range(0, len(whole), 7):
+        bundle.write_bytes(whole[:length])
+        with pytest.raises(HvdDebugError, match="cut off"):
+            read_bundle(bundle)
+
+
+def test_damaged_bytes_are_refused_or_harmless(bundle):
+    whole, chance, refused = bundle.read_bytes(), random.Random(4), 0
+    for _ in range(600):
+        damaged = bytearray(whole)
+        for _ in range(chance.randint(1, 3)):
+            damaged[chance.randrange(len(whole))] = chance.choice([0, 255, chance.randrange(256)])
+        bundle.write_bytes(damaged)
+        try:
+            assert read_bundle(bundle) == hung_job(4)
+        except HvdDebugError:
+            refused += 1
+    assert 200 < refused < 600
+
+
+ODD_VALUES = [None, True, -1, 0, 1, 3, 7, 999, 2**31, 10**30, -0.5, 1e11, 1e308, "NaN", "", "x"]
+ODD_VALUES += ["\x1b[2J<b>", "\ud800", [], [None], [[]], [0, 0], ["x"], [{}], {}, {"x": {}}]
+
+
+def places(value):
+    if isinstance(value, (dict, list)):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from places(value[key])
+
+
+def with_odd_values(files, chance):
+    name = chance.choice([layout.SNAPSHOT, layout.RANKS, layout.RANKS, layout.PARTS])
+    lines = [json.loads(line) for line in files[name].splitlines()]
+    for _ in range(chance.randint(1, 2)):
+        holder, key = chance.choice(list(places(lines)) or [([0], 0)])
+        if chance.random() < 0.3:
+            del holder[key]
+        else:
+            holder[key] = json.loads(json.dumps(chance.choice(ODD_VALUES)))
+    return {name: "".join(f"{json.dumps(line)}\n" for line in lines)}
+
+
+def test_odd_values_are_refused_or_reported_on(bundle, tmp_path):
+    files, chance, statuses = contents(bundle), random.Random(5), set()
+    for _ in range(300):
+        changed = repack(bundle, with_odd_values(files, chance))
+        result = show(changed, "--markdown", "--anonymize", "--html", tmp_path / "page.html")
+        assert "\x1b" not in result.output
+        statuses.add(result.exit_code)
+    assert {1, 3} <= statuses <= {0, 1, 3}
+
+
+def test_a_page_that_cannot_be_written_does_not_cost_the_verdict(bundle, tmp_path):
+    result = show(bundle, "--html", tmp_path / "absent" / "page.html")
+    assert result.exit_code == 1
+    assert "HUNG" in result.output and "Cannot write" in result.output

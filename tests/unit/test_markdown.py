@@ -1,0 +1,95 @@
+"""The bug report fills Horovod's template, fits GitHub, and keeps the job's text as text."""
+
+from click.testing import CliRunner
+from markdown_it import MarkdownIt
+
+from hvd_debug.commands import main
+from hvd_debug.diagnosis import diagnose
+from hvd_debug.reports.markdown import render_markdown
+from hvd_debug_proto.parts import add_variables
+from tests.unit.report_samples import hung_job
+
+HOSTILE = (
+    "\n```\n``````\n</details><img src=x>MARKER @octocat #1 `[a](https://x.org)` \x1b[2J\u202e"
+)
+
+
+def report(snapshot):
+    return render_markdown(diagnose(snapshot), snapshot)
+
+
+def outside_code(text):
+    blocks = MarkdownIt("commonmark").parse(text)
+    tokens = [token for block in blocks for token in block.children or [block]]
+    return "\n".join(t.content for t in tokens if t.type not in ("fence", "code_inline"))
+
+
+def test_the_template_is_filled_in_from_the_job():
+    snapshot = hung_job(4)
+    common = {"python": "3.9", "os": "Debian 12", "torch": "2.1", "libnccl": "2.18.3", "six": "1"}
+    for each in snapshot.reports:
+        horovod = "0.27.0" if each.identity.rank == 2 else "0.28.1"
+        each.versions = add_variables(snapshot.parts, {**common, "horovod": horovod})
+    text = report(snapshot)
+    assert "1. Framework: PyTorch\n2. Framework version: `torch 2.1`" in text
+    assert "3. Horovod version: `0.27.0` on rank 2, `0.28.1` on ranks 0-1,3" in text
+    assert "6. NCCL version: `libnccl 2.18.3`" in text
+    assert "10. OS and version: `Debian 12`" in text
+    assert "12. CMake version: not seen" in text
+    assert "HUNG for 74 s: rank 2" in text
+    assert ">   17  open(p).read()" in text
+    assert "horovodrun -np 4 python train.py" in text
+
+
+def test_the_first_exception_is_the_oldest():
+    snapshot = hung_job(4)
+    for rank, age_s, exception in [(0, 3, "LaterError"), (2, 70, "FirstError")]:
+        ending = snapshot.reports[rank].ending
+        ending.age_s, ending.exception = age_s, exception
+    section = report(snapshot).partition("First exception")[2].partition("</details>")[0]
+    assert "FirstError" in section and "LaterError" not in section
+
+
+def test_text_from_the_job_stays_in_code():
+    text = report(hung_job(4, text=HOSTILE))
+    assert text.count("MARKER") > 10
+    assert outside_code(text) == outside_code(report(hung_job(4)))
+    assert text.replace("\n", "").isprintable()
+
+
+def test_a_huge_job_fits_and_keeps_its_answer():
+    snapshot = hung_job(4096, late=range(1, 4096, 2), operations=300, text="😀" * 2000)
+    snapshot.output_tail = "".join(f"line {number}\n" for number in range(100_000))
+    text = report(snapshot)
+    assert len(text.encode()) < 65_536
+    assert "HUNG" in text and "more lines" in text
+    assert "😀" not in outside_code(text) and "Written by hvd-debug" in outside_code(text)
+
+
+def test_long_output_keeps_its_end():
+    snapshot = hung_job(4)
+    snapshot.output_tail = "".join(f"10%\r\x1b[1mline {n}\x1b[0m\r\n" for n in range(100_000))
+    assert "more lines\nline 9" in report(snapshot) and "\nline 99999\n```" in report(snapshot)
+
+
+def test_a_log_is_redacted_in_every_format(tmp_path):
+    log, page = tmp_path / "job.log", tmp_path / "page.html"
+    lines = [
+        "Traceback (most recent call last):",
+        '  File "/home/asmith/train.py", line 3, in <module>',
+        "    connect()",
+        "OSError: cannot reach postgres://me:q7Zp2mVx9Lk4@10.3.4.5/runs",
+    ]
+    log.write_text("".join(f"[1,1]<stderr>:{line}\n" for line in lines))
+    for options in ([], ["--json"], ["--markdown"]):
+        arguments = ["logs", str(log), "--anonymize", "--html", str(page), *options]
+        output = CliRunner().invoke(main, arguments, catch_exceptions=False).output
+        assert "Removed: passwords in URLs" in output
+        for text in (output, page.read_text(encoding="utf-8")):
+            assert "cannot reach postgres" in text
+            assert not [word for word in ("q7Zp2mVx9Lk4", "asmith", "10.3.4.5") if word in text]
+
+
+def test_json_and_markdown_together_are_wrong_usage():
+    result = CliRunner().invoke(main, ["show", "any.zip", "--markdown", "--json"])
+    assert result.exit_code == 2 and "choose one" in result.output
