@@ -2,11 +2,12 @@
 PYTHON ?= python3
 DEV := .envs/dev
 HOROVOD := .envs/horovod
+OPENMPI := .envs/openmpi
 CODEGEN := .envs/codegen
 PROTOS := $(wildcard proto/hvd_debug_proto/*.proto)
 PROTOC = PATH="$(abspath $(CODEGEN))/bin:$$PATH" python -m grpc_tools.protoc -I proto
 
-.PHONY: demo test lint proto check-proto clean
+.PHONY: demo test test-all lint proto check-proto clean
 
 demo: $(DEV)/.done $(HOROVOD)/.done
 	PATH="$(abspath $(HOROVOD))/bin:$$PATH" OMP_NUM_THREADS=1 \
@@ -15,6 +16,10 @@ demo: $(DEV)/.done $(HOROVOD)/.done
 
 test: $(DEV)/.done $(HOROVOD)/.done
 	$(DEV)/bin/pytest $(ARGS)
+
+# With the tests that need Open MPI and Gloo. Those with two hosts also need root.
+test-all: $(OPENMPI)/.done
+	$(MAKE) test
 
 lint: $(DEV)/.done
 	$(DEV)/bin/ruff check .
@@ -41,6 +46,10 @@ $(DEV)/.done: pyproject.toml
 
 $(HOROVOD)/.done: tools/make_horovod_env.py | $(DEV)/.done
 	$(DEV)/bin/python $< $(HOROVOD)
+	touch $@
+
+$(OPENMPI)/.done: tools/make_openmpi_env.sh
+	$< $(PYTHON) $(OPENMPI)
 	touch $@
 
 # This protoc writes no runtime version check, so its output loads under TensorFlow's protobuf.
