@@ -12,6 +12,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import hvd_debug_proto.surroundings_pb2
 import sys
 import typing
 
@@ -77,6 +78,9 @@ class RankReport(google.protobuf.message.Message):
     GAPS_FIELD_NUMBER: builtins.int
     SAMPLED_AGO_S_FIELD_NUMBER: builtins.int
     PARTS_FIELD_NUMBER: builtins.int
+    SURROUNDINGS_FIELD_NUMBER: builtins.int
+    SCRIPTS_FIELD_NUMBER: builtins.int
+    NATIVE_THREADS_FIELD_NUMBER: builtins.int
     @property
     def identity(self) -> global___Identity: ...
     @property
@@ -111,6 +115,13 @@ class RankReport(google.protobuf.message.Message):
     @property
     def parts(self) -> global___Parts:
         """The bodies that this report's keys refer to. In a snapshot they move to Snapshot.parts."""
+    @property
+    def surroundings(self) -> hvd_debug_proto.surroundings_pb2.Surroundings: ...
+    scripts: builtins.str
+    """Key into Parts.variables: a checksum of each of the user's source files on the rank's stacks."""
+    @property
+    def native_threads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NativeThread]:
+        """Every thread, with or without Python frames. Present only when asked for (depth NATIVE)."""
     def __init__(
         self,
         *,
@@ -128,9 +139,12 @@ class RankReport(google.protobuf.message.Message):
         gaps: collections.abc.Iterable[global___Gap] | None = ...,
         sampled_ago_s: builtins.float = ...,
         parts: global___Parts | None = ...,
+        surroundings: hvd_debug_proto.surroundings_pb2.Surroundings | None = ...,
+        scripts: builtins.str = ...,
+        native_threads: collections.abc.Iterable[global___NativeThread] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["ending", b"ending", "horovod", b"horovod", "identity", b"identity", "parts", b"parts", "process", b"process", "progress", b"progress", "recording", b"recording", "stack_call", b"stack_call"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["children", b"children", "ending", b"ending", "environment", b"environment", "gaps", b"gaps", "horovod", b"horovod", "identity", b"identity", "launcher_variables", b"launcher_variables", "parts", b"parts", "process", b"process", "progress", b"progress", "recording", b"recording", "sampled_ago_s", b"sampled_ago_s", "stack_call", b"stack_call", "versions", b"versions"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["ending", b"ending", "horovod", b"horovod", "identity", b"identity", "parts", b"parts", "process", b"process", "progress", b"progress", "recording", b"recording", "stack_call", b"stack_call", "surroundings", b"surroundings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["children", b"children", "ending", b"ending", "environment", b"environment", "gaps", b"gaps", "horovod", b"horovod", "identity", b"identity", "launcher_variables", b"launcher_variables", "native_threads", b"native_threads", "parts", b"parts", "process", b"process", "progress", b"progress", "recording", b"recording", "sampled_ago_s", b"sampled_ago_s", "scripts", b"scripts", "stack_call", b"stack_call", "surroundings", b"surroundings", "versions", b"versions"]) -> None: ...
 
 global___RankReport = RankReport
 
@@ -461,6 +475,28 @@ class Thread(google.protobuf.message.Message):
     def ClearField(self, field_name: typing_extensions.Literal["burst", b"burst", "holds_gil", b"holds_gil", "name", b"name", "stack", b"stack", "state", b"state", "system_call", b"system_call", "tid", b"tid"]) -> None: ...
 
 global___Thread = Thread
+
+@typing_extensions.final
+class NativeThread(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    STACK_FIELD_NUMBER: builtins.int
+    tid: builtins.int
+    name: builtins.str
+    stack: builtins.str
+    """Key into Parts.stacks. A frame's `file` is its shared library, and `function` its symbol."""
+    def __init__(
+        self,
+        *,
+        tid: builtins.int = ...,
+        name: builtins.str = ...,
+        stack: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["name", b"name", "stack", b"stack", "tid", b"tid"]) -> None: ...
+
+global___NativeThread = NativeThread
 
 @typing_extensions.final
 class SystemCall(google.protobuf.message.Message):

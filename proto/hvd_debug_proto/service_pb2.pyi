@@ -31,6 +31,10 @@ class _DepthEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     """Queues, recordings and progress, with the stacks of the previous look. The cheapest."""
     ACTIVITY: _Depth.ValueType  # 2
     """Everything. Takes about a second."""
+    NATIVE: _Depth.ValueType  # 3
+    """COUNTERS, and native stacks. This alone pauses the rank, for under 2 s, and only once until it
+    next completes an operation.
+    """
 
 class Depth(_Depth, metaclass=_DepthEnumTypeWrapper): ...
 
@@ -40,6 +44,10 @@ COUNTERS: Depth.ValueType  # 1
 """Queues, recordings and progress, with the stacks of the previous look. The cheapest."""
 ACTIVITY: Depth.ValueType  # 2
 """Everything. Takes about a second."""
+NATIVE: Depth.ValueType  # 3
+"""COUNTERS, and native stacks. This alone pauses the rank, for under 2 s, and only once until it
+next completes an operation.
+"""
 global___Depth = Depth
 
 @typing_extensions.final
