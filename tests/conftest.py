@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster import two_hosts
 from tests.harness import HOROVOD, HVD_DEBUG, Job
 
 
@@ -42,3 +43,10 @@ def run(start):
         )
 
     return run_job
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """(node1, node2), with Horovod and MPICH on their PATH."""
+    with two_hosts(tmp_path) as hosts:
+        yield hosts
