@@ -17,11 +17,11 @@ import time
 from pathlib import Path
 
 WARNING = (
-    b"[1,0]<stderr>:[2031-05-06 07:00:08.1234: W horovod/common/stall_inspector.cc:107] One or "
-    b"more tensors were submitted to be reduced, gathered or broadcasted by subset of ranks and "
-    b"are waiting for remainder of ranks for more than 60 seconds. This may indicate that different "
-    b"ranks are trying to submit different tensors or that only subset of ranks is submitting "
-    b"tensors, which will cause deadlock.\n"
+    b"[1,0]<stderr>:[2031-05-06 07:00:08.123456: W horovod/common/stall_inspector.cc:107] "
+    b"One or more tensors were submitted to be reduced, gathered or broadcasted by subset of "
+    b"ranks and are waiting for remainder of ranks for more than 60 seconds. This may indicate "
+    b"that different ranks are trying to submit different tensors or that only subset of ranks "
+    b"is submitting tensors, which will cause deadlock.\n"
     b"[1,0]<stderr>:Missing ranks:\n"
     b"[1,0]<stderr>:5: [allreduce.0.bias, allreduce.0.weight]\n"
 )

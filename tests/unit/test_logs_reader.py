@@ -132,7 +132,3 @@ def test_only_the_latest_stalls_are_kept_and_the_verdict_says_so():
 def test_a_large_job():
     rows = {rank: GRADIENTS if rank == 9000 else "metric" for rank in range(16_384)}
     assert answer(ompi(0, warning(rows))) == ("hung", "diverged", [9000])
-
-
-def test_the_cues_fit_the_fast_search():
-    assert len(CUES) <= 64

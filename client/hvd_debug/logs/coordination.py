@@ -22,7 +22,7 @@ _PASSED_ON = ("DEADLINE_EXCEEDED", "UNAVAILABLE", "ABORTED", "CANCELLED", "INTER
 
 
 @message(
-    "imed out",
+    "Barrier timed out",
     opening=r"Barrier timed out\.",
     more_lines=200,
     until=_LIST_END,
@@ -48,7 +48,7 @@ def barrier_timeout(passage: Passage, journal: Journal) -> None:
 
 
 @message(
-    "heartbeat",
+    "sending heartbeats",
     opening=r"tasks are unhealthy \(stopped sending heartbeats\)",
     more_lines=200,
     until=_LIST_END,
@@ -58,7 +58,7 @@ def unhealthy_tasks(passage: Passage, journal: Journal) -> None:
     journal.fail(LoggedFailure.LOST, passage.line, "stopped sending heartbeats", ranks)
 
 
-@message("heartbeat", opening=rf"Task (?:{_TASK}|(\d{{1,30}})) heartbeat timeout")
+@message("heartbeat timeout", opening=rf"Task (?:{_TASK}|(\d{{1,30}})) heartbeat timeout")
 def heartbeat_timeout(passage: Passage, journal: Journal) -> None:
     role, task, bare = passage.opening.groups()
     ranks = _ranks([(role or "jax_worker", task or bare)])
@@ -74,8 +74,8 @@ def task_error(passage: Passage, journal: Journal) -> None:
 
 
 @message(
-    "imed out",
-    "imeout",
+    "Collective has timed",
+    "Termination timeout",
     opening=r"Collective has timed out (?:waiting for other workers|during execution)"
     r"|Termination timeout for `[^`]{1,300}` of \d{1,9} seconds exceeded",
     alarm=True,

@@ -29,7 +29,7 @@ def shut_down(passage: Passage, journal: Journal) -> None:
 
 
 @message(
-    "imeout",
+    "Wait timeout",
     opening=r"Wait timeout (?:after (\d{1,9}) seconds )?for key\(s\):(?: ?[\w./-]{1,80})?",
     alarm=True,
 )
@@ -42,7 +42,7 @@ def rendezvous_timeout(passage: Passage, journal: Journal) -> None:
 
 
 @message(
-    "imed out",
+    "Timed out waiting",
     opening=r"Timed out waiting for [\w -]{1,80}\. Please check (?:connectivity|that you have)",
     alarm=True,
 )
@@ -52,8 +52,9 @@ def start_timeout(passage: Passage, journal: Journal) -> None:
 
 
 @message(
-    "imed out",
-    "imeout",
+    "Timed out waiting",
+    "Read timeout",
+    "Write timeout",
     opening=r"Timed out waiting (\d{1,12})ms for (?:send|recv) operation to complete"
     r"|(?:Read|Write) timeout \[[\w.:%]{1,60}\]:\d{1,5}",
     alarm=True,

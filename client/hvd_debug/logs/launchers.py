@@ -49,7 +49,7 @@ def _ended(
 
 
 @message(
-    "process rank",
+    "that process rank",
     opening=r"noticed that process rank (\d{1,30}) with PID",
     more_lines=2,
     until=r"signal \d+\D",
@@ -60,7 +60,7 @@ def ompi_signal(passage: Passage, journal: Journal) -> None:
     _ended(passage, journal, f"mpirun {sentence}", passage.opening[1], signal)
 
 
-@message("process rank", opening=r"has exited due to process rank (\d{1,30}) with PID")
+@message("to process rank", opening=r"has exited due to process rank (\d{1,30}) with PID")
 def ompi_no_finalize(passage: Passage, journal: Journal) -> None:
     rank = passage.opening[1]
     _ended(passage, journal, f"mpirun saw rank {rank} exit without MPI_Finalize", rank)
@@ -80,14 +80,15 @@ def first_process(passage: Passage, journal: Journal) -> None:
         _ended(passage, journal, sentence, rank, signal_of(int(status)))
 
 
-@message("status code", opening=r"Process (\d{1,30}) exit with status code (-?\d{1,3})\.")
+@message("exit with status code", opening=r"Process (\d{1,30}) exit with status code (-?\d{1,3})\.")
 def gloo_exit(passage: Passage, journal: Journal) -> None:
     rank, status = passage.opening.groups()
     _ended(passage, journal, passage.opening[0], rank, signal_of(int(status)))
 
 
 @message(
-    "MPI_A",
+    "MPI_ABORT",
+    "MPI_Abort",
     opening=r"MPI_ABORT was invoked on rank (\d{1,30}) in communicator (\S{1,40})"
     r"|application called MPI_Abort\((\w{1,40})[^)]{0,40}\) - process (\d{1,30})",
 )
@@ -138,7 +139,7 @@ def ompi_lost_host(passage: Passage, journal: Journal) -> None:
 
 
 @message(
-    "local_rank: ",
+    "(local_rank: ",
     opening=r"rank +: (\d{1,30}) \(local_rank: \d",
     more_lines=2,
     until=r"exitcode +: -?\d",
@@ -151,7 +152,7 @@ def torchrun_summary(passage: Passage, journal: Journal) -> None:
     _ended(passage, journal, sentence, rank, signal_of(status))
 
 
-@message("local_rank: ", opening=r"failed \(exitcode: (-?\d{1,3})\) local_rank: \d{1,7}")
+@message("failed (exitcode: ", opening=r"failed \(exitcode: (-?\d{1,3})\) local_rank: \d{1,7}")
 def torchrun_exit(passage: Passage, journal: Journal) -> None:
     journal.tasks_are_ranks = False
     signal = signal_of(int(passage.opening[1]))

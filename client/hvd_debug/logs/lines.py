@@ -5,24 +5,26 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime, timezone
+from datetime import datetime
+from functools import cached_property
 
 from ..ranks import MAX_RANKS
 
 # A longer line is most likely a log that has lost its line ends.
 PASTED_LENGTH = 2000
 
-_DECORATION = re.compile(
-    r"\x1b\[[0-?]{0,40}[ -/]?[@-~]|[\ufeff\x00\x08]"
-    r"|\[?\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,9})?Z\]? (?:std(?:out|err) [FP] )?"
+_COLOUR = re.compile(r"\x1b\[[0-?]{0,40}[ -/]?[@-~]")
+_INVISIBLE = ("\ufeff", "\x00", "\x08")
+# From CI services and container runtimes.
+_COLLECTOR_STAMP = re.compile(
+    r"\[?\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,9})?Z\]? (?:std(?:out|err) [FP] )?"
 )
 _LEADING_STAMP = re.compile(r"\[?(?:\d{4}-\d\d-\d\d[ T])?\d\d:\d\d:\d\d[\d.,:+-]{0,16}(?<!:)\]? ")
-_STAMP = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d", re.ASCII)
-# Open MPI's `[1,0]<stderr>:`, and horovodrun's `[0]<stderr>:` with or without the date.
-_STREAM_TAG = re.compile(
-    r"(?:[A-Z][a-z]{2} [A-Z][a-z]{2} [ \d]?\d \d\d:\d\d:\d\d \d{4})?"
-    r"\[(?:[\w@.-]{1,80},)?(\d{1,15})\]<std(?:out|err|diag)>:"
-)
+_EPOCH = datetime(1970, 1, 1)
+_STAMP = re.compile(r"20\d\d-\d\d-\d\d[ T]\d\d:\d\d:\d\d", re.ASCII)
+_DATE_BEFORE_TAG = re.compile(r"[A-Z][a-z]{2} [A-Z][a-z]{2} [ \d]?\d \d\d:\d\d:\d\d \d{4}$")
+# Open MPI's `[1,0]<stderr>:`, and horovodrun's `[0]<stderr>:`, which may follow the date.
+_STREAM_TAG = re.compile(r"\[(?:[\w@.-]{1,80},)?(\d{1,15})\]<std(?:out|err|diag)>:")
 # `mpiexec -l`. NCCL writes a GPU's number the same way, and PyTorch a list of one rank.
 _HYDRA_TAG = re.compile(r"\[(\d{1,15})\] (?!NCCL |finished |joined but|started )")
 # What a quotation, Docker Compose or `gh run view --log` puts before that.
@@ -44,6 +46,20 @@ class Line:
     unfinished: bool = False  # the output ends here, perhaps in mid-word
 
     @property
+    def weight(self) -> int:
+        """How many lines it counts for, where we read on for a number of lines."""
+        return 1 + len(self.text) // 1000
+
+    @cached_property
+    def time(self) -> float:
+        """Its first stamp. A collector that stamps one line stamps all, so they share a clock."""
+        return next(iter(times_in(self.lead)), 0.0)
+
+    def at(self, index: int) -> Line:
+        """The same line, placed at a message within it."""
+        return Line(self.text, self.offset + index, self.rank, self.lead, self.unfinished)
+
+    @cached_property
     def label(self) -> str:
         """The `3: ` of `srun --label`. It stays in the text: Horovod's rows begin the same way."""
         found = _SRUN_LABEL.match(self.text)
@@ -75,7 +91,7 @@ def times_in(text: str) -> list[float]:
     times = []
     for stamp in _STAMP.findall(text):
         try:
-            times.append(datetime.fromisoformat(stamp).replace(tzinfo=timezone.utc).timestamp())
+            times.append((datetime.fromisoformat(stamp) - _EPOCH).total_seconds())
         except ValueError:
             continue
     return times
@@ -84,7 +100,11 @@ def times_in(text: str) -> list[float]:
 def unwrap(raw: bytes, offset: int, file_rank: int | None, unfinished: bool) -> list[Line]:
     """One line of output as the lines of those who wrote into it."""
     decoded = raw.decode(errors="replace").rstrip("\r\n")
-    text = _DECORATION.sub("", decoded)
+    text = _COLOUR.sub("", decoded)
+    for character in _INVISIBLE:
+        text = text.replace(character, "")
+    if "Z " in text or "Z] " in text:
+        text = _COLLECTOR_STAMP.sub("", text)
     if stamp := _LEADING_STAMP.match(text):
         text = text[stamp.end() :]
     lines = []
@@ -108,7 +128,8 @@ def _launcher_shares(text: str, rank: int | None) -> Iterator[tuple[int | None, 
     pieces: list[str] = []
     start = 0
     for tag in tags:
-        pieces.append(text[start : tag.start()])
+        date = _DATE_BEFORE_TAG.search(text, max(start, tag.start() - 24), tag.start())
+        pieces.append(text[start : (date or tag).start()])
         start = tag.end()
         if as_rank(tag[1]) != rank:
             if any(pieces):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from .journal import Journal
 from .lines import Line
@@ -91,7 +91,7 @@ class Passages:
         for opening, end in zip(openings, ends):
             self._journal.alarms += kind.alarm
             text = line.text[opening.start() : min(end, opening.start() + MAX_PASSAGE)]
-            at = replace(line, offset=line.offset + opening.start())
+            at = line.at(opening.start())
             last = end == len(line.text)
             more_lines = kind.more_lines if last else 0
             self._keep(Passage(kind, opening, at, text, more_lines, last and line.unfinished))

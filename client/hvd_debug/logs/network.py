@@ -21,7 +21,9 @@ _NCCL_TROUBLE = re.compile(
 )
 
 
-@message("by peer", "remote p", "ocket closed", "was aborted", opening=PEER_GONE)
+@message(
+    "by peer", "remote peer", "remote process", "ocket closed", "was aborted", opening=PEER_GONE
+)
 def peer_gone(passage: Passage, journal: Journal) -> None:
     """Data loaders and loggers lose connections too, and carry on."""
     start = passage.opening.start()
@@ -43,7 +45,7 @@ def nccl_warning(passage: Passage, journal: Journal) -> None:
     "unhandled ",
     "internal error",
     "connectFullMesh",
-    "imeout",
+    "Connect timeout",
     opening=r"(?:nccl\w{1,30} failed: |NCCL error.{0,200}?)"
     r"(?:unhandled (?:system|cuda) error|internal error)"
     r"|Gloo connectFullMesh failed|Connect timeout \[[\w.:%]{1,60}\]",

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from hvd_debug_proto.output_pb2 import LoggedFailure, Stall
 
-from .lines import Line, times_in
+from .lines import Line
 
 # Reading every line is slow, so only so many are read after each event.
 LINES_WATCHED = 300
@@ -24,7 +24,7 @@ _COUNTER = re.compile(
     r"(?:step|epoch|iter|iteration|batch)[\s:=#\[]{0,8}\d{1,12}|(?<![\d/])\d{1,9}/\d{1,9}(?![\d/])"
 )
 # An operation's name has no such space in it.
-_SPACED_COUNTER = re.compile(r"(?:[Ss]tep|[Ii]ter|[Ii]teration|[Bb]atch)[ :=#]{1,8}\d{1,12}")
+_SPACED_COUNTER = re.compile(r"(?:step|iter|iteration|batch)[ :=#]{1,8}\d{1,12}")
 _TRAINING = re.compile(r"loss|step|epoch|iter|batch|it/s|s/it|/sec")
 _LEADING_NUMBER = re.compile(r"\s*\d{1,12}\s")
 # One rank often does these while the rest wait.
@@ -60,10 +60,13 @@ class Progress:
     def watch(
         self, subject: Stall | LoggedFailure, line: Line, missing: Set[int] = frozenset()
     ) -> None:
-        others = [watch for watch in self._watches if watch.subject is not subject]
-        watch = _Watch(subject, line.offset, _outermost_time(line), missing)
-        self._watches = [*others[1 - MAX_WATCHES :], watch]
+        self.forget(subject)
+        watch = _Watch(subject, line.offset, line.time, missing)
+        self._watches = [*self._watches[1 - MAX_WATCHES :], watch]
         self._lines_left = LINES_WATCHED
+
+    def forget(self, subject: Stall | LoggedFailure) -> None:
+        self._watches = [watch for watch in self._watches if watch.subject is not subject]
 
     def stop(self, stalls_only: bool = False) -> None:
         """The job is ending. Old progress lines still come, as ranks flush their buffers."""
@@ -74,7 +77,7 @@ class Progress:
     def read(self, line: Line) -> None:
         if not self._watches:
             return
-        self._lines_left -= 1
+        self._lines_left -= line.weight
         for offset, step in _steps(line):
             self._watches = [
                 watch
@@ -94,7 +97,7 @@ def _settle(watch: _Watch, line: Line, step: tuple[str, ...]) -> bool:
             watch.steps.add(step)
         # Horovod repeats its warning once in each check time for as long as the stall lasts.
         timed = watch.missing and subject.seconds and watch.time
-        if timed and _outermost_time(line) - watch.time > 3 * subject.seconds + 10:
+        if timed and line.time - watch.time > 3 * subject.seconds + 10:
             watch.late_lines.add(line.offset)
         subject.passed |= max(len(watch.steps), len(watch.late_lines)) >= SIGNS_NEEDED
         return subject.passed
@@ -109,14 +112,15 @@ def _settle(watch: _Watch, line: Line, step: tuple[str, ...]) -> bool:
 
 def _steps(line: Line) -> Iterator[tuple[int, tuple[str, ...]]]:
     """The line's step; or each step in it, if it may be a log that has lost its line ends."""
-    if len(line.text) <= LONGEST_PROGRESS_LINE:
-        yield line.offset, _step(line.text.lower())
+    text = line.text.lower()
+    if len(text) <= LONGEST_PROGRESS_LINE:
+        yield line.offset, _step(text)
         return
     yield line.offset, ()
-    last_counters = deque(_SPACED_COUNTER.finditer(line.text), maxlen=LINES_WATCHED)
+    last_counters = deque(_SPACED_COUNTER.finditer(text), maxlen=LINES_WATCHED)
     for counter in last_counters:
-        around = line.text[max(counter.start() - 20, 0) : counter.end() + 20]
-        yield line.offset + counter.start(), _step(around.lower()) and (counter[0],)
+        around = text[max(counter.start() - 20, 0) : counter.end() + 20]
+        yield line.offset + counter.start(), _step(around) and (counter[0],)
 
 
 def _step(text: str) -> tuple[str, ...]:
@@ -124,8 +128,3 @@ def _step(text: str) -> tuple[str, ...]:
     if not _TRAINING.search(text) or (_SIDE_WORK.search(text) and "train" not in text):
         return ()
     return tuple(_COUNTER.findall(text) or _LEADING_NUMBER.findall(text[:14]))
-
-
-def _outermost_time(line: Line) -> float:
-    """A collector that stamps one line stamps them all, so these come from one clock."""
-    return next(iter(times_in(line.lead)), 0.0)

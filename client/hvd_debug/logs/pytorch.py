@@ -46,7 +46,7 @@ def store_barrier_passed(passage: Passage, journal: Journal) -> None:
 
 
 @message(
-    "imed out",
+    "waiting for clients",
     opening=r"Timed out after (\d{1,9}) seconds waiting for clients\. "
     r"(\d{1,9})/(\d{1,9}) clients joined",
     alarm=True,
@@ -65,8 +65,11 @@ def clients_missing(passage: Passage, journal: Journal) -> None:
 
 
 @message(
-    "imed out",
-    "imeout",
+    "timeout after",
+    "Timeout waiting for key",
+    "Socket Timeout",
+    "RendezvousTimeout",
+    "socket has timed out",
     opening=r"(?:wait|barrier) timeout after \d{1,12}ms, keys?: \S{0,200}"
     r"|Timeout waiting for key: \S{1,200}"
     r"|(?:Error: |error: )Socket Timeout|RendezvousTimeoutError(?=:|\s*$)"
@@ -79,7 +82,7 @@ def store_timeout(passage: Passage, journal: Journal) -> None:
 
 
 @message(
-    "imeout",
+    "operation timeout",
     opening=r"(?:Watchdog c|C)aught collective operation timeout",
     more_lines=2,
     until=r"timing out",
@@ -103,9 +106,10 @@ def watchdog_timeout(passage: Passage, journal: Journal) -> None:
 
 
 @message(
-    "imeout",
-    "imed out",
+    "collective timeout",
+    "global timeout",
     "watchdog got stuck",
+    "Heartbeat monitor",
     opening=r"(?:Received|Observed) (?:a dump signal due to a collective|a global) timeout"
     r"|ProcessGroupNCCL's watchdog got stuck for \d{1,9} seconds|Heartbeat monitor timed out",
     alarm=True,
@@ -117,7 +121,7 @@ def watchdog_alert(passage: Passage, journal: Journal) -> None:
 
 
 @message(
-    "imeout",
+    "Timeout at collective",
     opening=r"(?:\[(\d{1,7})\] )?Timeout at collective: (\w{1,60})",
     more_lines=12,
     until=r"Snapshot of ranks",

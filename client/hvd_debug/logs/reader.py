@@ -33,8 +33,12 @@ CUES = sorted(
     {*stall_inspector.CUES, *tracebacks.CUES, *(cue for kind in MESSAGES for cue in kind.cues)}
 )
 # The library uses SIMD for a leftmost search of up to 64 words, and is six times slower otherwise.
-_ANY_CUE = BytesAhoCorasick([cue.encode() for cue in CUES], matchkind=MatchKind.LeftmostFirst)
-_EVERY_CUE = BytesAhoCorasick([cue.encode() for cue in CUES])
+_WORDS = [cue.encode() for cue in CUES]
+_SEARCHES = [
+    BytesAhoCorasick(_WORDS[first : first + 64], matchkind=MatchKind.LeftmostFirst)
+    for first in range(0, len(_WORDS), 64)
+]
+_EVERY_CUE = BytesAhoCorasick(_WORDS)
 _MESSAGES_OF_CUE = {
     cue: [index for index, kind in enumerate(MESSAGES) if cue in kind.cues] for cue in CUES
 }
@@ -107,7 +111,9 @@ class LogReader:
         return piece
 
     def _scan(self, lines: bytes, unfinished: bool = False) -> None:
-        cued = [start for _, start, _ in _ANY_CUE.find_matches_as_indexes(lines)]
+        cued = sorted(
+            at for search in _SEARCHES for _, at, _ in search.find_matches_as_indexes(lines)
+        )
         start = 0
         while start < len(lines):
             if not self._listening:

@@ -12,7 +12,6 @@ The list has no closing line, and other output may stand between its lines.
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 
 from hvd_debug_proto.output_pb2 import Stall
 
@@ -29,16 +28,18 @@ CUES = (
     "Stalled ranks:",
     "ready ranks:",
 )
-MAX_STRAY_LINES = 40
+MAX_STRAY_LINES = 60
 MAX_WRAPS = 64
+MAX_ENTRY = 1 << 20
 
+# Each branch begins with a plain character, which lets `re` skip ahead, and its group names it.
 _LANDMARK = re.compile(
-    r"(?P<header>One or more tensors were|One or more tensors$)"
+    r"One or more tensors(?P<header> were|$)"
     r"|ranks for more than (?P<seconds>\d{1,9}) seconds"
-    r"|(?P<header_end>which will cause deadlock\.?)"
-    r"|(?P<rows>(?:Missing|Stalled) ranks:)"
+    r"|which will cause deadlock(?P<header_end>\.?)"
+    r"|Missing ranks(?P<rows>:)|Stalled ranks(?P<older_rows>:)"
     r"|\[(?P<listed>missing|ready) ranks:"
-    r"|(?P<shutdown>is stalled for longer than)"
+    r"|is stalled for (?P<shutdown>longer than)"
 )
 _ROW_START = re.compile(r"\s*(\d{1,30})(!?): \[")
 _ROW_NAMES = re.compile(r"[^\[\]]*(?:\[[^\[\]]{0,40}\][^\[\]]*)*")
@@ -68,8 +69,8 @@ class StallInspector:
         for rank, listing in list(self._listings.items()):
             if rank == owner and listing.read(line):
                 listing.stray_lines = 0
-            elif line.text.strip():
-                listing.stray_lines += 1
+            else:
+                listing.stray_lines += line.weight
             if listing.stray_lines > MAX_STRAY_LINES or listing.passed:
                 self._listings.pop(rank).finish()
 
@@ -111,11 +112,11 @@ class _Listing:
         used = self._read_rows(text[: starts[0]], after_heading=False)
         position = 0
         for landmark, end in zip(landmarks, starts[1:]):
-            at = replace(line, offset=line.offset + min(landmark.start(), len(line.text)))
+            at = line.at(min(landmark.start(), len(line.text)))
             before, after = text[position : landmark.start()], text[landmark.end() : end]
             self._read_landmark(landmark, before, after, at)
             position = landmark.end()
-        if words := text[-MAX_NAME:].split():
+        if words := text[-MAX_NAME:].rsplit(maxsplit=1):
             self._word_before = words[-1]
         return used or bool(landmarks)
 
@@ -128,14 +129,14 @@ class _Listing:
     def _read_landmark(self, mark: re.Match[str], before: str, after: str, line: Line) -> None:
         # Each part of a warning begins a new one if the parts before it were lost.
         warning = self._warning if self.awaits_list else None
-        if mark["header"]:
+        if mark.lastgroup == "header":
             self._begin(line, before)
         elif mark["seconds"]:
             (warning or self._begin(line, before)).stall.seconds = int(mark["seconds"])
-        elif mark["header_end"]:
+        elif mark.lastgroup == "header_end":
             if not warning:
                 self._begin(line, before)
-        elif mark["rows"]:
+        elif mark["rows"] or mark["older_rows"]:
             if not warning:
                 self._begin(line, "")
             self._prefix, self._label = _shape_of(before), line.label
@@ -164,7 +165,8 @@ class _Listing:
             continues = bool(re.match(r"[\d, ]*(?:\]|$)", rest))
         else:
             continues = bool(_WRAPPED_NAMES.fullmatch(rest.strip()))
-        if not continues or self._wraps >= MAX_WRAPS:
+        too_long = self._wraps >= MAX_WRAPS or len(self._open_entry) > MAX_ENTRY
+        if not continues or too_long:
             self._abandon_entry()
             return text
         self._wraps += 1

@@ -112,6 +112,7 @@ class StallWarning:
         if index is None:
             journal.add_stall(stall)
         else:
+            journal.progress.forget(journal.stalls[index])
             _continue(journal.stalls[index], stall)
             journal.stalls[index] = stall
 

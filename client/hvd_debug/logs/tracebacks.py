@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+import string
+from dataclasses import dataclass
 
 from hvd_debug_proto.output_pb2 import LoggedFailure
 
@@ -24,15 +25,19 @@ MAX_PRINTERS = 4096
 # A traceback is given up after this many lines, anybody's, that hold no frame.
 MAX_STRAY_LINES = 200
 
+_NAME_END = r"(?=: |:?\s*$| \(see above)"
+# Each branch begins with a plain character, which lets `re` skip ahead.
 _LANDMARK = re.compile(
-    r"(?P<start>Traceback \(most recent call last\))"
+    r"Traceback \((?P<start>most recent call last)\)"
     r'|File "(?P<file>[^"]{1,500})", line (?P<line>\d{1,9}), in (?P<function>[\w<>.]{1,200})'
-    r"|(?P<chained>During handling of the above exception|The above exception was the direct)"
-    r"|(?P<ignored>Exception ignored |Exception in thread|--- Logging error|Original stack trace)"
-    r"|what\(\): +(?P<native>)"
-    r"|(?<![\w.\"'`(/])(?<!raise )(?<!except )(?P<error>(?:[\w.]{0,150}"
-    r"(?:[a-zA-Z]Error|Exception)|KeyboardInterrupt))(?=: |:?\s*$| \(see above)"
+    r"|above exception(?P<chained>, another| was the direct)"
+    r"|Exception (?P<ignored>ignored |in thread)|Logging (?P<unlogged>error ---)"
+    r"|what\(\):(?P<native> +)"
+    rf"|Error{_NAME_END}|Exception{_NAME_END}|KeyboardInterrupt{_NAME_END}"
 )
+_NAME_CHARACTERS = string.ascii_letters + string.digits + "._"
+# After these, an exception's name is source code or part of a sentence.
+_NOT_RAISED_AFTER = ("raise ", "except ", '"', "'", "`", "(", "/")
 _BARE_EXCEPTION = re.compile(
     r"(?:[a-z_]\w{0,40}\.){1,8}[A-Z][a-z]\w{1,40}(?:: .*)?|socket\.\w{1,20}: .*|StopIteration:? ?"
 )
@@ -83,7 +88,7 @@ class Tracebacks:
         return bool(self._open) and self._lines < self._last_sign + MAX_STRAY_LINES
 
     def read(self, line: Line, cued: bool) -> None:
-        self._lines += 1
+        self._lines += line.weight
         printer = line.printer
         if not cued and printer not in self._open:
             return
@@ -117,18 +122,24 @@ class Tracebacks:
                 trace.frame = ("", 0, "")
             elif not _LIBRARY.search(mark["file"]):
                 trace.frame = (mark["file"], int(mark["line"]), mark["function"])
-        elif mark["ignored"]:
+        elif mark["ignored"] or mark["unlogged"]:
             trace.ignored = True
             self._open.add(line.printer)
             trace.expires = self._lines + MAX_STRAY_LINES
         elif mark["chained"]:
             self._chain(trace)
         else:
-            start = mark.start() if mark["error"] else mark.end()
-            text = _NEXT_LINE.split(line.text[start : start + 1000], maxsplit=1)[0]
-            if not mark["error"] or line.printer in self._open or _stands_alone(mark, text):
-                self._record(text, replace(line, offset=line.offset + start), trace)
-                return start + max(len(text), 1)
+            return self._read_exception(mark, line, trace)
+        return mark.end()
+
+    def _read_exception(self, mark: re.Match[str], line: Line, trace: _Traceback) -> int:
+        start = mark.end() if mark["native"] else _start_of_name(mark)
+        if start is None:
+            return mark.end()
+        text = _NEXT_LINE.split(line.text[start : start + 1000], maxsplit=1)[0]
+        if mark["native"] or line.printer in self._open or _stands_alone(line, start, text):
+            self._record(text, line.at(start), trace)
+            return max(start + len(text), mark.end())
         return mark.end()
 
     def _chain(self, trace: _Traceback) -> None:
@@ -164,7 +175,17 @@ class Tracebacks:
         trace.has_frames = trace.ignored = trace.handling_victim_error = False
 
 
-def _stands_alone(mark: re.Match[str], text: str) -> bool:
+def _start_of_name(ending: re.Match[str]) -> int | None:
+    """Where the exception's name begins, of which `ending` is the last word."""
+    before = ending.string[max(ending.start() - 200, 0) : ending.start()]
+    context = before.rstrip(_NAME_CHARACTERS)
+    qualifier = before[len(context) :]
+    if context.endswith(_NOT_RAISED_AFTER) or (ending[0] == "Error" and not qualifier):
+        return None
+    return ending.start() - len(qualifier)
+
+
+def _stands_alone(line: Line, start: int, text: str) -> bool:
     """Without a traceback it must begin its line, and not be a metric like `MeanError: 0.3`."""
-    begins = mark.start() < 300 and _ONLY_PREFIXES.fullmatch(mark.string, 0, mark.start())
+    begins = start < 300 and _ONLY_PREFIXES.fullmatch(line.text, 0, start)
     return bool(begins) and bool(re.search(r": +(?![-+]?\d|nan|inf|tensor\()\S", text[:200]))
