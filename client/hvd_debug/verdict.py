@@ -68,6 +68,7 @@ class Finding:
     evidence: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     doing: str = ""  # completes "Rank 2 is ..."
+    clues: list[str] = field(default_factory=list)  # from native stacks, GPUs and connections
     differences: list[Difference] = field(default_factory=list)
     sides: list[Side] = field(default_factory=list)  # for a deadlock, in the cycle's order
 

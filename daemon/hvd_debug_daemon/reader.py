@@ -5,18 +5,19 @@ The sidecar holds one reader. For a rank that has no sidecar, the controller hol
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-from hvd_debug_proto.parts import add_variables
 from hvd_debug_proto.report_pb2 import Gap, Identity, Process, Progress, RankReport
-from hvd_debug_proto.service_pb2 import ACTIVITY, COUNTERS, Depth
+from hvd_debug_proto.service_pb2 import ACTIVITY, NATIVE, STACKS, Depth
 
 from . import children, frameworks
-from .probes import environment, horovod, interpreter, process, recording, threads, versions
+from .circumstances import Circumstances
+from .probes import environment, horovod, interpreter, native, process, recording, threads
 from .probes.deadline import Prober
 from .probes.death import is_alive
 from .probes.errors import Unreadable
@@ -50,8 +51,9 @@ class RankReader:
         self._cpu: tuple[float, float] | None = None
         self._threads: list[threads.Sample] = []
         self._children: list[children.Child] = []
-        self._environment: tuple[dict[str, str], dict[str, str]] | None = None
-        self._versions: dict[str, str] = {}
+        self._circumstances = Circumstances(pid, self._probe)
+        self._native: list[native.Sample] = []
+        self._native_at = 0.0
 
     @property
     def alive(self) -> bool:
@@ -70,19 +72,25 @@ class RankReader:
             is_idle = now - self._counted_at >= min(4.0, stall_after_s / 3)
             if is_idle and (last <= self._counted_at or now - last >= stall_after_s / 4):
                 self._read_details()
-            recorded_s = self._pulse.waiting_s if self._pulse else 0.0
-            return max(self._queues.waiting_s(), self._stacks.waiting_s(now), recorded_s)
+            return self._waiting_s()
 
     def report(self, depth: Depth.ValueType) -> RankReport:
         """Once the process has ended, this is the last evidence that was read."""
         with self._lock:
-            if depth != COUNTERS:
+            if depth in (STACKS, ACTIVITY):
                 self._read_counters(requests=False)
                 self._read_details()
             if depth == ACTIVITY and self._stacks.read_at is not None:
                 self._probe("activity", self._read_activity, _PY_SPY_S)
+            if depth == NATIVE and self._native_at <= (self._progress_at or 0.0):
+                self._probe("native stacks", self._read_native, _PY_SPY_S)
             self._read_counters(requests=True)
+            self._circumstances.read_devices(list(self._files), is_waiting=self._waiting_s() > 0.5)
             return self._message()
+
+    def _waiting_s(self) -> float:
+        recorded_s = self._pulse.waiting_s if self._pulse else 0.0
+        return max(self._queues.waiting_s(), self._stacks.waiting_s(time.monotonic()), recorded_s)
 
     def _probe(self, what: str, probe: Callable[[], None], seconds: float = _READ_S) -> None:
         if not self.alive:
@@ -108,9 +116,8 @@ class RankReader:
             self._stacks.forget_call()
             self._probe("threads", self._read_bare_thread)
         self._probe("children", self._read_children, _PY_SPY_S)
-        self._probe("environment", self._read_environment)
-        if not self._versions:
-            self._probe("versions", self._read_versions)
+        own_files = {frame.file for thread in self._threads for frame in thread.frames if frame.own}
+        self._circumstances.read(list(self._files), own_files)
 
     def _read_queues(self, requests: bool) -> None:
         code_size = process.status(self.pid).get("VmLib", "")
@@ -120,7 +127,7 @@ class RankReader:
                 return
             self._extensions = [at for path, at in files.items() if horovod.EXTENSION.search(path)]
             self._files, self._frameworks = files, frameworks.loaded(files)
-            self._code_size, self._versions = code_size, {}
+            self._code_size = code_size
         if not self._extensions:
             self._queues = QueueHistory()
             return
@@ -194,13 +201,9 @@ class RankReader:
     def _read_activity(self) -> None:
         children.measure_activity(self.pid, self._threads, self._children)
 
-    def _read_environment(self) -> None:
-        found = environment.read(self.pid)
-        if any(found):
-            self._environment = found
-
-    def _read_versions(self) -> None:
-        self._versions = versions.read(self.pid, self._files)
+    def _read_native(self) -> None:
+        self._native, self._native_at = [], time.monotonic()  # a read that fails has paused it too
+        self._native = native.read(self.pid)
 
     def _message(self) -> RankReport:
         now = time.monotonic()
@@ -213,11 +216,11 @@ class RankReader:
         if (call := self._stacks.message()) is not None:
             report.stack_call.CopyFrom(call)
         report.progress.CopyFrom(self._progress(now))
-        if self._environment:
-            report.environment = add_variables(parts, self._environment[0])
-            report.launcher_variables.update(self._environment[1])
-        if self._versions:
-            report.versions = add_variables(parts, self._versions)
+        if self._native_at > (self._progress_at or 0.0):
+            report.native_threads.extend(thread.message(parts) for thread in self._native)
+        else:
+            self._gaps.pop("native stacks", None)
+        self._circumstances.add_to(report)
         report.gaps.extend(self._gaps.values())
         self._add_recording(report)
         if not self.alive:
@@ -244,6 +247,7 @@ class RankReader:
             report.gaps.add(what="recording", why=str(error), remedy="The verdict rests on stacks.")
             return
         if recorded:
+            recording.add_source(recorded, self.pid if self.alive else os.getpid())
             report.recording.CopyFrom(recorded.recording)
             if recorded.ending is not None:
                 report.ending.CopyFrom(recorded.ending)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hvd_debug_proto.service_pb2 import COUNTERS, STACKS
+from hvd_debug_proto.service_pb2 import COUNTERS, NATIVE, STACKS
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..diagnosis.analysis import Analysis
@@ -18,6 +18,7 @@ _SHORTEST_PAUSE_S = 0.2
 _LONGEST_PAUSE_S = 2.0
 _SUSPECTS_PER_FINDING = 8
 _MAX_SUSPECTS = 64
+_NATIVE_PER_HOST = 2
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,11 @@ class Observation:
         return cls(snapshot, analysis, conclude(analysis))
 
 
-def examine(look: Look, stall_after_s: float) -> Observation:
+def examine(look: Look, stall_after_s: float, *, may_pause: bool = True) -> Observation:
     """One look; and if that shows a hang, a second, which must show it too.
 
     The second measures what the suspects are doing. It also catches a job that has only just
-    been resumed, whose operations all look old.
+    been resumed, whose operations all look old. Only then may a third take native stacks.
     """
     first = Observation.of(look(STACKS), stall_after_s)
     if first.verdict.status != "hung":
@@ -46,7 +47,21 @@ def examine(look: Look, stall_after_s: float) -> Observation:
     suspects = [rank for finding in late for rank in finding.ranks[:_SUSPECTS_PER_FINDING]]
     if not suspects:
         time.sleep(_SHORTEST_PAUSE_S)
-    return Observation.of(look(COUNTERS, suspects[:_MAX_SUSPECTS]), stall_after_s)
+    seen = Observation.of(look(COUNTERS, suspects[:_MAX_SUSPECTS]), stall_after_s)
+    if may_pause and (unexplained := _unexplained(seen)):
+        return Observation.of(look(NATIVE, unexplained), stall_after_s)
+    return seen
+
+
+def _unexplained(seen: Observation) -> list[int]:
+    """A few ranks of an established hang that Python stacks do not explain, across hosts."""
+    evidence = seen.analysis.evidence
+    ranks: dict[str, list[int]] = {}
+    for finding in seen.verdict.findings if seen.verdict.status == "hung" else ():
+        if finding.kind == "transport" or (finding.kind == "lagging" and not finding.location):
+            for rank in finding.ranks or finding.waiting_ranks:
+                ranks.setdefault(evidence.host(rank), []).append(rank)
+    return [rank for here in ranks.values() for rank in here[:_NATIVE_PER_HOST]][:_MAX_SUSPECTS]
 
 
 def observe(

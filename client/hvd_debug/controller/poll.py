@@ -10,7 +10,7 @@ from datetime import datetime, timezone
 
 from hvd_debug_proto import parts
 from hvd_debug_proto.report_pb2 import Gap, RankReport
-from hvd_debug_proto.service_pb2 import ACTIVITY, Depth, ReportRequest
+from hvd_debug_proto.service_pb2 import ACTIVITY, COUNTERS, NATIVE, Depth, ReportRequest
 from hvd_debug_proto.snapshot_pb2 import Absence, Job, Snapshot
 
 from .sources import ANSWER_S, Source
@@ -37,8 +37,8 @@ def poll(
     snapshot = Snapshot(job=job, taken_at=datetime.now(timezone.utc).isoformat(timespec="seconds"))
 
     def ask(some: Sequence[Source], known: Sequence[str] = ()) -> _Asked:
-        usual = ReportRequest(depth=depth, known_parts=known)
-        close = ReportRequest(depth=ACTIVITY, known_parts=known)
+        usual = ReportRequest(depth=COUNTERS if depth == NATIVE else depth, known_parts=known)
+        close = ReportRequest(depth=NATIVE if depth == NATIVE else ACTIVITY, known_parts=known)
         return {s.ask(close if s.identity.rank in suspects else usual): s for s in some}
 
     asked, known = _scout(ask(sources[:_SCOUTS] if len(sources) > _SCOUT_ABOVE else ()))

@@ -40,6 +40,13 @@ class Evidence:
     def with_stacks(self) -> RankSet:
         return self.where(lambda report: any(thread.stack for thread in report.process.threads))
 
+    @cached_property
+    def hosts(self) -> dict[str, list[int]]:
+        hosts: dict[str, list[int]] = {}
+        for rank, report in self.reports.items():
+            hosts.setdefault(report.identity.host, []).append(rank)
+        return hosts
+
     def members(self, key: str) -> RankSet:
         if key not in self._members:
             table = self.snapshot.parts.members

@@ -7,13 +7,13 @@ from typing import get_args
 
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from ..ranks import RankSet, named, ranges
-from ..verdict import Difference, Finding, Kind, Status, Unseen, Verdict, Waiting
+from ..ranks import RankSet, named
+from ..verdict import Finding, Kind, Status, Unseen, Verdict, Waiting
 from . import sinks, unexplained
 from .analysis import Analysis
 from .cycles import cycles
-from .differences import Differences
 from .evidence import Evidence
+from .explain import explained
 from .logged import diagnose_output
 from .threads import explaining_worker
 from .wording import CONFIDENCES, describe_wait
@@ -36,7 +36,7 @@ def conclude(analysis: Analysis) -> Verdict:
 
     if _output_knows_better(analysis, findings, logged):
         findings, is_hung = [_locate(evidence, finding) for finding in logged.findings], True
-    findings = _with_differences(evidence, sorted(findings, key=_likeliest_first))
+    findings = explained(evidence, sorted(findings, key=_likeliest_first))
     status, summary = _status(analysis, findings, is_hung)
     return Verdict(
         status=status,
@@ -80,33 +80,6 @@ def _locate(evidence: Evidence, finding: Finding) -> Finding:
 
 def _likeliest_first(finding: Finding) -> tuple[int, int, list[int]]:
     return CONFIDENCES.index(finding.confidence), get_args(Kind).index(finding.kind), finding.ranks
-
-
-def _with_differences(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
-    suspects = RankSet(rank for finding in findings for rank in finding.ranks)
-    if not suspects:
-        return findings
-    differences = Differences(evidence, suspects)
-    result = []
-    for finding in findings:
-        found = differences.of(RankSet(finding.ranks))
-        advice = [f"Give every rank the same {one.name}." for one in found[:1]]
-        result.append(
-            replace(
-                finding,
-                differences=found,
-                evidence=finding.evidence + [describe_difference(one) for one in found],
-                advice=finding.advice + advice,
-            )
-        )
-    return result
-
-
-def describe_difference(difference: Difference) -> str:
-    name, value, usual = difference.name, difference.value, difference.others_value
-    joint = "=" if difference.what == "environment" else " "
-    own = f"{name} is unset" if value is None else f"{name}{joint}{value}"
-    return f"{own} ({'unset' if usual is None else usual} on {ranges(difference.others)})"
 
 
 def _status(analysis: Analysis, findings: list[Finding], is_hung: bool) -> tuple[Status, str]:

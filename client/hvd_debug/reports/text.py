@@ -11,8 +11,8 @@ import click
 from hvd_debug_proto.report_pb2 import Frame
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
+from ..diagnosis.differences import describe_difference
 from ..diagnosis.evidence import Evidence, location_of
-from ..diagnosis.live import describe_difference
 from ..diagnosis.wording import some
 from ..ranks import RankSet, named, ranges
 from ..verdict import Finding, Location, Side, Verdict
@@ -26,7 +26,7 @@ _TREE_ROWS = 10
 _TREE_BRANCHES = 4
 _TREE_FRAMES = 4
 _LONGEST = 300
-_COLOURS = {"hung": "red", "failed": "red", "progressing": "green", "unknown": "yellow"}
+COLOURS = {"hung": "red", "failed": "red", "progressing": "green", "unknown": "yellow"}
 
 
 def print_verdict(verdict: Verdict, snapshot: Snapshot | None, file: IO[str]) -> None:
@@ -42,7 +42,7 @@ def _lines(verdict: Verdict, snapshot: Snapshot | None) -> Iterator[str]:
     status = verdict.status.upper()
     if verdict.hung_seconds is not None:
         status += f" for {verdict.hung_seconds:.0f} s"
-    status = click.style(f"{status}:", fg=_COLOURS[verdict.status], bold=True)
+    status = click.style(f"{status}:", fg=COLOURS[verdict.status], bold=True)
     yield f"{status} {click.style(_safe(verdict.summary), bold=True)}"
     for index, finding in enumerate(verdict.findings[:_FULL_FINDINGS]):
         if index:
@@ -69,8 +69,9 @@ def _finding(finding: Finding, verdict: Verdict) -> Iterator[str]:
         state.append(_place(finding.location))
     subject = f"Rank {finding.ranks[0]} is" if len(finding.ranks) == 1 else "They are"
     yield from _block(subject if finding.doing else "Where", state)
-    if not finding.doing and not finding.sides:
-        yield from _block("Evidence", finding.evidence, _ROWS)
+    # Evidence that no other row shows. A finding from a log has nothing else.
+    is_told = finding.doing or finding.sides or finding.clues or finding.differences
+    yield from _block("Evidence", finding.clues if is_told else finding.evidence, _ROWS)
     differences = [describe_difference(difference) for difference in finding.differences]
     yield from _block(
         "It differs" if len(finding.ranks) == 1 else "They differ", differences, _ROWS

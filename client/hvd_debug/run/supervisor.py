@@ -157,7 +157,7 @@ class _Supervisor:
         if was_ending or self._watchdog.is_hung or not self._roster.members():
             self._tell(launch.SAVED)
             return
-        snapshot = examine(self._look, self._last_threshold_s()).snapshot
+        snapshot = examine(self._look, self._last_threshold_s(), may_pause=False).snapshot
         self._tell(launch.SAVED)
         self._report(snapshot)
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
-from ..inside.identity import read_proc
+from ..inside.identity import command, read_proc
+from . import cgroups
 from .memory import Invalid, Memory
+from .native_protocol import READER
 
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PTHREAD_BYTES = 1024  # glibc keeps the tid at 720 on x86-64 and at 208 on arm64
@@ -49,8 +50,9 @@ def stopped_by(pid: int) -> str:
     if fields["State"][0] == "T":
         return "a signal"
     if fields["State"][0] == "t":
-        return f"a debugger (pid {fields['TracerPid']})"
-    return "the cgroup freezer" if _frozen(pid) else ""
+        tracer = int(fields["TracerPid"])
+        return "" if _is_our_reader(tracer) else f"a debugger (pid {tracer})"
+    return "the cgroup freezer" if cgroups.is_frozen(pid) else ""
 
 
 def thread_ids(pid: int, pthreads: list[int]) -> dict[int, int]:
@@ -67,18 +69,9 @@ def thread_ids(pid: int, pthreads: list[int]) -> dict[int, int]:
     return {pthread: word & 0xFFFFFFFF for pthread, word in found.items()}
 
 
-def _frozen(pid: int) -> bool:
-    """A frozen process shows as asleep or in state D; only its cgroup tells."""
-    for line in read_proc(pid, "cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers == "freezer":
-            marks = {f"freezer{group}/freezer.state": "FROZEN"}
-        elif not controllers:
-            marks = {f"{root}{group}/cgroup.events": "frozen 1" for root in (".", "unified")}
-        else:
-            continue
-        for name, mark in marks.items():
-            with suppress(OSError):
-                if mark in Path("/sys/fs/cgroup", name).read_text():
-                    return True
-    return False
+def _is_our_reader(tracer: int) -> bool:
+    try:
+        words = command(tracer)
+    except OSError:  # it has gone, and so has the pause
+        return True
+    return READER in words or not any(words)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 
 from hvd_debug_proto.report_pb2 import Frame
 
@@ -58,6 +59,12 @@ def contexts(
         lines = files[file][start - 1 : line + _CONTEXT_LINES]
         result[file, line] = (start, [text[:_MAX_LINE].rstrip() for text in lines])
     return result
+
+
+def checksums(pid: int, files: Iterable[str]) -> dict[str, str]:
+    """Of the files as they are on disk now."""
+    texts = {file: "\n".join(_lines(f"/proc/{pid}/root{file}")) for file in files}
+    return {file: f"{zlib.crc32(text.encode()):08x}" for file, text in texts.items() if text}
 
 
 def _lines(path: str) -> list[str]:

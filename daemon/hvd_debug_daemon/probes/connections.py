@@ -1,0 +1,66 @@
+"""A process's TCP connections that are not getting through."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from hvd_debug_proto.surroundings_pb2 import Connection
+
+from ..inside.identity import read_proc
+
+_ESTABLISHED, _SYN_SENT = "01", "02"
+_MAX_CONNECTIONS = 64
+
+
+class ConnectionHistory:
+    """One look shows a queue; only two show that it does not drain."""
+
+    def __init__(self) -> None:
+        self._since: dict[bytes, float] = {}
+
+    def read(self, pid: int, interfaces: dict[str, str]) -> list[Connection]:
+        """`interfaces` gives the name for each of this host's addresses."""
+        now, before, self._since = time.monotonic(), self._since, {}
+        found = list(_backed_up(pid))[:_MAX_CONNECTIONS]
+        for connection in found:
+            key = connection.SerializeToString()
+            self._since[key] = before.get(key, now)
+            connection.unchanged_s = round(now - self._since[key], 2)
+            connection.interface = interfaces.get(connection.local_address, "")
+        return found
+
+
+def _backed_up(pid: int) -> Iterator[Connection]:
+    sockets = set()
+    for fd in os.listdir(f"/proc/{pid}/fd"):
+        with suppress(OSError):
+            sockets.add(os.readlink(f"/proc/{pid}/fd/{fd}"))
+    for table in ("net/tcp", "net/tcp6"):
+        with suppress(FileNotFoundError):
+            for row in map(str.split, read_proc(pid, table).splitlines()[1:]):
+                unsent, unread = (int(size, 16) for size in row[4].split(":"))
+                is_stuck = row[3] == _SYN_SENT or (row[3] == _ESTABLISHED and (unsent or unread))
+                if is_stuck and f"socket:[{row[9]}]" in sockets:
+                    local, peer = _endpoint(row[1]), _endpoint(row[2])
+                    yield Connection(
+                        local_address=local[0],
+                        local_port=local[1],
+                        peer_address=peer[0],
+                        peer_port=peer[1],
+                        connecting=row[3] == _SYN_SENT,
+                        unsent_bytes=unsent,
+                        unread_bytes=unread,
+                    )
+
+
+def _endpoint(text: str) -> tuple[str, int]:
+    """The kernel prints an address as 32-bit words in the host's byte order."""
+    words, _, port = text.partition(":")
+    packed = b"".join(struct.pack("=I", int(words[i : i + 8], 16)) for i in range(0, len(words), 8))
+    address = ipaddress.ip_address(packed)
+    return str(getattr(address, "ipv4_mapped", None) or address), int(port, 16)
