@@ -1,0 +1,156 @@
+"""Whether this machine lets us look at a job. Each check really tries."""
+
+from __future__ import annotations
+
+import os
+import select
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+from hvd_debug_daemon.inside import attach, folders, identity, variables
+from hvd_debug_daemon.rank import Rank
+from hvd_debug_proto.report_pb2 import Gap, Identity, RankReport
+from hvd_debug_proto.service_pb2 import COUNTERS, STACKS, Depth, ReportRequest
+
+from .controller.sources import ANSWER_S, LocalRank, NoAnswer
+from .discovery import RankProcess
+
+_START_S = 90
+_WAIT = "import sys; print('ready', flush=True); sys.stdin.read()"
+_HOROVOD = f"""
+import importlib
+for framework in ("torch", "tensorflow", "mxnet"):
+    try:
+        importlib.import_module("horovod." + framework).init()
+        break
+    except (ImportError, AttributeError):
+        pass
+else:
+    raise SystemExit
+{_WAIT}
+"""
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    result: Literal["ok", "limited", "failed", "skipped"]
+    detail: str
+    remedy: str = ""
+
+
+def checks(python: str | None) -> Iterator[Check]:
+    """`python` is the job's; by default the one on PATH."""
+    folder = _runtime_folder()
+    yield folder
+    sidecar = _through_a_sidecar() if folder.result == "ok" else None
+    if sidecar:
+        yield sidecar
+    yield _without_a_sidecar(has_another_way=sidecar is not None and sidecar.result == "ok")
+    yield _horovod(python or shutil.which("python") or sys.executable)
+
+
+def _runtime_folder() -> Check:
+    name, base = "Runtime folder", folders.base(dict(os.environ))
+    try:
+        with tempfile.TemporaryFile(dir=base) as file:
+            os.posix_fallocate(file.fileno(), 0, 1 << 20)
+    except OSError as error:
+        remedy = (
+            f"Set {variables.RUNTIME_DIR} to a local folder; without one there are no sidecars."
+        )
+        return Check(name, "limited", f"cannot write in {base}: {error.strerror}", remedy)
+    return Check(name, "ok", f"{base} is writable")
+
+
+def _without_a_sidecar(*, has_another_way: bool) -> Check:
+    """py-spy is no ancestor of this child, so Yama treats it as it would treat `snapshot`."""
+    name = "A job started without us"
+    with _child(sys.executable, _WAIT, _plain_environment()) as pid:
+        gap = _gap(_read(pid, STACKS), "stacks") if pid else Gap(why="a test process did not start")
+    if gap is None:
+        return Check(name, "ok", "read the stack of a test process")
+    return Check(name, "limited" if has_another_way else "failed", gap.why, gap.remedy)
+
+
+def _through_a_sidecar() -> Check:
+    name = "A job under run or sidecar"
+    environment = attach.job_environment({**_plain_environment(), "PMI_RANK": "0", "PMI_SIZE": "1"})
+    with _child(sys.executable, _WAIT, environment) as pid:
+        gap = _ask_sidecar(pid) if pid else Gap(why="a test rank did not start")
+    if gap is None:
+        return Check(name, "ok", "a sidecar read the stack of a test rank, and answered over gRPC")
+    return Check(name, "failed", gap.why, gap.remedy)
+
+
+def _ask_sidecar(pid: int) -> Gap | None:
+    folder = folders.folder_of(pid, dict(os.environ))
+    process = RankProcess(0, 1, pid, identity.stat(pid).started, os.getuid(), folder, {})
+    deadline = time.monotonic() + ANSWER_S
+    while (rank := LocalRank(process, "")).is_direct and time.monotonic() < deadline:
+        time.sleep(0.05)
+    try:
+        if not rank.is_direct:
+            return _gap(rank.ask(ReportRequest(depth=STACKS)).result(), "stacks")
+    except NoAnswer as error:
+        return Gap(why=str(error))
+    remedy = f"See whether `{sys.executable} -c 'import hvd_debug_daemon.sidecar'` works."
+    return Gap(why="its sidecar did not start", remedy=remedy)
+
+
+def _horovod(python: str) -> Check:
+    name = "Horovod's queue"
+    with _child(python, _HOROVOD, _plain_environment()) as pid:
+        if not pid:
+            remedy = "For a Horovod job, give its Python with --python."
+            return Check(name, "skipped", f"{python} does not start Horovod", remedy)
+        report = _read(pid, COUNTERS)
+    if report.horovod.process_sets:
+        return Check(name, "ok", f"read it in the Horovod of {python}")
+    gap = _gap(report, "queue") or Gap(why="no Horovod extension was found in the process")
+    return Check(name, "limited", gap.why, gap.remedy)
+
+
+def _read(pid: int, depth: Depth.ValueType) -> RankReport:
+    return Rank(pid, identity.stat(pid).started, Identity(), None).report(depth)
+
+
+def _gap(report: RankReport, what: str) -> Gap | None:
+    return next((gap for gap in report.gaps if gap.what == what), None)
+
+
+def _plain_environment() -> dict[str, str]:
+    """A test process must not take itself for a rank of the job that we may be run within."""
+    launchers = ("PMI_", "PMIX_", "OMPI_COMM_", "SLURM_", *identity.RANK_VARIABLES)
+    ours = (variables.CONTROLLER, variables.JOB, variables.RANK_FOLDER)
+    return {k: v for k, v in os.environ.items() if not k.startswith(launchers + ours)}
+
+
+@contextmanager
+def _child(python: str, code: str, environment: dict[str, str]) -> Iterator[int | None]:
+    """Its pid once it is ready, or None if it ends or hangs before that."""
+    with subprocess.Popen(
+        [python, "-c", code],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=environment,
+        bufsize=0,
+    ) as child:
+        assert child.stdout
+        try:
+            line = b"\n"
+            while (
+                line not in (b"", b"ready\n") and select.select([child.stdout], [], [], _START_S)[0]
+            ):
+                line = child.stdout.readline()
+            yield child.pid if line == b"ready\n" else None
+        finally:
+            child.kill()

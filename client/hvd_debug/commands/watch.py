@@ -1,0 +1,54 @@
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+import click
+from rich.console import Console, RenderableType
+from rich.live import Live
+
+from hvd_debug_proto.service_pb2 import STACKS
+
+from ..api import SNAPSHOT_STALL_AFTER_S
+from ..controller.connect import Look, connect
+from ..controller.observe import Observation
+from ..discovery import select_job
+from ..privacy import redact
+from ..reports.live_table import live_table
+from .options import stall_after_option, target_options
+
+
+@click.command("watch")
+@target_options
+@stall_after_option(SNAPSHOT_STALL_AFTER_S)
+@click.option(
+    "--interval",
+    type=click.FloatRange(0.2, 3600),
+    default=2.0,
+    show_default=True,
+    metavar="SECONDS",
+    help="The pause between looks.",
+)
+def command(pid: int | None, job: str | None, stall_after: float, interval: float) -> None:
+    """Show each rank's operation, age and line, live, until Ctrl-C or the job's end."""
+    frames = _frames(connect(select_job(pid, job)), stall_after, interval)
+    with suppress(KeyboardInterrupt):
+        if sys.stdout.isatty():
+            with Live(auto_refresh=False) as screen:
+                for frame in frames:
+                    screen.update(frame, refresh=True)
+        else:
+            console = Console(width=160, color_system=None)
+            for frame in frames:
+                console.print(frame, "")
+
+
+def _frames(look: Look, stall_after_s: float, interval_s: float) -> Iterator[RenderableType]:
+    while True:
+        seen = Observation.of(redact(look(STACKS)).snapshot, stall_after_s)
+        yield live_table(seen.verdict, seen.analysis)
+        if not seen.analysis.evidence.where(lambda report: not report.ending.gone):
+            return
+        time.sleep(interval_s)

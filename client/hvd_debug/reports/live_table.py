@@ -1,0 +1,48 @@
+"""One frame of `watch`."""
+
+from __future__ import annotations
+
+import os
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from ..diagnosis.analysis import Analysis
+from ..diagnosis.wording import some
+from ..ranks import ranges
+from ..verdict import Verdict
+from .plain import printable
+from .rank_table import Row, rank_rows
+from .text import COLOURS
+
+_MAX_ROWS = 18
+_STATE_COLOURS = {"waiting": "yellow", "working": "green", "ended": "dim", "unseen": "dim"}
+
+
+def live_table(verdict: Verdict, analysis: Analysis) -> RenderableType:
+    headline = Text.assemble(
+        (f"{verdict.status.upper()}: ", f"bold {COLOURS[verdict.status]}"),
+        printable(verdict.summary),
+    )
+    table = Table(box=None, header_style="dim")
+    for title in ("RANKS", "STATE", "AGE", "OPERATION", "LINE"):
+        table.add_column(title, justify="right" if title == "AGE" else "left", overflow="fold")
+    rows = rank_rows(verdict, analysis)
+    for row in rows[:_MAX_ROWS]:
+        table.add_row(*_cells(row))
+    more = [Text(f" … {len(rows) - _MAX_ROWS} more rows")] if len(rows) > _MAX_ROWS else []
+    return Group(headline, table, *more)
+
+
+def _cells(row: Row) -> list[Text]:
+    """As `Text`, so that rich reads no markup in a name."""
+    place = row.location
+    line = f"{os.path.basename(place.file)}:{place.line}  {place.source[:60]}" if place else ""
+    return [
+        Text(ranges(row.ranks, most=4)),
+        Text(row.state, _STATE_COLOURS.get(row.state, "bold red")),
+        Text("" if row.age_s is None else f"{row.age_s:.1f} s"),
+        Text(printable(some(row.operations, most=1))),
+        Text(printable(line)),
+    ]
