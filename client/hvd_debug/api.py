@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from hvd_debug_proto.snapshot_pb2 import Snapshot
@@ -37,19 +37,21 @@ def take_snapshot(
     *,
     pid: int | None = None,
     job: str | None = None,
+    hosts: Sequence[str] = (),
     stall_after: float = SNAPSHOT_STALL_AFTER_S,
     anonymize: bool = False,
     on_waiting: Callable[[float], None] = lambda _: None,
 ) -> Diagnosis:
     """Diagnose a live job: the one with this process or id, or else the only one running.
 
+    `job` may also name a Slurm job or an MPIJob, and `hosts` are reached through ssh.
     While the verdict is open, `on_waiting` is told how many more seconds it may take.
     """
     from .controller.connect import connect
     from .controller.observe import observe
-    from .discovery import select_job
 
-    seen = observe(connect(select_job(pid, job)), stall_after, on_waiting)
+    with connect(pid, job, hosts.split(",") if isinstance(hosts, str) else hosts) as look:
+        seen = observe(look, stall_after, on_waiting)
     return Diagnosis(seen.snapshot, anonymize=anonymize)
 
 

@@ -55,10 +55,13 @@ class Job:
         return max((max(rank.world_size, rank.rank + 1) for rank in self.ranks), default=0)
 
     @property
+    def local_size(self) -> int:
+        """How many ranks the launcher says that it put on this host; 0 if it does not say."""
+        return max((_local_size(rank) for rank in self.ranks), default=0)
+
+    @property
     def is_all_here(self) -> bool:
-        """The launcher says that it put every rank on this host."""
-        size = str(self.world_size)
-        return any(r.environment.get(name) == size for r in self.ranks for name in _LOCAL_SIZES)
+        return 0 < self.local_size == self.world_size
 
 
 def find_jobs() -> list[Job]:
@@ -75,7 +78,7 @@ def find_jobs() -> list[Job]:
             ranks.setdefault(found.root, found)
             trees.setdefault(found.root, []).append(pid)
     # A process with ranks below it is a launcher that we do not know by name.
-    above_ranks = {pid for root in ranks for pid in _ancestors(root)}
+    above_ranks = {pid for root in ranks for pid in ancestors(root)}
     for root, rank in ranks.items():
         with suppress(OSError):
             job = _job_of(rank)
@@ -96,7 +99,7 @@ def select_job(pid: int | None = None, job_id: str | None = None) -> Job:
         if not jobs:
             raise HvdDebugError(f"No job has the id {job_id}.", "`hvd-debug jobs` lists the ids.")
     if not jobs:
-        remedy = "Run this on a host that has ranks"
+        remedy = "Run this on a host that has ranks, or name the hosts with -H"
         remedy += "." if os.geteuid() == 0 else "; for another user's job, use sudo."
         raise HvdDebugError("No Horovod, MPI or torch.distributed job was found.", remedy)
     if len(jobs) > 1:
@@ -113,13 +116,13 @@ def _jobs_of_process(jobs: list[Job], pid: int) -> list[Job]:
         identity.stat(pid)
     except OSError:
         raise HvdDebugError(f"There is no process {pid}.", "`hvd-debug jobs` lists jobs.") from None
-    family = {pid, *_ancestors(pid)}
+    family = {pid, *ancestors(pid)}
     found = [
         job
         for job in jobs
         if job.launcher == pid
-        or pid in _ancestors(job.launcher)
-        or any(rank.root in family or pid in _ancestors(rank.root) for rank in job.ranks)
+        or pid in ancestors(job.launcher)
+        or any(rank.root in family or pid in ancestors(rank.root) for rank in job.ranks)
     ]
     if found:
         return found
@@ -185,7 +188,7 @@ def _folder(pid: int, environment: dict[str, str], uid: int) -> str | None:
 def _job_of(rank: RankProcess) -> Job:
     """Two launches in one batch script or one shell are two jobs."""
     launchers: list[int] = []
-    for pid in _ancestors(rank.root):
+    for pid in ancestors(rank.root):
         with suppress(OSError):
             name = identity.program(identity.command(pid))
             if name in identity.LAUNCHERS and not (name == "slurmstepd:" and launchers):
@@ -197,6 +200,15 @@ def _job_of(rank: RankProcess) -> Job:
         top, key = rank.root, rendezvous or str(identity.stat(rank.root).parent)
     job_id = rank.environment.get(variables.JOB) or folders.job_id(f"{rank.uid} {key}")
     return Job(job_id, top, identity.command(top), rank.uid)
+
+
+def _local_size(rank: RankProcess) -> int:
+    told = [rank.environment.get(name, "") for name in _LOCAL_SIZES]
+    sizes = [int(size) for size in told if size.isdecimal() and len(size) < 7]
+    tasks = rank.environment.get("SLURM_GTIDS")  # those of the step on this node
+    if tasks and not sizes and rank.environment.get("SLURM_STEP_NUM_TASKS") == str(rank.world_size):
+        return tasks.count(",") + 1
+    return max(sizes, default=0)
 
 
 def _is_batch_step(pid: int) -> bool:
@@ -214,7 +226,7 @@ def _is_a_rank(rank: RankProcess, tree: list[int], job: Job) -> bool:
     return rank_process.communicates(best) or (has_peers and rank_process.runs_python(best))
 
 
-def _ancestors(pid: int) -> Iterator[int]:
+def ancestors(pid: int) -> Iterator[int]:
     with suppress(OSError):
         while pid := identity.stat(pid).parent:
             yield pid

@@ -10,6 +10,7 @@ from ..errors import HvdDebugError
 from ..version import VERSION
 
 COMMANDS = ("run", "sidecar", "snapshot", "bundle", "show", "logs", "jobs", "watch", "doctor")
+_HIDDEN = ("agent",)
 
 
 class _Commands(click.Group):
@@ -19,7 +20,7 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
+        if cmd_name not in COMMANDS + _HIDDEN:
             return None
         command: click.Command = import_module(f"{__name__}.{cmd_name}").command
         return command

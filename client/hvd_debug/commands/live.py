@@ -16,12 +16,18 @@ from .delivery import deliver, say_removed
 
 
 def diagnose_live(
-    pid: int | None, job: str | None, stall_after: float, bundle: Path | None, **formats: Any
+    pid: int | None,
+    job: str | None,
+    hosts: list[str],
+    stall_after: float,
+    bundle: Path | None,
+    **formats: Any,
 ) -> NoReturn:
     """The verdict is printed first, so that a bundle that cannot be written does not cost it."""
     found = take_snapshot(
         pid=pid,
         job=job,
+        hosts=hosts,
         stall_after=stall_after,
         anonymize=formats["anonymize"],
         on_waiting=_progress(),

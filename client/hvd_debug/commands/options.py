@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 import click
 
+from ..errors import HvdDebugError
+
 Command = Callable[..., None]
 # Everything after the first word of the user's command is theirs, even without `--`.
 PASS_THROUGH = {"allow_interspersed_args": False}
@@ -25,6 +27,7 @@ def stall_after_option(default: float | None, more_help: str = "") -> Callable[[
 
 
 def target_options(command: Command) -> Command:
+    """Adds `pid`, `job` and `hosts`, the arguments of `controller.connect.connect`."""
     pid = click.option(
         "--pid",
         type=click.IntRange(min=1),
@@ -33,9 +36,32 @@ def target_options(command: Command) -> Command:
         help="The launcher or any rank.",
     )
     job = click.option(
-        "--job", metavar="ID", callback=_one_target, help="An id from `hvd-debug jobs`."
+        "--job",
+        metavar="ID",
+        callback=_one_target,
+        help="An id from `hvd-debug jobs`, a Slurm job id or an MPIJob's name. To say which: "
+        "slurm:123, mpijob:NAMESPACE/NAME.",
     )
-    return pid(job(command))
+    hosts = click.option(
+        "-H",
+        "--hosts",
+        metavar="HOSTS",
+        callback=_hosts,
+        help="Look on these hosts too, through ssh: node1,node2 or node1:2,node2:2.",
+    )
+    return pid(job(hosts(command)))
+
+
+def _hosts(_: click.Context, __: click.Parameter, value: str | None) -> list[str]:
+    if value is None:
+        return []
+    from ..remote.hosts import host_names
+
+    try:
+        host_names(value.split(","))
+    except HvdDebugError as error:
+        raise click.BadParameter(str(error)) from None
+    return value.split(",")
 
 
 def _finite(_: click.Context, __: click.Parameter, value: float | None) -> float | None:

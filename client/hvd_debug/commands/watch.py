@@ -14,7 +14,6 @@ from hvd_debug_proto.service_pb2 import STACKS
 from ..api import SNAPSHOT_STALL_AFTER_S
 from ..controller.connect import Look, connect
 from ..controller.observe import Observation
-from ..discovery import select_job
 from ..privacy import redact
 from ..reports.live_table import live_table
 from .options import stall_after_option, target_options
@@ -31,10 +30,12 @@ from .options import stall_after_option, target_options
     metavar="SECONDS",
     help="The pause between looks.",
 )
-def command(pid: int | None, job: str | None, stall_after: float, interval: float) -> None:
+def command(
+    pid: int | None, job: str | None, hosts: list[str], stall_after: float, interval: float
+) -> None:
     """Show each rank's operation, age and line, live, until Ctrl-C or the job's end."""
-    frames = _frames(connect(select_job(pid, job)), stall_after, interval)
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt), connect(pid, job, hosts) as look:
+        frames = _frames(look, stall_after, interval)
         if sys.stdout.isatty():
             with Live(auto_refresh=False) as screen:
                 for frame in frames:

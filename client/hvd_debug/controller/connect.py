@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 from hvd_debug_proto import snapshot_pb2
 from hvd_debug_proto.service_pb2 import Depth, SnapshotRequest
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from ..discovery import Job
+from ..discovery import Job, find_jobs, select_job
+from ..errors import HvdDebugError
 from .poll import poll
 from .sources import ANSWER_S, LocalRank
 
@@ -20,7 +22,26 @@ class Look(Protocol):
     def __call__(self, depth: Depth.ValueType, suspects: Collection[int] = ()) -> Snapshot: ...
 
 
-def connect(job: Job) -> Look:
+def connect(
+    pid: int | None = None, job: str | None = None, hosts: Sequence[str] = ()
+) -> AbstractContextManager[Look]:
+    """Finds the job that --pid, --job and -H name. Use it in a `with`, which hangs up."""
+    if hosts:
+        from ..remote.reach import on_hosts
+
+        if job and ":" in job:
+            raise HvdDebugError("A scheduler's job knows its own hosts.", "Leave out -H.")
+        return on_hosts(hosts, select_job(pid).id if pid else job)
+    if job and not pid and all(here.id != job for here in find_jobs()):
+        from ..remote.reach import in_allocation
+        from ..remote.schedulers import allocation
+
+        if scheduled := allocation(job):
+            return in_allocation(scheduled)
+    return nullcontext(_from_here(select_job(pid, job)))
+
+
+def _from_here(job: Job) -> Look:
     """Through the job's `run`, which knows the other hosts too; or else rank by rank."""
     sources = [LocalRank(process, job.id) for process in job.ranks]
     described = snapshot_pb2.Job(id=job.id, world_size=job.world_size, command=job.command)
