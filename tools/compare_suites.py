@@ -51,7 +51,6 @@ def run_on_this_rank(results: Path, files: list[Path]) -> None:
             super().startTest(test)
             outcomes[test.id()] = "passed"
 
-    sys.path.insert(0, str(files[0].parent))
     tests = unittest.TestSuite()
     for file in files:
         tests.addTests(unittest.defaultTestLoader.discover(str(file.parent), file.name))
@@ -65,7 +64,7 @@ def run_on_this_rank(results: Path, files: list[Path]) -> None:
 
 def run(launcher: str, files: list[Path], work: Path, recorded: bool) -> dict[str, str]:
     results = Path(tempfile.mkdtemp(dir=work, prefix="recorded-" if recorded else "plain-"))
-    paths = [str(work / "needs"), *[str(TOOLS / "recorder_only")] * recorded]
+    paths = [str(work / "needs"), str(files[0].parent), *[str(TOOLS / "recorder_only")] * recorded]
     variables = {
         **os.environ,
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",

@@ -32,7 +32,7 @@ class StackHistory:
         place = _place(threads[0])
         if self.read_at is not None and place != self._main_place:
             self.moved_at = now
-        calls = ((thread, frameworks.recognise(thread.frames, loaded)) for thread in threads)
+        calls = ((thread, _recognise(thread, loaded)) for thread in threads)
         caller, call = next(((t, call) for t, call in calls if call is not None), (None, None))
         ran = digest is not None and self._digest is not None and digest != self._digest
         returned = self._has_returned(caller, call, ran, alone=len(threads) == 1)
@@ -75,6 +75,11 @@ class StackHistory:
         waits_asleep = caller.system_call is not None and caller.system_call.name == "futex"
         woke = waits_asleep and caller.asleep_since > self._caller.asleep_since
         return ran and (alone or woke)
+
+
+def _recognise(thread: Sample, loaded: list[ModuleType]) -> StackCall | None:
+    system_call = thread.system_call.name if thread.system_call else ""
+    return frameworks.recognise(thread.frames, loaded, system_call)
 
 
 def _place(thread: Sample) -> _Place:

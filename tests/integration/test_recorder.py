@@ -38,7 +38,8 @@ def test_mpi4py_looks_the_same(tmp_path, command):
                 return super().bcast(value + 1)
         print(type(world) is MPI.Intracomm, type(world.Dup()), type(world.Create_cart([1])))
         print(type(world.isend(1, 0)) is MPI.Request, world.recv(), Mine(world).bcast(1))
-        print(pickle.loads(pickle.dumps(world)) is world, type(MPI.__loader__), vars(MPI.__loader__))
+        print(pickle.loads(pickle.dumps(world)) is world)
+        print(type(MPI.__loader__), vars(MPI.__loader__))
         print(pickle.loads(pickle.dumps(MPI.Comm.Barrier)) is MPI.Comm.Barrier)
         for method in (world.Send, MPI.Comm.bcast, MPI.Request.Waitall, MPI.Finalize):
             print(inspect.signature(method), method.__name__, repr(method.__doc__))

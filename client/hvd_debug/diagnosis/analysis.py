@@ -22,11 +22,12 @@ _SAMPLING_S = 1.5  # a completion is noticed up to this late
 class Analysis:
     def __init__(self, snapshot: Snapshot) -> None:
         self.evidence = evidence = Evidence(snapshot)
-        self.failures = first_failures(evidence)
+        recorded = list(recorded_waits(evidence))
+        self.failures = first_failures(evidence, recorded)
         self.halted = evidence.stopped | RankSet.union(failure.ranks for failure in self.failures)
 
         queued = horovod_waits(evidence)
-        waits = [*queued, *recorded_waits(evidence), *startup_waits(evidence)]
+        waits = [*queued, *recorded, *startup_waits(evidence)]
         waits += stack_waits(evidence, RankSet.union(wait.ranks for wait in waits), self.halted)
         self.graph = WaitGraph(self._allow_for_halted(w) for w in waits if w.ranks - self.halted)
 
@@ -37,7 +38,7 @@ class Analysis:
         not_yet_idle = evidence.where(lambda report: report.progress.idle_s < threshold_s)
         proven_idle = unable_to_complete(evidence, queued) - just_worked
         self._may_work = not_yet_idle - proven_idle - self.halted
-        self._timed_out = timed_out(evidence)
+        self._timed_out = timed_out(evidence, recorded)
         self.stalled = {wait for wait in self.graph.waits if self._has_stalled(wait)}
 
     @property

@@ -65,9 +65,14 @@ def _sides(analysis: Analysis, members: RankSet) -> list[_Side]:
     for rank in members:
         alike.setdefault(tuple(analysis.graph.of(rank)), []).append(rank)
     return [
-        _Side(RankSet(ranks), waits, main_location(analysis.evidence, ranks[0]) or waits[0].site)
+        _Side(RankSet(ranks), waits, _location(analysis, ranks[0], waits[0]))
         for waits, ranks in alike.items()
     ]
+
+
+def _location(analysis: Analysis, rank: int, wait: Wait) -> Location | None:
+    """Where the operation was submitted, which for a request is not where it is waited on."""
+    return wait.site or (None if wait.moved_on else main_location(analysis.evidence, rank))
 
 
 def _is_deadlock(sides: list[_Side]) -> bool:
@@ -150,9 +155,11 @@ def _call(side: Side, other: Side) -> str:
 def _same_call(analysis: Analysis, one: _Side, other: _Side) -> bool:
     """The same type of operation, reached through the same lines of the user's code."""
 
+    moved_on = any(wait.moved_on for wait in (*one.waits, *other.waits))
+
     def call(side: _Side) -> tuple[object, ...]:
         frames = main_stack(analysis.evidence, side.ranks.first)
-        lines = [(frame.file, frame.line) for frame in frames if frame.own]
+        lines = [(frame.file, frame.line) for frame in frames if frame.own and not moved_on]
         sites = {wait.site for wait in side.waits}
         return {_type_of(name) for name in operations_of(side.waits)}, lines, sites
 

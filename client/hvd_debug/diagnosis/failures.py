@@ -1,9 +1,13 @@
-"""The first failure: the rank whose end was its own doing, and not caused by another's."""
+"""The first failure: the rank whose end was its own doing, and not caused by another's.
+
+One failure brings on many. Peers lose their connections or time out, and the launcher signals
+whoever is left. So an ending counts only if nothing before it could have caused it.
+"""
 
 from __future__ import annotations
 
-import re
 import signal
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hvd_debug_proto.report_pb2 import Ending
@@ -12,11 +16,15 @@ from hvd_debug_proto.snapshot_pb2 import Absence
 from ..ranks import RankSet
 from ..verdict import Confidence, Location
 from .evidence import Evidence, location_of
+from .victims import has_timed_out, is_victims_error
+from .waits import Wait
 
-_VICTIMS_ERROR = re.compile(
-    r"timed? ?out|connection (closed|reset|refused)|broken pipe|has been shut down", re.IGNORECASE
-)
 _CANCELLATION_SLACK_S = 1.0  # a scheduler may signal the ranks just before it signals us
+_TIE_S = 0.5  # endings reach us by different ways, so closer ones may be out of order
+_LAUNCHERS_SIGNALS = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+_MAX_MESSAGE = 200
+
+_Endings = dict[int, Ending]
 
 
 @dataclass(frozen=True)
@@ -30,35 +38,55 @@ class Failure:
     advice: str = "Look for the first error of that rank in the job's output."
 
 
-def first_failures(evidence: Evidence) -> list[Failure]:
+def first_failures(evidence: Evidence, recorded: Sequence[Wait] = ()) -> list[Failure]:
+    """`recorded` are the waits that the recorder shows."""
     endings = _endings(evidence)
-    alike: dict[tuple[str, Location | None, bool], list[int]] = {}
-    errors = {rank: ending for rank, ending in endings.items() if _is_error(ending)}
-    earliest = max((ending.age_s for ending in errors.values()), default=0.0)
-    for rank, ending in endings.items():
-        # After the first error the launcher ends the rest.
-        if not is_victims_error(ending) if ending.exception else ending.age_s >= earliest:
-            key = (_describe(ending), location_of(ending.frames), _is_error(ending))
-            alike.setdefault(key, []).append(rank)
+    gave_up = _among(endings, timed_out(evidence, recorded))
+    cut_off = _among(
+        endings, evidence.where(lambda r: r.HasField("ending") and is_victims_error(r))
+    )
+    rest = {rank: one for rank, one in endings.items() if rank not in {**gave_up, **cut_off}}
+    killed = {rank: one for rank, one in rest.items() if _was_killed(one)}
+    failed = {rank: one for rank, one in rest.items() if rank not in killed and _is_error(one)}
+    left = {rank: one for rank, one in rest.items() if rank not in killed and rank not in failed}
+
+    first_error_s = _earliest(gave_up, killed, failed)
+    blameless = RankSet.union(wait.ranks for wait in recorded if wait.moved_on)
+    causes = {
+        r: one for r, one in left.items() if one.age_s >= first_error_s and r not in blameless
+    }
+    explained_s = _earliest(gave_up, failed, cut_off if causes else {})
+    first_killed, confidence = _first_killed(evidence, killed, explained_s, recorded)
+    causes |= first_killed | _own_errors(failed, _earliest(gave_up, first_killed))
+
+    alike: dict[tuple[str, Location | None], list[int]] = {}
+    for rank, ending in sorted(causes.items()):
+        alike.setdefault((_describe(ending), location_of(ending.frames)), []).append(rank)
     failures = [
-        Failure(RankSet(ranks), what, location, is_error=is_error)
-        for (what, location, is_error), ranks in alike.items()
+        Failure(
+            RankSet(ranks),
+            what,
+            location,
+            confidence if ranks[0] in killed else "certain",
+            is_error=ranks[0] not in left,
+            advice=_advice(causes[ranks[0]], evidence.host(ranks[0])),
+        )
+        for (what, location), ranks in alike.items()
     ]
     if gone := RankSet(r for r, a in evidence.absences.items() if a.cause == Absence.GONE):
         failures.append(Failure(gone, "is no longer running", None, "likely", is_error=False))
     return failures
 
 
-def is_victims_error(ending: Ending) -> bool:
-    return bool(_VICTIMS_ERROR.search(f"{ending.exception} {ending.message}"))
-
-
-def timed_out(evidence: Evidence) -> RankSet:
+def timed_out(evidence: Evidence, recorded: Sequence[Wait] = ()) -> RankSet:
     """Ranks that gave up waiting. Their waits count as stalled whatever their age."""
-    return evidence.where(lambda report: re.search("timed? ?out", report.ending.message, re.I))
+    # NCCL's watchdog gives up by aborting the process.
+    long = RankSet.union(wait.ranks for wait in recorded if wait.age_s >= evidence.threshold_s)
+    aborted = evidence.where(lambda report: report.ending.signal == signal.SIGABRT)
+    return (long & aborted) | evidence.where(lambda r: r.HasField("ending") and has_timed_out(r))
 
 
-def _endings(evidence: Evidence) -> dict[int, Ending]:
+def _endings(evidence: Evidence) -> _Endings:
     job = evidence.snapshot.job
     since = job.cancelled_ago_s + _CANCELLATION_SLACK_S if job.HasField("cancelled_by") else -1
     return {
@@ -68,16 +96,90 @@ def _endings(evidence: Evidence) -> dict[int, Ending]:
     }
 
 
+def _among(endings: _Endings, ranks: RankSet) -> _Endings:
+    return {rank: endings[rank] for rank in ranks if rank in endings}
+
+
+def _earliest(*groups: _Endings) -> float:
+    """The age of the first of these endings; -1 if there is none."""
+    return max((one.age_s for endings in groups for one in endings.values()), default=-1.0)
+
+
+def _was_killed(ending: Ending) -> bool:
+    """In a way that a launcher might use. One that was already exiting is judged by that."""
+    if ending.exception:
+        return ending.exception == "KeyboardInterrupt"
+    if ending.orderly or ending.HasField("exit_code"):
+        return False
+    return not ending.signal or ending.signal in _LAUNCHERS_SIGNALS
+
+
 def _is_error(ending: Ending) -> bool:
-    return bool(ending.exception or ending.signal or ending.exit_code)
+    crashed = ending.signal and ending.signal not in _LAUNCHERS_SIGNALS
+    return bool(ending.exception or ending.exit_code or crashed)
+
+
+def _own_errors(failed: _Endings, before_s: float) -> _Endings:
+    """Errors that came before any failed rank was gone, so that nobody could have noticed one.
+
+    Those that raised the same error at the same place count too, however much later.
+    """
+    noticed_s = max(before_s, _earliest({rank: one for rank, one in failed.items() if one.gone}))
+    first = {
+        rank: one
+        for rank, one in failed.items()
+        # A handler for the launcher's SIGTERM may exit with any status, but seldom raises.
+        if one.age_s + (_TIE_S if one.exception or one.signal else 0) >= noticed_s
+    }
+    known = {(one.exception, location_of(one.frames)) for one in first.values() if one.exception}
+    return {
+        rank: one
+        for rank, one in failed.items()
+        if rank in first or (one.exception, location_of(one.frames)) in known
+    }
+
+
+def _first_killed(
+    evidence: Evidence, killed: _Endings, explained_s: float, recorded: Sequence[Wait]
+) -> tuple[_Endings, Confidence]:
+    """The rank that was killed from outside, as opposed to those that its launcher then ended."""
+    first_s = _earliest(killed)
+    if not killed or (explained_s >= 0 and first_s < explained_s + _TIE_S):
+        return {}, "certain"
+    tied = {rank: one for rank, one in killed.items() if one.age_s + _TIE_S >= first_s}
+    # Most launchers ask with SIGTERM first. MPICH's sends SIGKILL at once.
+    tied = {rank: one for rank, one in tied.items() if one.signal == signal.SIGKILL} or tied
+    if len(tied) == 1:
+        return tied, "certain"
+    awaited = RankSet.union(wait.awaited for wait in recorded)
+    sinks = _among(tied, awaited - RankSet.union(wait.ranks for wait in recorded))
+    return (sinks, "likely") if len(sinks) == 1 else ({}, "possible")
 
 
 def _describe(ending: Ending) -> str:
     if ending.exception:
-        return f"raised {ending.exception}" + (f": {ending.message}" if ending.message else "")
-    if ending.signal:
+        message = ending.message.strip().partition("\n")[0][:_MAX_MESSAGE]
+        return f"raised {ending.exception}" + (f": {message}" if message else "")
+    if ending.signal and not (ending.orderly and ending.signal in _LAUNCHERS_SIGNALS):
         names = {number.value: number.name for number in signal.Signals}
         return f"was killed by {names.get(ending.signal, f'signal {ending.signal}')}"
     if ending.HasField("exit_code"):
         return f"exited early with status {ending.exit_code}"
     return "exited early" if ending.orderly else "ended abruptly"
+
+
+def _advice(ending: Ending, host: str) -> str:
+    if ending.exception and not ending.gone:
+        return (
+            "Fix this error. The rank is still exiting, which can wait for the others for ever; "
+            "`python -m mpi4py` makes an exception end an MPI job."
+        )
+    if ending.exception:
+        return "Fix this error. The other ranks' errors follow from it."
+    if ending.orderly:
+        return "A rank may leave only when all do. Have them agree on it, as with an allreduce."
+    if ending.signal == signal.SIGKILL:
+        return f"Look for the out-of-memory killer in `dmesg` on {host}, and at the job's limits."
+    if ending.signal and ending.signal not in _LAUNCHERS_SIGNALS:
+        return "Run with PYTHONFAULTHANDLER=1 to see the line on which it crashed."
+    return Failure.advice

@@ -18,6 +18,8 @@ def stack_waits(evidence: Evidence, explained: RankSet, halted: RankSet) -> Iter
     alike: dict[tuple[str, str, Location | None], dict[int, StackCall]] = {}
     for rank in evidence.with_stacks - explained - halted:
         report = evidence.reports[rank]
+        if report.stack_call.library in report.recording.started:
+            continue  # the recorder would have seen the call
         if (call := report.stack_call).library and call.kind != STARTUP:
             # A Horovod call does not name its tensor, so its line stands for that. Others may
             # be reached from two lines, as by the root of a broadcast and by the rest.

@@ -8,13 +8,14 @@ from hvd_debug_proto.report_pb2 import STARTUP, Horovod, RankReport
 
 from ..ranks import RankSet
 from .evidence import Evidence
+from .recorded_calls import waited_on
 from .waits import Wait
 
 
 def startup_waits(evidence: Evidence) -> Iterator[Wait]:
     ages: dict[tuple[str, str], dict[int, float]] = {}
     for rank, report in evidence.reports.items():
-        if starting := _starting(report):
+        if starting := _starting(evidence, report):
             library, name, age_s = starting
             ages.setdefault((library, name), {})[rank] = age_s
     # MPI_Init is the same meeting point, whichever library calls it.
@@ -36,10 +37,10 @@ def startup_waits(evidence: Evidence) -> Iterator[Wait]:
         )
 
 
-def _starting(report: RankReport) -> tuple[str, str, float] | None:
+def _starting(evidence: Evidence, report: RankReport) -> tuple[str, str, float] | None:
     if report.horovod.phase == Horovod.STARTING:
         return "horovod", "hvd.init", report.horovod.phase_s
-    for call in report.recording.open:
+    for call in waited_on(evidence, report):
         if call.kind == STARTUP:
             return call.library, call.name, call.age_s
     if report.stack_call.kind == STARTUP:

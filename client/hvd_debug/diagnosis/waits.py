@@ -31,6 +31,7 @@ class Wait:
     confidence: Confidence = "certain"
     arguments: dict[str, str] = field(default_factory=dict)
     site: Location | None = None  # where it was submitted, if the stack does not show that
+    moved_on: bool = False  # the call has returned on some of the ranks, so their stacks mislead
 
 
 class WaitGraph:

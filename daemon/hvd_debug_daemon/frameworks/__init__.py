@@ -25,6 +25,9 @@ class Site(NamedTuple):
 
     source: str  # the user's line; empty if it cannot be read
     frames: Sequence[Frame]  # the library frames below it, outermost first
+    above: str = ""  # the line before the user's
+    system_call: str = ""  # the one that the thread sleeps in
+    loaded: Sequence[str] = ()  # the process's frameworks, by the names of their modules here
 
 
 def loaded(mapped_files: Iterable[str]) -> list[ModuleType]:
@@ -32,14 +35,18 @@ def loaded(mapped_files: Iterable[str]) -> list[ModuleType]:
     return [module for module in _modules() if any(map(module.LIBRARY.search, paths))]
 
 
-def recognise(frames: Sequence[Frame], frameworks: list[ModuleType]) -> StackCall | None:
+def recognise(
+    frames: Sequence[Frame], frameworks: list[ModuleType], system_call: str = ""
+) -> StackCall | None:
     last_own = max((i for i, frame in enumerate(frames) if frame.own), default=-1)
-    site = Site(source_line(frames[last_own]) if last_own >= 0 else "", frames[last_own + 1 :])
+    own = frames[last_own] if last_own >= 0 else Frame()
+    names = [module.__name__.rpartition(".")[2] for module in frameworks]
+    site = Site(source_line(own), frames[last_own + 1 :], source_line(own, -1), system_call, names)
     return next(filter(None, (module.recognise(site) for module in frameworks)), None)
 
 
-def source_line(frame: Frame) -> str:
-    index = frame.line - frame.context_start
+def source_line(frame: Frame, offset: int = 0) -> str:
+    index = frame.line + offset - frame.context_start
     return frame.context[index].strip() if 0 <= index < len(frame.context) else ""
 
 

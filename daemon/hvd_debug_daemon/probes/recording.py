@@ -21,6 +21,7 @@ from hvd_debug_proto.parts import add_members
 from hvd_debug_proto.report_pb2 import Call, Ending, Frame, Group, Parts, Recording
 
 from ..recorder import layout
+from . import threads
 
 RECENT_CALLS = 32
 MAX_MEMBERS = 1 << 22  # in all groups together
@@ -88,6 +89,16 @@ def read(folder: Path, pid: int, parts: Parts) -> Recorded | None:
         beat = _pulse(data)
         recording = _Ring(data).recording(earlier, parts)
         return Recorded(recording, ending, beat.completed, beat.idle_s)
+
+
+def add_source(recorded: Recorded, pid: int) -> None:
+    """Quote the user's code, as the process `pid` sees it. Calls are many, so each gets a line."""
+    sites = [call.site for call in (*recorded.recording.open, *recorded.recording.recent)]
+    threads.add_source(pid, [*sites, *(recorded.ending.frames if recorded.ending else ())])
+    for site in sites:
+        if site.context:
+            index = site.line - site.context_start
+            site.context_start, site.context[:] = site.line, site.context[index : index + 1]
 
 
 @contextmanager

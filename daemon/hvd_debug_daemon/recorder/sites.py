@@ -22,7 +22,11 @@ def is_own(file: str) -> bool:
 def describe(frame: FrameType, line: int | None = None) -> list[object]:
     """File, line, function, and whether it is the user's own code."""
     code = frame.f_code
-    return [code.co_filename, line or frame.f_lineno or 0, code.co_name, is_own(code.co_filename)]
+    own = is_own(code.co_filename)
+    file = code.co_filename
+    if own and os.path.exists(file):  # false too if the working directory is gone
+        file = os.path.abspath(file)
+    return [file, line or frame.f_lineno or 0, code.co_name, own]
 
 
 def innermost_own(start: FrameType) -> FrameType:

@@ -1,0 +1,83 @@
+"""Which of a rank's recorded calls it is really waiting in."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from hvd_debug_proto.report_pb2 import Call, Frame, RankReport
+
+from .evidence import Evidence, below_own_code
+from .victims import is_victims_error
+
+DDP_BACKWARD = "DDP backward"
+_POLLING_S = 1.0
+_POLL = re.compile(r"\.(?:[Tt]est(?:all|any|some)?|is_completed)\(")
+_WAITS_FOR_THREAD = re.compile(r"/threading\.py$|/queue\.py$|/concurrent/futures/|/asyncio/")
+
+
+def waited_on(evidence: Evidence, report: RankReport) -> list[Call]:
+    """The calls that keep the rank from going on, or that did until it gave up."""
+    calls = [call for call in report.recording.open if call.library != "horovod"]
+    if report.HasField("ending") and is_victims_error(report):
+        calls = _last_failed(report.recording.recent) or calls
+    return [
+        call
+        for call in calls
+        if (call.blocking or call.error or _is_polled(evidence, report, call))
+        and not _is_in_background(evidence, report, call)
+        and not is_still_computing(evidence, report, call)
+    ]
+
+
+def _last_failed(recent: Sequence[Call]) -> list[Call]:
+    """The error that began the rank's end. Calls in its `finally` blocks tend to fail as well."""
+    ended = sorted(recent, key=lambda call: call.age_s - call.took_s)  # the latest first
+    failed = []
+    for call in ended:
+        if not call.error:
+            break
+        failed.append(call)
+    return failed[-1:]
+
+
+def _is_polled(evidence: Evidence, report: RankReport, call: Call) -> bool:
+    """A loop that only tests a request waits for it. One that also works does not."""
+    if not call.HasField("polled_s") or call.polled_s > _POLLING_S:
+        return False
+    frame = next((f for f in reversed(_main_stack(evidence, report)) if f.own), None)
+    if frame is None:
+        return False
+    index = frame.line - frame.context_start
+    here, above = ("".join(frame.context[at : at + 1]) for at in (index, max(index - 1, 0)))
+    return bool(_POLL.search(here) or (_POLL.search(above) and re.search("sleep|pass", here)))
+
+
+def _is_in_background(evidence: Evidence, report: RankReport, call: Call) -> bool:
+    """A listener's receive says nothing of a main thread that is busy with something else."""
+
+    def made_it(frames: Sequence[Frame]) -> bool:
+        site = call.site.file.rpartition("/")[2], call.site.function
+        return any((frame.file.rpartition("/")[2], frame.function) == site for frame in frames)
+
+    others = report.process.threads[1:]
+    if not any(made_it(evidence.stack(thread.stack)) for thread in others):
+        return False
+    main = _main_stack(evidence, report)
+    awaits_a_thread = any(_WAITS_FOR_THREAD.search(frame.file) for frame in below_own_code(main))
+    return not made_it(main) and not awaits_a_thread
+
+
+def is_still_computing(evidence: Evidence, report: RankReport, call: Call) -> bool:
+    """DDP waits only at the end of the backward pass, and then sleeps."""
+    if call.name != DDP_BACKWARD or call.error or not report.process.threads:
+        return False
+    frames = _main_stack(evidence, report)
+    engine = next((i for i, f in enumerate(frames) if "/torch/autograd/" in f.file), len(frames))
+    in_a_hook = any(frame.own for frame in frames[engine:])
+    return in_a_hook or report.process.threads[0].state == "R"
+
+
+def _main_stack(evidence: Evidence, report: RankReport) -> Sequence[Frame]:
+    threads = report.process.threads
+    return evidence.stack(threads[0].stack) if threads else ()
