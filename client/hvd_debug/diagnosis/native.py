@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
 
@@ -52,4 +51,4 @@ def _innermost(evidence: Evidence, stack: str) -> str:
     if not frames:
         return ""
     name = frames[-1].function.partition("(")[0]
-    return f"in native code at {name} ({os.path.basename(frames[-1].file)})"
+    return f"in native code at {name} ({frames[-1].file.rpartition('/')[2]})"

@@ -17,8 +17,8 @@ _MAX_INTERFACES = 32
 
 def read(pid: int) -> Surroundings:
     found = Surroundings(
-        cpus=os.cpu_count(),
-        affinity=process.status(pid).get("Cpus_allowed_list"),
+        cpus=os.cpu_count() or 0,
+        affinity=process.status(pid).get("Cpus_allowed_list", ""),
         interfaces=_interfaces()[:_MAX_INTERFACES],
         cgroup_memory=cgroups.memory(pid),
     )

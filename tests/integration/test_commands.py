@@ -1,0 +1,163 @@
+"""The commands as a user meets them, with their bad input."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+import hvd_debug as api
+from tests.harness import HVD_DEBUG, PYTHON, causes, hvd_debug, mpirun, verdict_of
+
+TORCH, PLAIN = "horovod_torch.py", "plain_rank.py"
+# Another user who can still read the files of a checkout in root's home.
+AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+AS_NOBODY += ["--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
+needs_root = pytest.mark.skipif(
+    os.geteuid() != 0 or not shutil.which("setpriv"), reason="needs root, to be another user"
+)
+
+
+def assert_one_sentence(done, *words):
+    assert done.returncode == 1
+    assert done.stderr.startswith("Error: ") and done.stderr.count("\n") == 1, done.stderr
+    assert all(word in done.stderr for word in words), done.stderr
+
+
+def in_own_pid_namespace(script):
+    """There no other job of this machine is in sight."""
+    return ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", script]
+
+
+def test_every_command_on_one_hung_job(start, tmp_path):
+    job = start(mpirun(3, TORCH, "pauses"))
+    verdict = job.hang()
+
+    (listed,) = [j for j in json.loads(hvd_debug("jobs", "--json").stdout) if j["pid"] == job.pid]
+    assert (listed["local_ranks"], listed["sidecars"]) == ([0, 1, 2], False)
+    assert listed["id"] in hvd_debug("jobs").stdout
+
+    rank = next(p.pid for p in job.processes() if p.environ().get("PMI_RANK") == "2")
+    text = hvd_debug("snapshot", "--pid", rank, "--stall-after", 1)
+    assert (text.returncode, text.stdout[:8], text.stderr) == (3, "HUNG for", "")
+
+    bundle = tmp_path / "saved.zip"
+    assert hvd_debug("bundle", "--job", listed["id"], "-o", bundle).returncode == 3
+    unwritable = hvd_debug("bundle", "--pid", job.pid, "-o", "/proc/nowhere/x.zip")
+    assert (unwritable.returncode, unwritable.stdout[:8]) == (1, "HUNG for")
+
+    found = api.take_snapshot(pid=job.pid)
+    assert [finding.ranks for finding in found.verdict.findings] == [[1]]
+
+    watch = [HVD_DEBUG, "watch", "--pid", str(job.pid), "--interval", "0.2"]
+    with subprocess.Popen(watch, stdout=subprocess.PIPE, text=True) as watching:
+        headline, _, culprit, others = (watching.stdout.readline().split() for _ in range(4))
+        assert (headline[0], culprit[:2]) == ("HUNG:", ["1", "lagging"])
+        assert (others[:2], others[4]) == (["0,2", "waiting"], "allreduce.grad")
+        job.release()
+        assert (job.wait(), watching.communicate() and watching.returncode) == (0, 0)
+
+    assert causes(verdict_of("show", bundle)) == causes(verdict) == [("lagging", [1])]
+    assert api.open_bundle(bundle).verdict.findings[0].location.function == "until_released"
+
+
+def test_a_failing_py_spy_leaves_the_evidence_of_the_queue(start):
+    job = start(mpirun(2, TORCH, "pauses"))
+    job.hang()
+    broken = {**os.environ, "HVD_DEBUG_PY_SPY": "/bin/false"}
+    verdict = verdict_of("snapshot", "--pid", job.pid, env=broken)
+    assert causes(verdict) == [("lagging", [1])]
+    assert (verdict["findings"][0]["location"], verdict["findings"][0]["confidence"]) == (
+        None,
+        "likely",
+    )
+    assert [(gap["what"], gap["ranks"]) for gap in verdict["unseen"]] == [("stacks", [0, 1])]
+
+
+def test_a_job_that_ends_while_it_is_watched_gives_no_traceback(start):
+    job = start(mpirun(1, PLAIN, "open('armed', 'w'); time.sleep(600)")).armed()
+    look = [HVD_DEBUG, "snapshot", "--pid", str(job.pid), "--stall-after", "600"]
+    with subprocess.Popen(
+        look, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as looking:
+        assert looking.stderr.readline().startswith("Watching")
+        job.end()
+        out, err = looking.communicate()
+    assert (looking.returncode, err) == (0, "")
+    assert out.startswith("UNKNOWN: the job has ended")
+
+
+def test_a_wrong_pid():
+    assert_one_sentence(hvd_debug("snapshot", "--pid", 2**22 + 1), "no process", "hvd-debug jobs")
+    with subprocess.Popen(["sleep", "600"]) as other:
+        done = hvd_debug("snapshot", "--pid", other.pid)
+        other.send_signal(signal.SIGKILL)
+    assert_one_sentence(done, "is not a rank", "launcher")
+
+
+def test_several_jobs_get_a_list_to_choose_from(start):
+    jobs = [start(mpirun(1, PLAIN)).armed() for _ in range(2)]
+    done = hvd_debug("snapshot")
+    assert done.returncode == 1
+    assert "jobs are running. Choose one with --job or --pid." in done.stderr
+    assert all(f" {job.pid} " in done.stderr for job in jobs)
+
+
+@needs_root
+def test_no_job():
+    done = subprocess.run(
+        in_own_pid_namespace(f"{HVD_DEBUG} snapshot"), capture_output=True, text=True
+    )
+    assert_one_sentence(done, "No Horovod", "was found")
+
+
+@needs_root
+def test_another_users_job_is_refused_with_the_remedy(start):
+    job = start(mpirun(1, PLAIN)).armed()
+    command = [*AS_NOBODY, HVD_DEBUG, "snapshot", "--pid", str(job.pid)]
+    assert_one_sentence(subprocess.run(command, capture_output=True, text=True), "Use sudo")
+
+
+@needs_root
+def test_root_finds_another_users_job_and_its_sidecars(start):
+    job = start([*AS_NOBODY, *mpirun(2, TORCH, "pauses", wrap=[HVD_DEBUG, "sidecar", "--"])])
+    assert causes(job.hang()) == [("lagging", [1])]
+    (listed,) = [j for j in json.loads(hvd_debug("jobs", "--json").stdout) if j["pid"] == job.pid]
+    assert (listed["user"], listed["sidecars"]) == ("nobody", True)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["snapshot", "--stall-after", "nan"],
+        ["snapshot", "--pid", "1", "--job", "a"],
+        ["run"],
+        ["x"],
+    ],
+)
+def test_wrong_usage(arguments):
+    assert hvd_debug(*arguments).returncode == 2
+
+
+def test_doctor_reads_a_child_and_a_real_horovod():
+    done = hvd_debug("doctor", "--python", PYTHON)
+    assert done.returncode == 0
+    assert "ok       A job under run or sidecar" in done.stdout
+    assert "ok       Horovod's queue" in done.stdout
+
+
+def test_doctor_fails_when_it_cannot_read():
+    done = hvd_debug("doctor", env={**os.environ, "HVD_DEBUG_PY_SPY": "/bin/false"})
+    assert done.returncode == 1
+    assert "failed   A job started without us: py-spy failed" in done.stdout
+
+
+def test_shell_completion():
+    words = {
+        "_HVD_DEBUG_COMPLETE": "bash_complete",
+        "COMP_WORDS": "hvd-debug sn",
+        "COMP_CWORD": "1",
+    }
+    assert hvd_debug(env={**os.environ, **words}).stdout == "plain,snapshot\n"

@@ -1,0 +1,153 @@
+"""Our parts are killed, stopped or raced, and the job finishes as it would have without us."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from hvd_debug_daemon.inside.identity import stat
+from hvd_debug_daemon.probes import horovod, native, process
+from hvd_debug_daemon.probes.errors import Unreadable
+from hvd_debug_daemon.probes.memory import Memory, mapped_files
+from hvd_debug_daemon.probes.native_protocol import READER
+from hvd_debug_daemon.rank import Rank
+from hvd_debug_proto.report_pb2 import Identity
+from hvd_debug_proto.service_pb2 import ACTIVITY, STACKS
+from tests.harness import HVD_DEBUG, causes, mpirun, until
+
+TORCH, PLAIN = "horovod_torch.py", "plain_rank.py"
+BLOWS = pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+
+
+def rank_pid(job, rank=0):
+    ranks = [p for p in job.processes() if p.environ().get("PMI_RANK") == str(rank)]
+    return min(ranks, key=psutil.Process.create_time).pid
+
+
+def catch(find):
+    """Polls without a pause, for a moment that may be short."""
+    deadline = time.monotonic() + 120
+    while not (found := find()):
+        assert time.monotonic() < deadline
+    return found
+
+
+@BLOWS
+def test_a_lost_sidecar_loses_neither_the_job_nor_the_evidence(run, runtime_dir, blow):
+    job = run(mpirun(2, TORCH, "pauses_twice"), stall_after=15, on_hang="report")
+    until(lambda: len(job.sidecars()) == 2)
+    culprits = next(sidecar for sidecar in job.sidecars() if sidecar.cmdline()[4] == "1")
+    until(lambda: os.path.exists(culprits.cmdline()[3] + "/grpc.sock"))
+    culprits.send_signal(blow)
+    job.says("hvd-debug: wrote")
+    assert "until_released" in job.output
+    job.release()
+    job.says("recovered")
+
+
+@BLOWS
+def test_a_lost_controller_costs_neither_the_job_nor_a_snapshot(run, blow):
+    job = run(mpirun(2, TORCH, "pauses"), stall_after=3600).armed()
+    min(psutil.Process(job.pid).children(), key=psutil.Process.create_time).send_signal(blow)
+    assert causes(job.hang()) == [("lagging", [1])]
+    job.release()
+    assert job.wait() == 0
+
+
+@BLOWS
+def test_py_spy_struck_in_mid_read_leaves_the_rank_running(start, blow):
+    job = start(mpirun(1, PLAIN)).armed()
+    watch = [HVD_DEBUG, "watch", "--pid", str(job.pid), "--interval", "0.2"]
+    with subprocess.Popen(watch, stdout=subprocess.DEVNULL) as watching:
+
+        def strike():
+            with contextlib.suppress(psutil.Error):
+                for child in psutil.Process(watching.pid).children():
+                    if child.name() == "py-spy" and child.status() != psutil.STATUS_ZOMBIE:
+                        child.send_signal(blow)
+                        return True
+            return False
+
+        catch(strike)
+        job.release()
+        assert job.wait() == 0
+    assert watching.returncode == 0
+
+
+@BLOWS
+def test_the_native_reader_struck_in_mid_read_releases_the_rank(start, blow):
+    job = start(mpirun(2, TORCH, "pauses")).armed()
+    pid = rank_pid(job)
+    with subprocess.Popen([sys.executable, "-m", READER, str(pid)]) as reader:
+        catch(lambda: stat(pid).state == "t")
+        reader.send_signal(blow)
+        assert process.stopped_by(pid) == ""
+    assert reader.returncode == -signal.SIGKILL
+    job.release()
+    assert job.wait() == 0
+
+
+def test_native_stacks_show_horovods_background_thread_in_mpi(start):
+    job = start(mpirun(2, TORCH, "stopped"))
+    job.hang()
+
+    def symbols():
+        with contextlib.suppress(Unreadable):  # on a crowded machine the guard may end the read
+            return [" ".join(f.function for f in t.frames) for t in native.read(rank_pid(job))]
+
+    assert any("BackgroundThreadLoop" in text and "MPI_" in text for text in until(symbols))
+    os.kill(rank_pid(job, 1), signal.SIGCONT)
+    assert job.wait() == 0
+
+
+def test_a_rank_in_state_d_is_never_paused(start):
+    job = start(mpirun(2, TORCH, "uninterruptible")).armed()
+    until(lambda: stat(rank_pid(job, 1)).state == "D")
+    with pytest.raises(Unreadable, match="uninterruptible"):
+        native.read(rank_pid(job, 1))
+
+
+def test_thousands_of_reads_of_a_busy_queue_invent_no_name(start):
+    job = start(mpirun(2, TORCH, "trains_until_released")).armed()
+    pid = rank_pid(job)
+    extensions = [at for path, at in mapped_files(pid).items() if horovod.EXTENSION.search(path)]
+    seen = set()
+    with Memory(pid) as memory:
+        for _ in range(5000):
+            with contextlib.suppress(horovod.Busy):
+                world = horovod.read(memory, extensions, requests=True).sets[0]
+                seen.update(world.pending, world.negotiations)
+    assert len(seen) > 10
+    assert seen <= {"allreduce.released", *(f"allreduce.w{n}" for n in range(30))}
+    job.release()
+    assert job.wait() == 0
+
+
+def test_a_rank_that_forks_execs_and_exits_under_the_reads(start):
+    churn = """
+open("armed", "w").close()
+if not os.path.exists("release"):
+    for _ in range(5):
+        os.waitpid(os.fork() or os._exit(0), 0)
+    os.execv(sys.executable, [sys.executable, *sys.argv])
+"""
+    job = start(mpirun(1, PLAIN, churn)).armed()
+    pid = until(lambda: [p.pid for p in job.processes() if "python" in p.name()])
+    rank = Rank(min(pid), stat(min(pid)).started, Identity(), None)
+    reports = [rank.report(STACKS) for _ in range(30)]
+    job.release()
+    while not reports[-1].ending.gone:
+        reports.append(rank.report(ACTIVITY))
+    assert [gap for report in reports for gap in report.gaps if "bug" in gap.remedy] == []
+    assert job.wait() == 0
+
+
+def test_a_reused_pid_is_not_read():
+    report = Rank(os.getpid(), stat(os.getpid()).started - 1, Identity(), None).report(STACKS)
+    assert report.ending.gone
+    assert not report.process.threads and not report.environment
