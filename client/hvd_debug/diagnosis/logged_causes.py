@@ -100,7 +100,7 @@ def unexplained(victims: list[LoggedFailure], exits: list[LoggedFailure]) -> Fin
     noticed = sorted({rank for victim in victims for rank in victim.ranks})
     evidence = [f"{who(noticed, 'A rank')} only noticed trouble elsewhere."]
     if exited := next((failure for failure in exits if failure.ranks), None):
-        evidence.append(f"{capital(exited.message)}, but that can be a victim too.")
+        evidence.append(f"Then {exited.message}, but that can be a victim too.")
     return Finding(
         kind="crashed",
         ranks=[],

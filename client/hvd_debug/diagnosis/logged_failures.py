@@ -11,7 +11,6 @@ from hvd_debug_proto.output_pb2 import LoggedFailure, LogPlace, Stall
 from ..ranks import named
 from ..verdict import Confidence, Finding, Location
 from . import logged_causes as causes
-from .logged_words import capital
 
 # The real message of these comes on later lines, or another rank's output has cut it off.
 _WRAPPER = re.compile(r"^[\w.]+:?$|root error\(s\) found|Graph execution error|in user code")
@@ -120,7 +119,7 @@ class Failures:
                 evidence.append(f'Then: "{reporter.message}".')
         elif not ranks and (exited := self._first_to_exit()):
             ranks = list(exited.ranks)
-            evidence.append(f"{capital(exited.message)}.")
+            evidence.append(f"Then {exited.message}.")
         other = next((failure for failure in own if _gist(failure) != _gist(first)), None)
         if other is not None:
             evidence.append(
@@ -166,10 +165,7 @@ class Failures:
             operations=[],
             confidence="possible",
             summary=f"{named(ranks) if ranks else 'a rank'} ended early: {first.message}",
-            evidence=[
-                f"{capital(first.message)}.",
-                "The output shows no error before that, and the first to exit can be a victim.",
-            ],
+            evidence=["The output shows no error before it; the first to exit can be a victim."],
             advice=[f"Find the last lines of {named(ranks) if ranks else 'each rank'}."],
         )
 

@@ -169,14 +169,15 @@ def _lagging(stall: Stall, late: list[int], tangled: bool) -> Finding:
     if any(_UNNAMED.fullmatch(name) for name in stall.operations) and len(stall.absences) > 1:
         advice.append(_NAME_THEM)
     if stall.count == 1 and not stall.fatal:
-        advice.append("If the job still runs, see whether the warning repeats: it may yet pass.")
+        evidence.insert(1, "If the job still runs, the stall may yet pass.")
     advice.append(f"Read the last output of {named(late)}: look for an error or a blocked read.")
     if late == [0]:
         advice.append(
             "If rank 0 alone evaluates or saves, share that work or raise "
             "HOROVOD_STALL_CHECK_TIME_SECONDS."
         )
-    advice.append("If ranks can take unequal numbers of steps, even the shards or use hvd.join().")
+    else:
+        advice.append("If ranks take unequal numbers of steps, even the shards or use hvd.join().")
     lacked = list(dict.fromkeys(name for row in stall.absences for name in row.operations))
     return Finding(
         kind="lagging",
