@@ -27,6 +27,7 @@ from .stack_history import StackHistory
 
 _READ_S = 3.0
 _PY_SPY_S = 10.0
+_IDLE_PERIOD_S = 15.0
 
 
 class RankReader:
@@ -68,9 +69,9 @@ class RankReader:
         with self._lock:
             self._read_counters(requests=False)
             now = time.monotonic()
-            last = self._read_at
+            last, period_s = self._read_at, min(stall_after_s / 4, _IDLE_PERIOD_S)
             is_idle = now - self._counted_at >= min(4.0, stall_after_s / 3)
-            if is_idle and (last <= self._counted_at or now - last >= stall_after_s / 4):
+            if is_idle and (last <= self._counted_at or now - last >= period_s):
                 self._read_details()
             return self._waiting_s()
 
@@ -79,7 +80,10 @@ class RankReader:
         with self._lock:
             if depth in (STACKS, ACTIVITY):
                 self._read_counters(requests=False)
-                self._read_details()
+                if depth == STACKS and self._is_in_the_same_call():
+                    self._probe("process", self._read_process)
+                else:
+                    self._read_details()
             if depth == ACTIVITY and self._stacks.read_at is not None:
                 self._probe("activity", self._read_activity, _PY_SPY_S)
             if depth == NATIVE and self._native_at <= (self._progress_at or 0.0):
@@ -89,8 +93,16 @@ class RankReader:
             return self._message()
 
     def _waiting_s(self) -> float:
-        recorded_s = self._pulse.waiting_s if self._pulse else 0.0
-        return max(self._queues.waiting_s(), self._stacks.waiting_s(time.monotonic()), recorded_s)
+        return max(self._counted_wait_s(), self._stacks.waiting_s(time.monotonic()))
+
+    def _counted_wait_s(self) -> float:
+        return max(self._queues.waiting_s(), self._pulse.waiting_s if self._pulse else 0.0)
+
+    def _is_in_the_same_call(self) -> bool:
+        """Recent stacks show it in a wait that still lasts, so py-spy would show nothing new."""
+        age_s = time.monotonic() - self._read_at
+        is_in_call = self._stacks.message() is not None
+        return is_in_call and age_s < min(self._counted_wait_s(), _IDLE_PERIOD_S + 2)
 
     def _probe(self, what: str, probe: Callable[[], None], seconds: float = _READ_S) -> None:
         if not self.alive:

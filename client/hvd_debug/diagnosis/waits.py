@@ -61,7 +61,7 @@ class WaitGraph:
         for members, awaited in self._components:
             if awaited & reached:
                 reached |= members
-        return reached - ranks
+        return RankSet.union([reached, *(wait.ranks for wait in self.on(reached))]) - ranks
 
     def cycles(self) -> Iterator[RankSet]:
         """Ranks that wait for each other, whatever the ranks outside the cycle do."""
@@ -74,14 +74,14 @@ class WaitGraph:
 
     @cached_property
     def _components(self) -> list[tuple[RankSet, RankSet]]:
-        """The strongly connected components of the waiting ranks, with whom each awaits.
+        """The strongly connected components of the ranks in mid-chain, with whom each awaits.
 
         Each comes after those that it waits for. This is the path-based algorithm on sets, so a
         collective among n ranks costs n steps and not n * n edges.
         """
         finished: list[tuple[RankSet, RankSet]] = []
         path: list[tuple[RankSet, RankSet]] = []
-        unvisited, on_path = self.waiting, NOBODY
+        unvisited, on_path = self.waiting & self.awaited, NOBODY
         while path or unvisited:
             members, awaited = path[-1] if path else (NOBODY, unvisited)
             if awaited & (on_path - members):
