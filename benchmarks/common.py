@@ -1,0 +1,39 @@
+"""What the benchmarks share. Run each from the repository's root: `python -m benchmarks.NAME`."""
+
+import statistics
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.harness import Job
+
+JOB = Path(__file__).with_name("job.py")
+
+
+def spread(values, unit="s", digits=2):
+    """The median, with the least and the greatest."""
+    low, middle, high = min(values), statistics.median(values), max(values)
+    return f"{middle:.{digits}f} {unit} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def interleaved(rounds, **measures):
+    """Each measure's results. They take turns, so that the machine's noise falls on all alike."""
+    results = {name: [] for name in measures}
+    for number in range(rounds):
+        for name in list(measures)[:: -1 if number % 2 else 1]:
+            results[name].append(measures[name]())
+    return results
+
+
+@contextmanager
+def started(command, env=None):
+    with tempfile.TemporaryDirectory() as folder:
+        job = Job(command, Path(folder), env)
+        try:
+            yield job
+        finally:
+            job.end()
+
+
+def launch(np, case, *arguments):
+    return ["mpirun", "-np", np, "python", JOB, case, *arguments]
