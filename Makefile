@@ -3,6 +3,7 @@ PYTHON ?= python3
 DEV := .envs/dev
 HOROVOD := .envs/horovod
 OPENMPI := .envs/openmpi
+JAX := .envs/jax
 CODEGEN := .envs/codegen
 PROTOS := $(wildcard proto/hvd_debug_proto/*.proto)
 PROTOC = PATH="$(abspath $(CODEGEN))/bin:$$PATH" python -m grpc_tools.protoc -I proto
@@ -14,7 +15,7 @@ demo: $(DEV)/.done $(HOROVOD)/.done
 	  $(DEV)/bin/hvd-debug run --stall-after 5 --on-hang abort --out build/demo -- \
 	  horovodrun -np 4 python examples/blocked_loader.py; test $$? -eq 3
 
-test: $(DEV)/.done $(HOROVOD)/.done
+test: $(DEV)/.done $(HOROVOD)/.done $(JAX)/.done
 	$(DEV)/bin/pytest $(ARGS)
 
 # With the tests that need Open MPI and Gloo. Those with two hosts also need root.
@@ -46,6 +47,12 @@ $(DEV)/.done: pyproject.toml
 
 $(HOROVOD)/.done: tools/make_horovod_env.py | $(DEV)/.done
 	$(DEV)/bin/python $< $(HOROVOD)
+	touch $@
+
+# Apart from Horovod's, whose Python and NumPy are too old for today's JAX.
+$(JAX)/.done:
+	$(PYTHON) -m venv $(JAX)
+	$(JAX)/bin/pip install --quiet 'jax>=0.4.30,<0.11'
 	touch $@
 
 $(OPENMPI)/.done: tools/make_openmpi_env.sh

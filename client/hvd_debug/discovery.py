@@ -12,6 +12,7 @@ from hvd_debug_daemon.inside import folders, identity, variables
 from hvd_debug_daemon.probes.deadline import Prober
 from hvd_debug_daemon.probes.errors import Unreadable, denied
 
+from . import self_numbered
 from .errors import HvdDebugError
 
 _LOCAL_SIZES = (
@@ -49,6 +50,7 @@ class Job:
     uid: int
     ranks: list[RankProcess] = field(default_factory=list)
     controller: str | None = None  # the folder of its `run`
+    has_only_local_addresses: bool = False
 
     @property
     def world_size(self) -> int:
@@ -61,7 +63,7 @@ class Job:
 
     @property
     def is_all_here(self) -> bool:
-        return 0 < self.local_size == self.world_size
+        return self.has_only_local_addresses or 0 < self.local_size == self.world_size
 
 
 def find_jobs() -> list[Job]:
@@ -86,7 +88,26 @@ def find_jobs() -> list[Job]:
                 known = jobs.setdefault(job.id, job).ranks
                 if all(other.rank != rank.rank for other in known):
                     known.append(rank)
+    numbered = {pid for root, tree in trees.items() for pid in tree if not ranks[root].folder}
+    for cluster in self_numbered.find_clusters({p: stats[p] for p in stats.keys() - numbered}):
+        with suppress(OSError):
+            _add_cluster(jobs, cluster)
     return list(jobs.values())
+
+
+def _add_cluster(jobs: dict[str, Job], cluster: self_numbered.Cluster) -> None:
+    """Those of its workers that have a sidecar are in a job already."""
+    pids, first = {one.pid for _, one in cluster.workers}, cluster.workers[0][1]
+    job = next((job for job in jobs.values() if any(r.root in pids for r in job.ranks)), None)
+    if job is None:
+        job_id = first.environment.get(variables.JOB) or folders.job_id(cluster.key)
+        command = identity.command(first.pid)
+        job = jobs.setdefault(job_id, Job(job_id, first.pid, command, first.uid))
+    job.has_only_local_addresses = cluster.is_all_here
+    for (rank, size, _), one in cluster.workers:
+        if all(other.rank != rank for other in job.ranks):
+            place = rank, size, one.pid, one.stat.started
+            job.ranks.append(RankProcess(*place, one.uid, one.folder, one.environment))
 
 
 def select_job(pid: int | None = None, job_id: str | None = None) -> Job:
@@ -99,6 +120,7 @@ def select_job(pid: int | None = None, job_id: str | None = None) -> Job:
         if not jobs:
             raise HvdDebugError(f"No job has the id {job_id}.", "`hvd-debug jobs` lists the ids.")
     if not jobs:
+        self_numbered.refuse_unnumbered(_processes())
         remedy = "Run this on a host that has ranks, or name the hosts with -H"
         remedy += "." if os.geteuid() == 0 else "; for another user's job, use sudo."
         raise HvdDebugError("No Horovod, MPI or torch.distributed job was found.", remedy)
@@ -134,6 +156,7 @@ def _jobs_of_process(jobs: list[Job], pid: int) -> list[Job]:
             raise HvdDebugError(f"Cannot read pid {process}: {error.why}.", error.remedy) from None
         except OSError:
             continue
+    self_numbered.refuse_unnumbered(_processes(), pid)
     raise HvdDebugError(
         f"Process {pid} is not a rank, and has started none on this host.",
         "Give the pid of the launcher or of any rank; `hvd-debug jobs` lists them.",

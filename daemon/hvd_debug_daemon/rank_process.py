@@ -67,6 +67,7 @@ def _fitness(pid: int) -> tuple[int, int]:
         files = mapped_files(pid)
     except PermissionError:
         files = {}
-    if count := len(frameworks.loaded(files)):
+    loaded = frameworks.loaded(files)
+    if count := len(frameworks.in_use(pid, loaded)):
         return _COMMUNICATES, count
-    return (_PYTHON if is_python(pid) else _NOT_PYTHON), 0
+    return (_PYTHON if is_python(pid) else _NOT_PYTHON), len(loaded)

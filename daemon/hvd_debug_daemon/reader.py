@@ -46,7 +46,7 @@ class RankReader:
         self._extensions: list[int] = []
         self._frameworks: list[ModuleType] = []
         self._queues = QueueHistory()
-        self._stacks = StackHistory()
+        self._stacks = StackHistory(pid)
         self._pulse: recording.Pulse | None = None
         self._process = Process(pid=pid)
         self._cpu: tuple[float, float] | None = None
@@ -101,7 +101,7 @@ class RankReader:
     def _is_in_the_same_call(self) -> bool:
         """Recent stacks show it in a wait that still lasts, so py-spy would show nothing new."""
         age_s = time.monotonic() - self._read_at
-        is_in_call = self._stacks.message() is not None
+        is_in_call = self._stacks.is_waiting
         return is_in_call and age_s < min(self._counted_wait_s(), _IDLE_PERIOD_S + 2)
 
     def _probe(self, what: str, probe: Callable[[], None], seconds: float = _READ_S) -> None:
@@ -197,7 +197,9 @@ class RankReader:
         threads.carry_sleep(self._threads, samples)
         self._threads = samples
         digest = interpreter.digest(self.pid, self._files)
-        returned = self._stacks.update(samples, self._frameworks, digest, time.monotonic())
+        now = time.monotonic()
+        returned = self._stacks.update(samples, self._frameworks, self._files, digest, now)
+        self._threads = [*samples, *filter(None, [self._stacks.step_thread])]
         # A readable queue is the better witness: Horovod's calls also return when they fail.
         if returned and not (self._queues.state and self._queues.waiting_s() > 1):
             self._progress_at = time.monotonic()

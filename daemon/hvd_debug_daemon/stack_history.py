@@ -5,18 +5,23 @@ This is the only clock for a job with neither a readable queue nor a recorder.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from types import ModuleType
 
 from hvd_debug_proto.report_pb2 import STARTUP, StackCall
 
 from . import frameworks
+from .probes import steps
 from .probes.threads import Sample
 
 _Place = tuple[tuple[str, int], ...]
 
 
 class StackHistory:
-    def __init__(self) -> None:
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        # The thread with no Python frame that keeps the rank's step from finishing.
+        self.step_thread: Sample | None = None
         self.moved_at: float | None = None
         self.read_at: float | None = None
         self._call: StackCall | None = None
@@ -26,14 +31,18 @@ class StackHistory:
         self._main_place: _Place = ()
 
     def update(
-        self, threads: list[Sample], loaded: list[ModuleType], digest: int | None, now: float
+        self,
+        threads: list[Sample],
+        loaded: list[ModuleType],
+        files: Iterable[str],
+        digest: int | None,
+        now: float,
     ) -> bool:
         """Whether the call that the look before showed has returned."""
         place = _place(threads[0])
         if self.read_at is not None and place != self._main_place:
             self.moved_at = now
-        calls = ((thread, _recognise(thread, loaded)) for thread in threads)
-        caller, call = next(((t, call) for t, call in calls if call is not None), (None, None))
+        caller, call = self._find_call(threads, frameworks.in_use(self._pid, loaded), files)
         ran = digest is not None and self._digest is not None and digest != self._digest
         returned = self._has_returned(caller, call, ran, alone=len(threads) == 1)
         if returned or self._call is None:
@@ -53,12 +62,33 @@ class StackHistory:
         self._call = self._caller = None
 
     def waiting_s(self, now: float) -> float:
-        return now - self._since if self._call is not None else 0.0
+        return now - self._since if self.is_waiting else 0.0
+
+    @property
+    def is_waiting(self) -> bool:
+        working = (StackCall.COMPUTING, StackCall.LOADING)
+        return self._call is not None and self._call.step not in working
 
     def message(self) -> StackCall | None:
         if self._call is not None and self.read_at is not None:
             self._call.age_s = round(self.read_at - self._since, 2)
         return self._call
+
+    def _find_call(
+        self, threads: list[Sample], loaded: list[ModuleType], files: Iterable[str]
+    ) -> tuple[Sample | None, StackCall | None]:
+        self.step_thread = None
+        calls = [(thread, call) for thread in threads if (call := _recognise(thread, loaded))]
+        for thread, call in calls:
+            if not call.step:
+                return thread, call
+        # Other threads use the framework for such things as preparing input.
+        if not calls or not (calls[0][0] is threads[0] or _joins_a_thread(threads[0])):
+            return None, None
+        thread, call = calls[0]
+        packages = [module.PACKAGE for module in filter(frameworks.numbers_itself, loaded)]
+        call.step, self.step_thread = steps.examine(self._pid, thread, threads, packages, files)
+        return thread, call
 
     def _has_returned(
         self, caller: Sample | None, call: StackCall | None, ran: bool, *, alone: bool
@@ -66,6 +96,8 @@ class StackHistory:
         if self._call is None or self._caller is None:
             return False
         if call is None or caller is None or call.name != self._call.name:
+            return True
+        if call.step != self._call.step:
             return True
         if _place(caller) != _place(self._caller):
             return True
@@ -80,6 +112,13 @@ class StackHistory:
 def _recognise(thread: Sample, loaded: list[ModuleType]) -> StackCall | None:
     system_call = thread.system_call.name if thread.system_call else ""
     return frameworks.recognise(thread.frames, loaded, system_call)
+
+
+def _joins_a_thread(main: Sample) -> bool:
+    return any(
+        frame.file.endswith("/threading.py") and frame.function.endswith(("join", "_shutdown"))
+        for frame in main.frames
+    )
 
 
 def _place(thread: Sample) -> _Place:

@@ -719,11 +719,41 @@ global___Arguments = Arguments
 class StackCall(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    class _Step:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _StepEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[StackCall._Step.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        NO_STEP: StackCall._Step.ValueType  # 0
+        """A call that only communicates."""
+        IDLE: StackCall._Step.ValueType  # 1
+        """No thread works on it, so it waits for other ranks."""
+        COMPUTING: StackCall._Step.ValueType  # 2
+        LOADING: StackCall._Step.ValueType  # 3
+        """It is in a Python callback, or blocked on a file."""
+        ON_DEVICE: StackCall._Step.ValueType  # 4
+        """The rank uses an accelerator, where waiting and computing look alike."""
+
+    class Step(_Step, metaclass=_StepEnumTypeWrapper):
+        """A step of TensorFlow or JAX holds computation, input and collectives under one frame."""
+
+    NO_STEP: StackCall.Step.ValueType  # 0
+    """A call that only communicates."""
+    IDLE: StackCall.Step.ValueType  # 1
+    """No thread works on it, so it waits for other ranks."""
+    COMPUTING: StackCall.Step.ValueType  # 2
+    LOADING: StackCall.Step.ValueType  # 3
+    """It is in a Python callback, or blocked on a file."""
+    ON_DEVICE: StackCall.Step.ValueType  # 4
+    """The rank uses an accelerator, where waiting and computing look alike."""
+
     LIBRARY_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     KIND_FIELD_NUMBER: builtins.int
     AGE_S_FIELD_NUMBER: builtins.int
     FROZEN_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
     library: builtins.str
     """"horovod", "mpi4py", "torch.distributed", ..."""
     name: builtins.str
@@ -732,6 +762,7 @@ class StackCall(google.protobuf.message.Message):
     """How long every sample has shown this same call."""
     frozen: builtins.bool
     """The interpreter did nothing at all in that time, so this is one call and not a loop of them."""
+    step: global___StackCall.Step.ValueType
     def __init__(
         self,
         *,
@@ -740,8 +771,9 @@ class StackCall(google.protobuf.message.Message):
         kind: global___CallKind.ValueType = ...,
         age_s: builtins.float = ...,
         frozen: builtins.bool = ...,
+        step: global___StackCall.Step.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["age_s", b"age_s", "frozen", b"frozen", "kind", b"kind", "library", b"library", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["age_s", b"age_s", "frozen", b"frozen", "kind", b"kind", "library", b"library", "name", b"name", "step", b"step"]) -> None: ...
 
 global___StackCall = StackCall
 

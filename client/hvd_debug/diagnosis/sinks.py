@@ -86,7 +86,7 @@ def _late(
     if kind == "never_joined" and activity == "moving":
         confidence = "possible"  # it may only be slow to start
     location = worker.location if worker else None
-    if worker and worker.is_child and not location:
+    if worker and not worker.is_main and not location:
         location = main_location(evidence, ranks.first)
     doing = _doing(worker, activity) if worker else ""
     notes = [f"{named(ranks)} {verb(ranks, 'is', 'are')} {doing}"] if doing else []

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, StackCall
 
 from ..ranks import RankSet
-from ..verdict import Location
+from ..verdict import Confidence, Location
 from .evidence import Evidence
 from .threads import main_location
 from .waits import Wait
+
+_WORKING = (StackCall.COMPUTING, StackCall.LOADING)
 
 
 def stack_waits(evidence: Evidence, explained: RankSet, halted: RankSet) -> Iterator[Wait]:
@@ -18,9 +20,10 @@ def stack_waits(evidence: Evidence, explained: RankSet, halted: RankSet) -> Iter
     alike: dict[tuple[str, str, Location | None], dict[int, StackCall]] = {}
     for rank in evidence.with_stacks - explained - halted:
         report = evidence.reports[rank]
-        if report.stack_call.library in report.recording.started:
+        call = report.stack_call
+        if call.library in report.recording.started and report.recording.groups:
             continue  # the recorder would have seen the call
-        if (call := report.stack_call).library and call.kind != STARTUP:
+        if call.library and call.kind != STARTUP and call.step not in _WORKING:
             # A Horovod call does not name its tensor, so its line stands for that. Others may
             # be reached from two lines, as by the root of a broadcast and by the rest.
             line = main_location(evidence, rank) if call.library == "horovod" else None
@@ -28,7 +31,7 @@ def stack_waits(evidence: Evidence, explained: RankSet, halted: RankSet) -> Iter
 
     everyone = {rank: call for calls in alike.values() for rank, call in calls.items()}
     waiting = RankSet(everyone) | explained
-    outside = (evidence.with_stacks - waiting) | halted
+    outside, surest = _outside(evidence, evidence.with_stacks - waiting - halted, halted)
     point_to_point = RankSet(rank for rank, call in everyone.items() if call.kind != COLLECTIVE)
     for calls in alike.values():
         ranks, call = RankSet(calls), calls[min(calls)]
@@ -41,6 +44,9 @@ def stack_waits(evidence: Evidence, explained: RankSet, halted: RankSet) -> Iter
             awaited = point_to_point
         else:
             awaited = waiting - ranks
+        if not outside and any(one.step == StackCall.ON_DEVICE for one in everyone.values()):
+            continue  # a long step on every device would look the same
+        is_still = any(one.frozen and one.step != StackCall.ON_DEVICE for one in calls.values())
         yield Wait(
             ranks=ranks,
             awaited=awaited,
@@ -50,5 +56,17 @@ def stack_waits(evidence: Evidence, explained: RankSet, halted: RankSet) -> Iter
             library=call.library,
             kind=call.kind,
             unsure=unsure,
-            confidence="likely" if any(one.frozen for one in calls.values()) else "possible",
+            confidence=surest if is_still else "possible",
         )
+
+
+def _outside(evidence: Evidence, others: RankSet, halted: RankSet) -> tuple[RankSet, Confidence]:
+    """Who explains the waits, of the `others` that are not seen to wait.
+
+    A rank that works inside a step may be waiting there too, while its input is fetched ahead.
+    So it is named only when no plainer cause is left.
+    """
+    loading = others & evidence.where(lambda r: r.stack_call.step == StackCall.LOADING)
+    computing = others & evidence.where(lambda r: r.stack_call.step == StackCall.COMPUTING)
+    plain = (others - loading - computing) | halted or loading
+    return (plain, "likely") if plain or not computing else (computing, "possible")

@@ -12,7 +12,7 @@ from ..verdict import Activity, Location
 from .evidence import Evidence, below_own_code, location_of, own_code_mentions
 
 # Where a thread waits for work that it has handed to another thread or process: file:function.
-_FRAMEWORK = re.compile(r"/tensorflow/|/keras/|/torch/autograd/")
+_FRAMEWORK = re.compile(r"/tensorflow/|/keras/|/jax/|/torch/autograd/")
 _WAITS_FOR_THREAD = re.compile(_FRAMEWORK.pattern + r"|/threading\.py:join|/concurrent/futures/")
 _WAITS_FOR_CHILD = re.compile(
     r"/dataloader\.py:_(try_)?get_data|/multiprocessing/|/subprocess\.py|/concurrent/futures/"
@@ -85,6 +85,8 @@ def explaining_worker(evidence: Evidence, rank: int) -> Worker | None:
         helpers += [w for w in threads if _may_serve(w, calls)]
     if _WAITS_FOR_QUEUE.search(calls):
         helpers += [w for w in threads if own_code_mentions(w.frames, ".put(")]
+    # A thread with no frame is reported only when the rank's step depends on it.
+    helpers += [w for w in others if not w.is_child and not w.frames]
     if not helpers or main.activity == "moving":
         return main
     return min(helpers, key=lambda w: (not _is_stuck(w.process), _is_lively(w)))

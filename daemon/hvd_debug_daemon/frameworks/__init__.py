@@ -6,18 +6,28 @@ Each module of this package is one framework, and is found by being here. It def
     recognise(site: Site) -> StackCall | None
 
 and is asked only about processes that have mapped such a file.
+
+A framework that also computes, and whose workers number themselves, defines three more:
+
+    membership(variables) -> Membership | None    the place that these variables give a worker
+    PACKAGE: str           a part of the path of its Python files
+    HOW_TO_NUMBER: str     what a user can do so that `membership` finds a place
+
+Its `recognise` sets `step` where the call may be computing too; probes/steps.py then decides.
 """
 
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
 
 from hvd_debug_proto.report_pb2 import Frame, StackCall
+
+from ..probes import steps
 
 
 class Site(NamedTuple):
@@ -28,6 +38,29 @@ class Site(NamedTuple):
     above: str = ""  # the line before the user's
     system_call: str = ""  # the one that the thread sleeps in
     loaded: Sequence[str] = ()  # the process's frameworks, by the names of their modules here
+
+
+class Membership(NamedTuple):
+    rank: int
+    world_size: int
+    addresses: tuple[str, ...]  # HOST:PORT of the coordinator, or of every rank
+
+
+def numbers_itself(module: ModuleType) -> bool:
+    """Such a library is loaded by many programs that are no part of any job."""
+    return hasattr(module, "membership")
+
+
+def membership(variables: Mapping[str, str]) -> Membership | None:
+    places = (module.membership(variables) for module in filter(numbers_itself, _modules()))
+    return next(filter(None, places), None)
+
+
+def in_use(pid: int, modules: list[ModuleType]) -> list[ModuleType]:
+    """Those of the loaded frameworks through which this process may be waiting for others."""
+    if any(map(numbers_itself, modules)) and not steps.is_connected(pid):
+        return [module for module in modules if not numbers_itself(module)]
+    return modules
 
 
 def loaded(mapped_files: Iterable[str]) -> list[ModuleType]:
@@ -42,7 +75,9 @@ def recognise(
     own = frames[last_own] if last_own >= 0 else Frame()
     names = [module.__name__.rpartition(".")[2] for module in frameworks]
     site = Site(source_line(own), frames[last_own + 1 :], source_line(own, -1), system_call, names)
-    return next(filter(None, (module.recognise(site) for module in frameworks)), None)
+    # A call that only communicates is the surer reading, so its frameworks are asked first.
+    calls = (module.recognise(site) for module in sorted(frameworks, key=numbers_itself))
+    return next(filter(None, calls), None)
 
 
 def source_line(frame: Frame, offset: int = 0) -> str:

@@ -13,6 +13,8 @@ LIBRARIES = {
     "mpi4py.MPI": "mpi4py",
     "torch.distributed.distributed_c10d": "torch_distributed",
     "horovod.torch": "horovod_torch",
+    "tensorflow.python.distribute.collective_all_reduce_strategy": "tensorflow_workers",
+    "jax._src.distributed": "jax_distributed",
 }
 
 

@@ -1,0 +1,68 @@
+"""The variables that a process has now. /proc shows only those that it was started with.
+
+The first `setenv`, which is what `os.environ[...] = ...` calls, copies the array of variables
+to the heap, and glibc keeps a pointer to the copy among its globals. The copy is known by its
+entries, most of which still point into the original block.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from ..inside import identity
+from .memory import Invalid, Memory
+
+_LIBC = re.compile(r"/libc(-[\d.]+)?\.so[.\d]*$")
+_MAX_GLOBALS = 1 << 20
+_MAX_VARIABLES = 1 << 14
+_MAX_VARIABLE = 1 << 20
+_ENTRIES_TRIED = 8
+_PAGE = 4096
+
+
+def read(pid: int, files: Mapping[str, int]) -> dict[str, str]:
+    """`files` are its mapped files. Without a copy to be found, the variables of its start."""
+    fields = identity.read_proc(pid, "stat").rpartition(")")[2].split()
+    stack_top, block = int(fields[25]), range(int(fields[47]), int(fields[48]))
+    with suppress(Invalid, PermissionError), Memory(pid) as memory:
+        for pointer in _globals_of_libc(memory, files):
+            with suppress(Invalid):
+                is_original = stack_top <= pointer < block.stop
+                entries = () if is_original else memory.unpack(f"{_ENTRIES_TRIED}Q", pointer)
+                if sum(entry in block for entry in entries) > 1:
+                    return dict(_variables(memory, pointer))
+    return identity.environment(pid)
+
+
+def _globals_of_libc(memory: Memory, files: Mapping[str, int]) -> set[int]:
+    start = next((at for path, at in files.items() if _LIBC.search(path)), None)
+    if start is None:
+        return set()
+    image = memory.image(start)
+    first = image.data & ~7
+    return set(memory.unpack(f"{min(image.end - first, _MAX_GLOBALS) // 8}Q", first))
+
+
+def _variables(memory: Memory, array: int) -> Iterator[tuple[str, str]]:
+    for index in range(_MAX_VARIABLES):
+        entry = memory.word(array + 8 * index)
+        if not entry:
+            return
+        name, equals, value = _text(memory, entry).partition("=")
+        if not equals:
+            break
+        yield name, value
+    raise Invalid
+
+
+def _text(memory: Memory, address: int) -> str:
+    data = b""
+    while len(data) < _MAX_VARIABLE:
+        at = address + len(data)
+        piece, end, _ = memory.read(at, _PAGE - at % _PAGE).partition(b"\0")
+        data += piece
+        if end:
+            break
+    return data.decode(errors="replace")
