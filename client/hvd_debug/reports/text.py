@@ -114,9 +114,11 @@ def _at(location: Location | None) -> str:
 def _unseen(verdict: Verdict) -> list[str]:
     alike: dict[tuple[str, str, str], list[str]] = {}
     for gap in verdict.unseen:
-        alike.setdefault((named(gap.ranks), gap.why, gap.remedy), []).append(gap.what)
+        alike.setdefault(
+            (f" of {named(gap.ranks)}" if gap.ranks else "", gap.why, gap.remedy), []
+        ).append(gap.what)
     return [
-        f"{', '.join(what)} of {ranks}: {why}. {remedy}".rstrip()
+        f"{', '.join(what)}{ranks}: {why}. {remedy}".rstrip()
         for (ranks, why, remedy), what in alike.items()
     ]
 
