@@ -24,6 +24,7 @@ def hung_job(size, *, late=(2,), operations=4, text=""):
         False: add_stack(parts, [own(28, "<module>", "optimizer.step()"), library]),
         True: add_stack(parts, reading),
     }
+    native = add_stack(parts, [Frame(file=f"/lib/libc.so.6{text}", function=f"poll{text}")])
     names = sorted(f"allreduce.{number}.weight{text}" for number in range(operations))
     pending = {False: add_names(parts, names), True: add_names(parts, [])}
     environments = {
@@ -44,6 +45,9 @@ def hung_job(size, *, late=(2,), operations=4, text=""):
             versions=versions,
         )
         thread = report.process.threads.add(name=f"Main{text}", stack=stacks[is_late], state="S")
+        report.surroundings.interfaces.add(name=f"eth0{text}", address="10.3.4.5")
+        report.surroundings.gpus.add(name=f"A100{text}", busy_percent=0)
+        report.native_threads.add(tid=7, name=f"python{text}", stack=native)
         queue = report.horovod.process_sets.add(members=everyone, pending=pending[is_late])
         queue.unchanged_s = 74
         if is_late:

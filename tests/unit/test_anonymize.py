@@ -98,6 +98,16 @@ def test_different_hosts_stay_different():
     assert len({each.identity.host for each in anonymized(job(hosts=hosts)).reports}) == 5
 
 
+def test_the_paths_of_scripts_are_replaced_and_their_checksums_kept():
+    snapshot = job()
+    snapshot.reports[0].scripts = add_variables(
+        snapshot.parts, {"/home/asmith/secret.py": "c0ffee"}
+    )
+    cleaned = anonymized(snapshot)
+    scripts = cleaned.parts.variables[cleaned.reports[0].scripts].values
+    assert scripts == {"/home/user-1/secret.py": "c0ffee"}
+
+
 def test_nothing_is_replaced_unless_asked():
     snapshot = job("gpu11 /home/asmith 10.3.4.5")
     assert redact(snapshot).snapshot == snapshot

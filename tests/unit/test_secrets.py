@@ -131,6 +131,11 @@ def test_a_secret_is_hidden_where_a_long_line_was_cut_within_it():
     assert_hidden(job({"TOKEN": SECRET}, source=["x" * 230 + SECRET[:10]]), SECRET[:10])
 
 
+def test_a_secret_of_our_own_environment_is_hidden_when_no_rank_could_be_read(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", SECRET)
+    assert_hidden(Snapshot(output_head=f"401 for {SECRET}"))
+
+
 def test_a_secret_is_hidden_when_printed_escaped():
     cleaned = redact(job({"PASSWORD": 'a/b c"d1'}, output='a%2Fb%20c%22d1 a/b c\\"d1')).snapshot
     assert cleaned.output_tail == "[redacted] [redacted]"

@@ -20,6 +20,8 @@ _LARGEST_MEASURE = 1e12
 _KEYS = {
     "RankReport.environment": "variables",
     "RankReport.versions": "variables",
+    "RankReport.scripts": "variables",
+    "NativeThread.stack": "stacks",
     "Thread.stack": "stacks",
     "ProcessSet.members": "members",
     "ProcessSet.pending": "names",

@@ -7,9 +7,7 @@ from typing import Any
 
 import click
 
-from ..bundle import read_bundle
-from ..diagnosis import diagnose
-from ..privacy import redact
+from ..api import open_bundle
 from .delivery import deliver, report_options, say_removed
 
 
@@ -18,6 +16,6 @@ from .delivery import deliver, report_options, say_removed
 @report_options
 def command(bundle: Path, **formats: Any) -> None:
     """Diagnose a saved bundle; needs no job and no Horovod."""
-    redacted = redact(read_bundle(bundle), anonymize=formats["anonymize"])
-    say_removed(redacted.removed)
-    deliver(diagnose(redacted.snapshot), redacted.snapshot, **formats)
+    found = open_bundle(bundle, anonymize=formats["anonymize"])
+    say_removed(found.removed)
+    deliver(found.verdict, found.snapshot, **formats)

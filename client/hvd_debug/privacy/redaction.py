@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import lru_cache, partial
@@ -15,7 +16,7 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 from ..verdict import Verdict
 from .fields import Column, columns
 from .identities import Identities
-from .secrets import Secrets
+from .secrets import Secrets, secrets_in
 
 # Fields that hold only our own words, which the diagnosis and the reports compare.
 _VOCABULARY = {"library", "started", "state", "what", "taken_at"}
@@ -46,7 +47,8 @@ def redact_verdict(verdict: Verdict, *, anonymize: bool = False) -> tuple[Verdic
 
 class _Cleaner:
     def __init__(self, anonymize: bool) -> None:
-        self._secrets = Secrets()
+        # A log, or a rank that could not be read, shows no environment. Ours is often the same.
+        self._secrets = Secrets(secrets_in(os.environ))
         self._identities = Identities() if anonymize else None
         self._hide_recurring: Callable[[str], str] = str
         self._keys: set[str] = set()
@@ -63,7 +65,9 @@ class _Cleaner:
                 snapshot.parts.MergeFrom(report.parts)
                 report.ClearField("parts")
         self._keys = set(keys(snapshot.parts))
-        for key in {report.versions for report in snapshot.reports} & set(snapshot.parts.variables):
+        # These tables map packages and files to versions and checksums, and are no environments.
+        tables = {key for report in snapshot.reports for key in (report.versions, report.scripts)}
+        for key in tables & set(snapshot.parts.variables):
             self._versions.update(snapshot.parts.variables[key].values.items())
         before = _digests(snapshot.parts)
 
@@ -131,7 +135,7 @@ class _Cleaner:
     def _replace_in_variable(self, variable: tuple[str, str]) -> tuple[str, str]:
         name, value = variable
         if variable in self._versions:
-            return name, self.replace("version", value)
+            return self.replace("", name) if "/" in name else name, self.replace("version", value)
         value = self._hide_recurring(value)
         if self._identities:
             value = self._identities.replace_variable(name, value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from urllib.parse import quote, unquote
 
 from .literals import COMMON_WORDS, WORD_END, WORD_START, any_of
@@ -62,7 +62,9 @@ _NAME_HINT = re.compile(
 class Secrets:
     """Hides secrets and remembers them, so that `recurring` can hide their other appearances."""
 
-    def __init__(self) -> None:
+    def __init__(self, suspected: Iterable[str] = ()) -> None:
+        """`suspected` are secrets from elsewhere, which the text may or may not hold."""
+        self._suspected = set(suspected)
         self._values: set[str] = set()
         self._variables: set[str] = set()
         self._options: set[str] = set()
@@ -103,7 +105,7 @@ class Secrets:
         """A function that hides every secret found so far."""
         spellings = {
             spelling[:_LONGEST_RECURRING]
-            for value in self._values
+            for value in self._values | self._suspected
             for spelling in _spellings(value)
             if len(spelling) >= SHORTEST_RECURRING
             and spelling.lower() not in COMMON_WORDS
@@ -122,7 +124,7 @@ class Secrets:
 
         def hide(text: str) -> str:
             # A long message or source line is cut short, perhaps within a secret.
-            text = search.sub(MARK, text)
+            text = search.sub(self._hide_copy, text)
             cut = at_the_end.search(text) if len(text) >= _SHORTEST_CUT_TEXT else None
             if cut and f"\0{cut[0]}" in long:
                 return text[: cut.start()] + MARK + text[cut.end() :]
@@ -136,6 +138,11 @@ class Secrets:
 
     def _hide(self, value: str) -> str:
         self._values.add(value)
+        return MARK
+
+    def _hide_copy(self, match: re.Match[str]) -> str:
+        if match[0] in self._suspected and match[0] not in self._values:
+            self._kinds.add("copies of secrets that this shell's variables hold")
         return MARK
 
     def _hide_shape(self, match: re.Match[str]) -> str:
@@ -166,6 +173,13 @@ class Secrets:
                 pieces += [text[done : span[0]], MARK]
                 done = span[1]
         return "".join(pieces) + text[done:]
+
+
+def secrets_in(environment: Mapping[str, str]) -> set[str]:
+    secrets = Secrets()
+    for name, value in environment.items():
+        secrets.hide_in_variable(name, value)
+    return secrets._values
 
 
 def _introduces_a_value(named: re.Match[str]) -> bool:

@@ -14,10 +14,10 @@ from markupsafe import Markup
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..diagnosis.analysis import Analysis
-from ..diagnosis.live import describe_difference
+from ..diagnosis.differences import describe_difference
 from ..ranks import MAX_RANKS, named, ranges
 from ..verdict import Verdict
-from . import job_facts, wait_graph
+from . import host_facts, job_facts, wait_graph
 from .plain import printable
 from .rank_map import ROLES, rank_map, roles
 from .rank_table import rank_rows
@@ -59,7 +59,9 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(ROLES=ROLES, facts=job_facts, layout=wait_graph)
+    environment.globals.update(
+        ROLES=ROLES, facts=job_facts, host_facts=host_facts, layout=wait_graph
+    )
     environment.filters.update(
         named=named,
         ranges=ranges,

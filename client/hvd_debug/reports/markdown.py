@@ -13,7 +13,7 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..ranks import named
 from ..verdict import Verdict
-from . import job_facts
+from . import host_facts, job_facts
 from .job_facts import Setting
 from .plain import printable
 from .text import render
@@ -21,7 +21,7 @@ from .text import render
 # GitHub takes 65,536 characters. The rest is room for the reporter's own words.
 MOST_BYTES = 60_000
 _VERDICT_BYTES = 16_000
-_SECTION_BYTES = 8_000
+_SECTION_BYTES = 6_000
 _FIELD_BYTES = 300
 _LINE_BYTES = 1_000
 
@@ -82,7 +82,10 @@ def _sections(verdict: Verdict, snapshot: Snapshot) -> Iterator[tuple[str, list[
     yield "Source at the cause", list(_source(verdict, snapshot))
     yield "Launch command", _lines(job_facts.launch_command(snapshot))
     yield "A rank's command", _lines(job_facts.rank_command(snapshot))
+    yield "Network interfaces", host_facts.interfaces(verdict, snapshot)
+    yield "GPUs", host_facts.gpus(verdict, snapshot)
     yield from job_facts.stacks_in_full(verdict, snapshot)
+    yield from host_facts.native_stacks(verdict, snapshot)
     yield "Operations waited on", [name for each in verdict.findings for name in each.operations]
     yield "Settings", [_setting(each) for each in job_facts.tuning(snapshot)]
     yield "Last output", job_facts.output_lines(snapshot.output_tail or snapshot.output_head)

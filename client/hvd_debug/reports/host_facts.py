@@ -1,0 +1,69 @@
+"""Network interfaces, GPUs and native stacks as lines of text, for the page and the bug report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+
+from hvd_debug_proto.report_pb2 import RankReport
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+from hvd_debug_proto.surroundings_pb2 import Gpu
+
+from ..verdict import Verdict
+
+_MOST_LINES = 300
+
+
+def interfaces(verdict: Verdict, snapshot: Snapshot) -> list[str]:
+    hosts: dict[str, str] = {}
+    for report in _causes_first(verdict, snapshot):
+        if report.identity.host not in hosts and report.surroundings.interfaces:
+            each = (f"{up.name} {up.address}".strip() for up in report.surroundings.interfaces)
+            hosts[report.identity.host] = ", ".join(each)
+    return _cut([f"{host}: {listed}" for host, listed in hosts.items()])
+
+
+def gpus(verdict: Verdict, snapshot: Snapshot) -> list[str]:
+    return _cut(
+        [
+            f"rank {report.identity.rank} on {report.identity.host}: {_gpu_line(gpu)}"
+            for report in _causes_first(verdict, snapshot)
+            for gpu in report.surroundings.gpus
+        ]
+    )
+
+
+def native_stacks(verdict: Verdict, snapshot: Snapshot) -> Iterator[tuple[str, list[str]]]:
+    """A title and lines for each of two ranks. They are read for only a few."""
+    read = [report for report in _causes_first(verdict, snapshot) if report.native_threads]
+    for report in read[:2]:
+        lines = list(islice(_native_lines(report, snapshot), 10 * _MOST_LINES))
+        yield f"Native stacks of rank {report.identity.rank}", _cut(lines)
+
+
+def _gpu_line(gpu: Gpu) -> str:
+    busy = f"{gpu.busy_percent}% busy" if gpu.HasField("busy_percent") else ""
+    used, limit = gpu.memory.used_bytes >> 20, gpu.memory.limit_bytes >> 20
+    memory = f"{used} of {limit} MiB" if limit else ""
+    return ", ".join(filter(None, [f"GPU {gpu.index}", gpu.name, busy, memory, *gpu.errors]))
+
+
+def _native_lines(report: RankReport, snapshot: Snapshot) -> Iterator[str]:
+    alike: dict[str, list[str]] = {}
+    for thread in report.native_threads:
+        alike.setdefault(thread.stack, []).append(f"thread {thread.tid} {thread.name}".strip())
+    for key, threads in alike.items():
+        yield threads[0] + (f", and {len(threads) - 1} alike" if threads[1:] else "")
+        for frame in (
+            snapshot.parts.stacks[key].frames[-20:] if key in snapshot.parts.stacks else ()
+        ):
+            yield f"  {frame.function[:160] or '?'}  ({frame.file.rpartition('/')[2]})"
+
+
+def _causes_first(verdict: Verdict, snapshot: Snapshot) -> list[RankReport]:
+    causes = {rank for finding in verdict.findings for rank in finding.ranks}
+    return sorted(snapshot.reports, key=lambda r: (r.identity.rank not in causes, r.identity.rank))
+
+
+def _cut(lines: list[str]) -> list[str]:
+    return lines[:_MOST_LINES] + ["… more in the bundle"] * (len(lines) > _MOST_LINES)

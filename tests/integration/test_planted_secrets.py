@@ -1,0 +1,52 @@
+"""Secrets planted in a real hung job reach no bundle and no report."""
+
+import socket
+import zipfile
+
+from tests.harness import causes, culprit_lines, hvd_debug, mpirun, verdict_of
+
+ENVIRONMENT = {
+    "HF_TOKEN": "planted-in-a-VARIABLE",
+    "DATABASE_URL": "postgres://me:planted-in-a-URL@db/runs",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+ARGUMENTS = ["--token", "planted-in-an-OPTION", "--max-tokens", "512", "--password=planted-JOINED"]
+PLANTED = ["a-VARIABLE", "a-URL", "an-OPTION", "-JOINED", "the-OUTPUT", "the-SOURCE", "a-LOCAL"]
+
+
+def unpacked(bundle):
+    with zipfile.ZipFile(bundle) as archive:
+        return "".join(archive.read(name).decode() for name in archive.namelist())
+
+
+def test_no_planted_secret_is_in_a_bundle_or_report(run, tmp_path):
+    job = run(mpirun(2, "leaky.py", *ARGUMENTS), stall_after=3, on_hang="report", env=ENVIRONMENT)
+    job.armed().says("hvd-debug: wrote")
+    assert "removed: the values of" in job.output and "HF_TOKEN" in job.output
+    [saved], shared, page = job.bundles, tmp_path / "shared.zip", tmp_path / "page.html"
+
+    texts = {"run's bundle": unpacked(saved), "run's verdict": job.output.partition("HUNG")[2]}
+    live = ["--pid", job.pid, "--stall-after", 1]
+    for command in (
+        ["snapshot", *live, "--markdown"],
+        ["bundle", *live, "-o", shared, "--anonymize"],
+        ["show", saved],
+        ["show", saved, "--json"],
+        ["show", saved, "--markdown"],
+    ):
+        done = hvd_debug(*command, "--html", page, env=job.env)
+        assert done.returncode == 3, done.stderr
+        texts[str(command)] = done.stdout + done.stderr
+        texts[f"the page of {command}"] = page.read_text(encoding="utf-8")
+    texts["the anonymized bundle"] = unpacked(shared)
+
+    for where, text in texts.items():
+        assert "attention.key.weight.[redacted]" in text, where
+        assert not [secret for secret in PLANTED if secret in text], where
+    for evidence in ('"TOKENIZERS_PARALLELISM":"false"', '"--max-tokens","512"', "logged in:"):
+        assert evidence in texts["run's bundle"]
+    assert f'"{socket.gethostname()}"' not in texts["the anonymized bundle"]
+    for bundle in (saved, shared):
+        verdict = verdict_of("show", bundle)
+        assert causes(verdict) == [("lagging", [1])]
+        assert verdict["findings"][0]["location"]["line"] in culprit_lines("leaky.py")
