@@ -1,12 +1,18 @@
-"""gRPC channels to a private folder's socket."""
+"""gRPC channels: to a private folder's socket, or over TLS to a controller on another host."""
 
 from __future__ import annotations
 
+import hashlib
 import os
+import queue
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import grpc
 
-from .inside import folders
+from .inside import folders, variables
 
 MAX_REPLY_BYTES = 256 << 20
 OPTIONS = [
@@ -15,7 +21,74 @@ OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 2000),
 ]
+PASS = "hvd-debug-pass"
+PING_MS = 10_000
+_TLS_OPTIONS = [
+    ("grpc.ssl_target_name_override", variables.SERVER_NAME),
+    ("grpc.max_receive_message_length", 1 << 20),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 10_000),
+    ("grpc.keepalive_time_ms", PING_MS),
+    ("grpc.keepalive_timeout_ms", PING_MS),
+    ("grpc.http2.ping_timeout_ms", PING_MS),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+
+@dataclass(frozen=True)
+class Route:
+    """How to reach a controller. `dial` may take for ever."""
+
+    dial: Callable[[], grpc.Channel]
+    metadata: tuple[tuple[str, str], ...] = ()
 
 
 def to_folder(folder: str) -> grpc.Channel:
     return grpc.insecure_channel(f"unix:{os.path.join(folder, folders.SOCKET)}", OPTIONS)
+
+
+def to_address(address: str, certificate: str) -> grpc.Channel:
+    """It talks only to the holder of the key behind `certificate`, which is DER in base64."""
+    body = "\n".join(textwrap.wrap(certificate, 64))
+    pem = f"-----BEGIN CERTIFICATE-----\n{body}\n-----END CERTIFICATE-----\n"
+    target = f"{'ipv6' if address.startswith('[') else 'ipv4'}:{address}"
+    return grpc.secure_channel(target, grpc.ssl_channel_credentials(pem.encode()), _TLS_OPTIONS)
+
+
+def pass_for(certificate: str) -> str:
+    """Shows that a caller was given the job's certificate, which the port itself never sends."""
+    return hashlib.sha256(certificate.encode()).hexdigest()
+
+
+def route_over_tls(addresses: Sequence[str], certificate: str) -> Route:
+    dial = partial(_first_to_answer, addresses, certificate)
+    return Route(dial, ((PASS, pass_for(certificate)),))
+
+
+def route_to_controller(environment: Mapping[str, str]) -> Route | None:
+    folder = environment.get(variables.CONTROLLER, "")
+    addresses = environment.get(variables.ADDRESSES, "")
+    # The id covers the host's name: another host may have a folder of the same name.
+    is_here = not addresses or folders.job_id(folder) == environment.get(variables.JOB)
+    if is_here and folders.belongs_to(folder, os.getuid()):
+        return Route(partial(to_folder, folder))
+    if addresses:
+        return route_over_tls(addresses.split(","), environment.get(variables.CERTIFICATE, ""))
+    return None
+
+
+def _first_to_answer(addresses: Sequence[str], certificate: str) -> grpc.Channel:
+    """All at once: some lead nowhere, and some, like Docker's bridge, to this very host."""
+    if len(addresses) == 1:
+        return to_address(addresses[0], certificate)
+    channels = [to_address(address, certificate) for address in addresses]
+    attempts = {grpc.channel_ready_future(channel): channel for channel in channels}
+    ready: queue.SimpleQueue[grpc.Future[None]] = queue.SimpleQueue()
+    for attempt in attempts:
+        attempt.add_done_callback(ready.put)
+    winner = attempts.pop(ready.get())
+    for attempt, channel in attempts.items():
+        attempt.cancel()
+        channel.close()
+    return winner

@@ -4,39 +4,56 @@ from __future__ import annotations
 
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
-from hvd_debug_proto.service_pb2 import COUNTERS, Hello, SidecarMessage
+from hvd_debug_proto.service_pb2 import COUNTERS, Hello, ReportRequest, SidecarMessage
 
-from . import housekeeping, threshold
+from . import channels, housekeeping, termination, threshold
 from .inside import folders, variables
 from .rank import Rank, identify
 from .service import SidecarService, serve
-from .uplink import Uplink, controller_channel
+from .uplink import Uplink
 
 _TICK_S = 1.0
 _LINGER_S = 2.0
+_LAST_REPORT_S = 1.5
 
 
 def live(folder: str, number: int, world_size: int, root: int) -> None:
     housekeeping.hold(folder)
     identity = identify(number, world_size, os.environ.get(variables.JOB, ""), os.getuid())
-    rank = Rank(root, int(folder.rpartition("-")[2]), identity, Path(folder))
+    started = int(folder.rpartition("-")[2])
+    rank = Rank(root, started, identity, Path(folder))
     service = SidecarService(rank.report)
-    channel = controller_channel()
-    hello = Hello(identity=identity, root_pid=root, stall_after_s=threshold.of(os.environ))
-    uplink = Uplink(channel, service, hello) if channel else None
+    hello = Hello(
+        identity=identity,
+        root_pid=root,
+        stall_after_s=threshold.of(os.environ),
+        rendezvous=os.environ.get(variables.RENDEZVOUS, ""),
+        elastic=os.environ.get("HOROVOD_ELASTIC") == "1",
+    )
+    ending = threading.Thread(target=termination.end_rank, args=[root, started])
+
+    def on_notice(notice: ReportRequest) -> None:
+        if notice.aborting and os.environ.get(variables.MAY_ABORT) and not ending.ident:
+            ending.start()
+
+    route = channels.route_to_controller(os.environ)
+    uplink = Uplink(route, hello, service.GetReport, on_notice) if route else None
     server = serve(service, os.path.join(folder, folders.SOCKET))
     housekeeping.sweep(os.path.dirname(folder))
-    _watch(rank, uplink, hello)
+    _watch(rank, uplink, hello.stall_after_s)
     if uplink:
-        uplink.close(SidecarMessage(last_report=rank.report(COUNTERS)), seconds=1.0)
+        uplink.close(rank.report(COUNTERS))
+        uplink.wait_until_closed(_LAST_REPORT_S)
+    if ending.ident:
+        ending.join()  # the rank's workers may outlive it
     server.stop(None)
 
 
-def _watch(rank: Rank, uplink: Uplink | None, hello: Hello) -> None:
-    stall_after_s = hello.stall_after_s
+def _watch(rank: Rank, uplink: Uplink | None, stall_after_s: float) -> None:
     leave_at = float("inf")
 
     def linger(*_: object) -> None:
@@ -53,9 +70,8 @@ def _watch(rank: Rank, uplink: Uplink | None, hello: Hello) -> None:
     while time.monotonic() < leave_at:
         waiting_s = rank.tick(stall_after_s)
         is_waiting = waiting_s >= min(2.0, stall_after_s / 2)
-        if uplink and hello.identity != rank.identity:
-            hello.identity.CopyFrom(rank.identity)
-            uplink.send(SidecarMessage(hello=hello))
+        if uplink:
+            uplink.identify(rank.identity)
         if uplink and (is_waiting or was_waiting):
             uplink.send(SidecarMessage(waiting_s=waiting_s if is_waiting else 0.0))
         was_waiting = is_waiting

@@ -38,8 +38,12 @@ def leave_out(parts: Parts, known: Iterable[str]) -> None:
             del table[key]
 
 
-def _add(table: Any, body: Message) -> str:
+def key_of(body: Message) -> str:
     content = body.DESCRIPTOR.name.encode() + body.SerializeToString(deterministic=True)
-    key = blake2b(content, digest_size=10).hexdigest()
+    return blake2b(content, digest_size=10).hexdigest()
+
+
+def _add(table: Any, body: Message) -> str:
+    key = key_of(body)
     table[key].CopyFrom(body)
     return key

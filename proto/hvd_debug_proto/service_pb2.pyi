@@ -57,20 +57,30 @@ class ReportRequest(google.protobuf.message.Message):
     DEPTH_FIELD_NUMBER: builtins.int
     KNOWN_PARTS_FIELD_NUMBER: builtins.int
     ID_FIELD_NUMBER: builtins.int
+    ABORTING_FIELD_NUMBER: builtins.int
+    REPORTED_FIELD_NUMBER: builtins.int
     depth: global___Depth.ValueType
     @property
     def known_parts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Keys whose bodies the caller already holds; they are left out of `RankReport.parts`."""
     id: builtins.int
     """Echoed in `SidecarMessage.answers`."""
+    aborting: builtins.bool
+    """The controller is ending the job. Obeyed only where the user gave --on-hang abort."""
+    reported: builtins.str
+    """The controller has reported on the job, and this is the verdict's status."""
     def __init__(
         self,
         *,
         depth: global___Depth.ValueType = ...,
         known_parts: collections.abc.Iterable[builtins.str] | None = ...,
         id: builtins.int = ...,
+        aborting: builtins.bool = ...,
+        reported: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["depth", b"depth", "id", b"id", "known_parts", b"known_parts"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["aborting", b"aborting", "notice", b"notice", "reported", b"reported"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["aborting", b"aborting", "depth", b"depth", "id", b"id", "known_parts", b"known_parts", "notice", b"notice", "reported", b"reported"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["notice", b"notice"]) -> typing_extensions.Literal["aborting", "reported"] | None: ...
 
 global___ReportRequest = ReportRequest
 
@@ -83,7 +93,7 @@ class SnapshotRequest(google.protobuf.message.Message):
     depth: global___Depth.ValueType
     @property
     def suspects(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Ranks to read at depth ACTIVITY, whatever `depth` is."""
+        """Ranks to read at depth ACTIVITY. With depth NATIVE: the only ranks to read at that depth."""
     def __init__(
         self,
         *,
@@ -113,6 +123,7 @@ class SidecarMessage(google.protobuf.message.Message):
     @property
     def last_report(self) -> hvd_debug_proto.report_pb2.RankReport: ...
     answers: builtins.int
+    """The request that `report` answers. With no body: that request is being worked on."""
     def __init__(
         self,
         *,
@@ -135,20 +146,32 @@ class Hello(google.protobuf.message.Message):
     IDENTITY_FIELD_NUMBER: builtins.int
     ROOT_PID_FIELD_NUMBER: builtins.int
     STALL_AFTER_S_FIELD_NUMBER: builtins.int
+    SENDER_FIELD_NUMBER: builtins.int
+    RENDEZVOUS_FIELD_NUMBER: builtins.int
+    ELASTIC_FIELD_NUMBER: builtins.int
     @property
     def identity(self) -> hvd_debug_proto.report_pb2.Identity: ...
     root_pid: builtins.int
     """The topmost process of the rank, which may be a wrapper script."""
     stall_after_s: builtins.float
     """How long an operation may be pending, by the user's choice or the rank's Horovod settings."""
+    sender: builtins.bytes
+    """Random, and the same each time this sender connects, so that nobody else can take its place."""
+    rendezvous: builtins.str
+    """HOST:PORT at which the job's own ranks meet; empty if the rank's settings name none."""
+    elastic: builtins.bool
+    """Started by `horovodrun` in elastic mode: workers come and go, and their numbers change."""
     def __init__(
         self,
         *,
         identity: hvd_debug_proto.report_pb2.Identity | None = ...,
         root_pid: builtins.int = ...,
         stall_after_s: builtins.float = ...,
+        sender: builtins.bytes = ...,
+        rendezvous: builtins.str = ...,
+        elastic: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["identity", b"identity"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["identity", b"identity", "root_pid", b"root_pid", "stall_after_s", b"stall_after_s"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["elastic", b"elastic", "identity", b"identity", "rendezvous", b"rendezvous", "root_pid", b"root_pid", "sender", b"sender", "stall_after_s", b"stall_after_s"]) -> None: ...
 
 global___Hello = Hello

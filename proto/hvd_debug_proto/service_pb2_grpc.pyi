@@ -57,7 +57,8 @@ class ControllerStub:
         hvd_debug_proto.service_pb2.ReportRequest,
     ]
     """A sidecar keeps this stream open for life. It speaks up when its rank has waited for long,
-    answers the requests that come down, and ends with the rank's last report.
+    answers the requests that come down, and ends with the rank's last report. This alone is
+    served to other hosts, over TLS, and only to a caller that knows the job's certificate.
     """
     GetSnapshot: grpc.UnaryUnaryMultiCallable[
         hvd_debug_proto.service_pb2.SnapshotRequest,
@@ -73,7 +74,8 @@ class ControllerAsyncStub:
         hvd_debug_proto.service_pb2.ReportRequest,
     ]
     """A sidecar keeps this stream open for life. It speaks up when its rank has waited for long,
-    answers the requests that come down, and ends with the rank's last report.
+    answers the requests that come down, and ends with the rank's last report. This alone is
+    served to other hosts, over TLS, and only to a caller that knows the job's certificate.
     """
     GetSnapshot: grpc.aio.UnaryUnaryMultiCallable[
         hvd_debug_proto.service_pb2.SnapshotRequest,
@@ -91,7 +93,8 @@ class ControllerServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[hvd_debug_proto.service_pb2.ReportRequest], collections.abc.AsyncIterator[hvd_debug_proto.service_pb2.ReportRequest]]:
         """A sidecar keeps this stream open for life. It speaks up when its rank has waited for long,
-        answers the requests that come down, and ends with the rank's last report.
+        answers the requests that come down, and ends with the rank's last report. This alone is
+        served to other hosts, over TLS, and only to a caller that knows the job's certificate.
         """
     @abc.abstractmethod
     def GetSnapshot(

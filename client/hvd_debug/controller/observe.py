@@ -12,6 +12,7 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 from ..diagnosis.analysis import Analysis
 from ..diagnosis.live import conclude
 from ..verdict import Verdict
+from . import elastic
 from .connect import Look
 
 _SHORTEST_PAUSE_S = 0.2
@@ -30,6 +31,7 @@ class Observation:
     @classmethod
     def of(cls, snapshot: Snapshot, stall_after_s: float) -> Observation:
         snapshot.stall_after_s = stall_after_s
+        elastic.settle(snapshot)
         analysis = Analysis(snapshot)
         return cls(snapshot, analysis, conclude(analysis))
 

@@ -18,6 +18,7 @@ from .sources import ANSWER_S, Source
 _GRACE_S = 2.0
 _ACTIVITY_S = 2.0
 _DIRECT_S = 40.0
+_RECHECK_S = 0.25
 _SCOUTS = 4
 _SCOUT_ABOVE = 32  # ranks
 _MAX_KNOWN_PARTS = 256
@@ -32,8 +33,12 @@ def poll(
     suspects: Collection[int] = (),
     *,
     all_here: bool = False,
+    missing: Absence | None = None,
 ) -> Snapshot:
-    """`all_here` says that a rank without a source has ended, and does not run elsewhere."""
+    """`all_here` says that a rank without a source has ended, and does not run elsewhere.
+
+    `missing` is a better explanation of such ranks, from a caller that has one.
+    """
     snapshot = Snapshot(job=job, taken_at=datetime.now(timezone.utc).isoformat(timespec="seconds"))
 
     def ask(some: Sequence[Source], known: Sequence[str] = ()) -> _Asked:
@@ -49,7 +54,7 @@ def poll(
     for source in again:
         del silent[source]
     silent.update(_collect(ask(again), snapshot, grace_s))
-    _add_absences(snapshot, silent, all_here)
+    _add_absences(snapshot, silent, missing or _usual_absence(all_here))
     return snapshot
 
 
@@ -64,7 +69,8 @@ def _collect(asked: _Asked, snapshot: Snapshot, grace_s: float) -> dict[Source, 
     """Returns the sources that gave no report, each with the reason.
 
     However many are silent, they cost one deadline: `grace_s` after the last answer, or longer
-    when the answers themselves were slow to come, as on an overloaded host.
+    when the answers themselves were slow to come, as on an overloaded host. A source that has
+    said that it is at work (its future is running) is not silent, and gets all of ANSWER_S.
     """
     answers: queue.SimpleQueue[Future[RankReport]] = queue.SimpleQueue()
     for future in asked:
@@ -78,7 +84,10 @@ def _collect(asked: _Asked, snapshot: Snapshot, grace_s: float) -> dict[Source, 
             until = start + _DIRECT_S if direct else deadline
             future = answers.get(timeout=max(until - time.monotonic(), 0))
         except queue.Empty:
-            break
+            if deadline == start + ANSWER_S or not any(future.running() for future in left):
+                break
+            deadline = min(deadline + _RECHECK_S, start + ANSWER_S)
+            continue
         direct.discard(future)
         source = left.pop(future)
         if error := future.exception():
@@ -92,7 +101,7 @@ def _collect(asked: _Asked, snapshot: Snapshot, grace_s: float) -> dict[Source, 
     return {**silent, **dict.fromkeys(left.values(), "it did not answer in time")}
 
 
-def _add_absences(snapshot: Snapshot, silent: dict[Source, str], all_here: bool) -> None:
+def _add_absences(snapshot: Snapshot, silent: dict[Source, str], missing: Absence) -> None:
     for source, why in silent.items():
         rank, host = source.identity.rank, source.identity.host
         gap = Gap(what="report", why=why, remedy=f"Check that {host} is up and can be reached.")
@@ -101,13 +110,15 @@ def _add_absences(snapshot: Snapshot, silent: dict[Source, str], all_here: bool)
     sizes = [report.identity.world_size for report in snapshot.reports if not report.ending.gone]
     snapshot.job.world_size = max(sizes, default=0) or snapshot.job.world_size
     accounted_for = {one.rank for one in identities} | {one.rank for one in snapshot.absences}
-    if all_here:
-        cause = Absence.GONE
-        gap = Gap(what="report", why="the process has ended", remedy="Look at the job's output.")
-    else:
-        cause = Absence.ELSEWHERE
-        remedy = "Run `hvd-debug snapshot` on its host as well."
-        gap = Gap(what="report", why="it does not run on this host", remedy=remedy)
     for rank in range(snapshot.job.world_size):
         if rank not in accounted_for:
-            snapshot.absences.add(rank=rank, cause=cause, gap=gap)
+            snapshot.absences.add(rank=rank).MergeFrom(missing)
+
+
+def _usual_absence(all_here: bool) -> Absence:
+    if all_here:
+        gap = Gap(what="report", why="the process has ended", remedy="Look at the job's output.")
+        return Absence(cause=Absence.GONE, gap=gap)
+    remedy = "Name the job's hosts with `hvd-debug snapshot -H`."
+    gap = Gap(what="report", why="it does not run on this host", remedy=remedy)
+    return Absence(cause=Absence.ELSEWHERE, gap=gap)

@@ -80,6 +80,10 @@ def is_this_host(name: str) -> bool:
 
 
 def over_ssh(name: str) -> Host:
+    return Host(name, ssh_command(name, shlex.join(agent_command())), f"ssh {name} true")
+
+
+def ssh_command(name: str, line: str) -> list[str]:
     options = ["BatchMode=yes", f"ConnectTimeout={CONNECT_S}", "ClearAllForwardings=yes"]
     ssh = ["ssh", "-T", "-a", "-x", *(f"-o{option}" for option in options)]
-    return Host(name, [*ssh, "--", name, shlex.join(agent_command())], f"ssh {name} true")
+    return [*ssh, "--", name, line]

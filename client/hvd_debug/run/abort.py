@@ -4,28 +4,22 @@ from __future__ import annotations
 
 import os
 import signal
-import time
 from contextlib import suppress
 
 import psutil
 
+from hvd_debug_daemon import termination
 from hvd_debug_daemon.inside import identity, variables
-
-_GRACE_S = 3.0
 
 
 def abort(launcher: int, job_id: str) -> None:
-    """The launcher is asked first, since only it can end the ranks on other hosts."""
+    """The launcher is asked first, since only it can end ranks that have no sidecar elsewhere."""
     processes = _processes(launcher, job_id)
     with suppress(OSError):
         os.killpg(launcher, signal.SIGTERM)
         os.killpg(launcher, signal.SIGCONT)
-    deadline = time.monotonic() + _GRACE_S
-    while any(map(_is_running, processes)) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    for process in processes | _processes(launcher, job_id):
-        with suppress(psutil.Error):
-            process.kill()  # psutil refuses if the pid has gone to another process
+    termination.wait_for_end(processes, termination.GRACE_S)
+    termination.kill(processes | _processes(launcher, job_id))
 
 
 def _processes(launcher: int, job_id: str) -> set[psutil.Process]:
@@ -42,10 +36,3 @@ def _processes(launcher: int, job_id: str) -> set[psutil.Process]:
             ):
                 found.add(process)
     return found
-
-
-def _is_running(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False

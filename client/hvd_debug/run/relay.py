@@ -11,13 +11,16 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from hvd_debug_daemon.inside import attach, folders, variables
 
-from . import launch
+from . import launch, openmpi, spread
 from .launch import Settings
 from .streams import Stream
+
+if TYPE_CHECKING:
+    from .port import Port
 
 _CANCELS = {signal.SIGINT, signal.SIGTERM}
 _RELAYED = _CANCELS | {
@@ -39,7 +42,9 @@ _LAST_WORDS_S = 8.0
 class _Supervisor:
     """The relay's view of the supervisor. No call waits for it without a deadline."""
 
-    def __init__(self, settings: Settings, folder: str | None, streams: int) -> None:
+    def __init__(
+        self, settings: Settings, folder: str | None, port: Port | None, streams: int
+    ) -> None:
         self.stalled = self.aborting = False
         self._saved = threading.Event()
         self._socket, theirs = socket.socketpair()
@@ -49,7 +54,7 @@ class _Supervisor:
         if self._pid == 0:
             self._socket.close()
             _close(self.copies)
-            _become_supervisor(settings, folder, theirs, [read for read, _ in pipes])
+            _become_supervisor(settings, folder, port, theirs, [read for read, _ in pipes])
         theirs.close()
         _close([read for read, _ in pipes])
         self._listener = threading.Thread(target=self._listen, daemon=True)
@@ -95,7 +100,8 @@ def relay(settings: Settings) -> int:
     # One pipe for both keeps their order when they go to the same place.
     targets = [1] if os.path.sameopenfile(1, 2) else [1, 2]
     folder = _make_folder()
-    supervisor = _Supervisor(settings, folder, len(targets))
+    port = _reserve_port(settings)
+    supervisor = _Supervisor(settings, folder, port, len(targets))
     status = 0
     try:
         streams = [Stream(target, copy) for target, copy in zip(targets, supervisor.copies)]
@@ -105,7 +111,7 @@ def relay(settings: Settings) -> int:
                 settings.command,
                 stdout=streams[0].job_end,
                 stderr=streams[-1].job_end,
-                env=_job_environment(settings, folder),
+                env=_job_environment(settings, folder, port),
                 close_fds=False,
                 start_new_session=True,
                 preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, mask),
@@ -167,16 +173,38 @@ def _make_folder() -> str | None:
     return folder
 
 
-def _job_environment(settings: Settings, folder: str | None) -> dict[str, str]:
+def _reserve_port(settings: Settings) -> Port | None:
+    if spread.is_one_host(settings.command, os.environ):
+        return None
+    try:
+        from .port import reserve  # slow to load
+
+        return reserve()
+    except (ImportError, OSError) as error:
+        sys.stderr.write(f"hvd-debug: ranks on other hosts will not be watched ({error}).\n")
+        return None
+
+
+def _job_environment(settings: Settings, folder: str | None, port: Port | None) -> dict[str, str]:
     environment = attach.job_environment(dict(os.environ))
     environment[variables.JOB] = folders.job_id(folders.folder_of(os.getpid(), environment))
     environment[variables.CONTROLLER] = folder or ""
     environment[variables.STALL_AFTER] = str(settings.stall_after_s or "")
+    environment[variables.MAY_ABORT] = "1" if settings.abort else ""
+    for name in (variables.ADDRESSES, variables.CERTIFICATE):  # those of a `run` above us
+        environment.pop(name, None)
+    if port:
+        environment.update(port.environment())
+        environment.update(openmpi.forwarding(settings.command, environment))
     return environment
 
 
 def _become_supervisor(
-    settings: Settings, folder: str | None, line: socket.socket, copies: list[int]
+    settings: Settings,
+    folder: str | None,
+    port: Port | None,
+    line: socket.socket,
+    copies: list[int],
 ) -> NoReturn:
     try:
         os.setsid()
@@ -187,9 +215,11 @@ def _become_supervisor(
         os.dup2(nothing, 0)
         os.dup2(nothing, 1)
         job_id = folders.job_id(folders.folder_of(os.getppid(), dict(os.environ)))
+        # Or every junk connection to our port would put a line into the job's output.
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         from .supervisor import supervise
 
-        supervise(settings, job_id, folder, line, copies)
+        supervise(settings, job_id, folder, port, line, copies)
     except Exception as error:  # noqa: BLE001
         sys.stderr.write(f"hvd-debug: the watchdog has failed ({error!r}); the job goes on.\n")
     finally:

@@ -11,47 +11,69 @@ import time
 from collections.abc import Collection
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from hvd_debug_daemon import housekeeping, threshold
 from hvd_debug_daemon.inside import folders
-from hvd_debug_proto.service_pb2 import STACKS, Depth
+from hvd_debug_proto.service_pb2 import STACKS, Depth, ReportRequest
 from hvd_debug_proto.snapshot_pb2 import Job, Snapshot
 
 from ..api import SNAPSHOT_STALL_AFTER_S
+from ..controller import elastic
 from ..controller.observe import examine
 from ..controller.poll import poll
 from ..controller.sources import in_background
 from ..diagnosis.logged import diagnose_output
-from . import launch
+from . import claims, launch
 from .abort import abort
 from .announce import announce, run_hook, say
 from .launch import Settings
+from .missing import MissingRanks
 from .output import Output
-from .roster import Roster
-from .server import serve
+from .peers import Peers
+from .roster import Roster, is_elastic, world_size
+from .server import serve, serve_other_hosts
 from .watchdog import Actions, Watchdog
+
+if TYPE_CHECKING:
+    from .port import Port
 
 _STEP_S = 0.25
 _TICK_S = 1.0
 _SEARCH_S = 4.0
 _LAST_REPORTS_S = 2.0
+_NOTICE_S = 0.5  # for a notice to reach the other hosts before what it announces
+_DISPUTE_S = 3.0  # a restarted rank may call a moment before the old one's last report
+_LEADER_ABORTS = "the leader aborts"
 
 
 def supervise(
-    settings: Settings, job_id: str, folder: str | None, relay: socket.socket, copies: list[int]
+    settings: Settings,
+    job_id: str,
+    folder: str | None,
+    port: Port | None,
+    relay: socket.socket,
+    copies: list[int],
 ) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # one connection for each rank
-    _Supervisor(settings, job_id, relay, copies).run(folder)
+    _Supervisor(settings, job_id, port, relay, copies).run(folder)
 
 
 class _Supervisor:
     def __init__(
-        self, settings: Settings, job_id: str, relay: socket.socket, copies: list[int]
+        self,
+        settings: Settings,
+        job_id: str,
+        port: Port | None,
+        relay: socket.socket,
+        copies: list[int],
     ) -> None:
-        self._settings, self._relay = settings, relay
+        self._settings, self._port, self._relay = settings, port, relay
         self._job = Job(id=job_id, command=[_text(word) for word in settings.command])
         self._roster = Roster(job_id)
+        self._peers = Peers(self._roster, self._on_notice)
+        self._missing = MissingRanks(settings.command, port.number if port else None)
         self._output = Output(copies)
         self._watchdog = Watchdog(
             self._look,
@@ -67,6 +89,9 @@ class _Supervisor:
         self._cancelled_at: float | None = None
         self._is_ending = False  # cancelled or aborted, with its evidence saved
         self._said_stalled = False
+        self._said: set[str] = set()
+        self._leader_reported = threading.Event()
+        self._undisputed_at = time.monotonic()
         self._next_tick = 0.0
         self._next_search = time.monotonic() + _SEARCH_S
 
@@ -74,11 +99,14 @@ class _Supervisor:
         if folder:
             housekeeping.hold(folder)
             serve(self._roster, self._look, folder)
+        if self._port:
+            serve_other_hosts(self._roster, self._port)
         threading.Thread(target=self._listen, daemon=True).start()
         while True:
             try:
                 word, number = self._events.get(timeout=_STEP_S)
             except queue.Empty:
+                self._peers.step()
                 if not self._is_ending:
                     self._watch()
                 continue
@@ -86,6 +114,8 @@ class _Supervisor:
                 self._launcher = number
             elif word == launch.CANCELLED:
                 self._on_cancelled()
+            elif word == _LEADER_ABORTS:
+                abort(self._launcher, self._job.id)
             else:
                 self._on_ended(number if word == launch.ENDED else None)
                 return
@@ -107,8 +137,10 @@ class _Supervisor:
 
     def _look(self, depth: Depth.ValueType, suspects: Collection[int] = ()) -> Snapshot:
         members = self._roster.members()
-        self._job.world_size = max((member.identity.world_size for member in members), default=0)
-        snapshot = poll(members, self._job, depth, suspects)
+        self._job.world_size = world_size(members)
+        missing = self._missing.explain(members, self._peers.advice)
+        snapshot = poll(members, self._job, depth, suspects, missing=missing)
+        elastic.settle(snapshot)
         snapshot.job.MergeFrom(Job(cancelled_by=self._job.cancelled_by or None))
         if self._cancelled_at is not None:
             snapshot.job.cancelled_ago_s = time.monotonic() - self._cancelled_at
@@ -116,8 +148,8 @@ class _Supervisor:
         return snapshot
 
     def _stall_after_s(self) -> float:
-        ranks_say = [member.stall_after_s for member in self._roster.members()]
-        return self._settings.stall_after_s or min(ranks_say, default=threshold.of(os.environ))
+        chosen = self._settings.stall_after_s
+        return chosen or claims.stall_after_s(self._roster.members()) or threshold.of(os.environ)
 
     def _watch(self) -> None:
         now, stall_after_s = time.monotonic(), self._stall_after_s()
@@ -128,10 +160,48 @@ class _Supervisor:
         if now >= self._next_tick:
             self._next_tick = now + _TICK_S
             self._roster.tick_direct_ranks()
+            self._check_who_has_called(now)
         oldest_s = max((member.waiting_s for member in self._roster.members()), default=0.0)
         stalled = oldest_s >= min(SNAPSHOT_STALL_AFTER_S, stall_after_s)
         self._say_stalled(stalled and not self._watchdog.is_hung)
-        self._watchdog.step(stall_after_s, oldest_s, self._output.alarms)
+        if not self._peers.is_following:
+            self._watchdog.step(stall_after_s, oldest_s, self._output.alarms)
+
+    def _check_who_has_called(self, now: float) -> None:
+        everyone = self._roster.everyone()
+        if not self._roster.is_complete:
+            self._missing.investigate(everyone)
+        if is_elastic(everyone) or not (dispute := claims.dispute(everyone)):
+            self._undisputed_at = now
+        elif now - self._undisputed_at >= _DISPUTE_S:
+            self._say_once("dispute", f"{dispute}, so neither is believed")
+
+    def _say_once(self, topic: str, text: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            say(text)
+
+    def _notify_other_hosts(self, notice: ReportRequest) -> None:
+        sends = [m.send for m in self._roster.members() if m.send and not m.is_proven]
+        for send in sends:
+            send(notice)
+        time.sleep(_NOTICE_S if sends else 0)
+
+    def _on_notice(self, notice: ReportRequest) -> None:
+        """From the `run` that leads, once for each of our ranks, on their threads."""
+        leader = f"the `hvd-debug run` on {self._peers.meeting and self._peers.meeting.host}"
+        if notice.reported:
+            self._leader_reported.set()
+            self._say_once("verdict", f"{leader} has printed the verdict and written the bundle")
+        elif not self._settings.abort:
+            self._say_once("abort", f"{leader} is ending its ranks; ours lack --on-hang abort")
+        elif doubt := claims.working_here(self._roster.members(), self._stall_after_s()):
+            self._say_once("abort", f"{leader} is ending its ranks; ours go on, since {doubt}")
+        elif not self._is_ending:
+            self._is_ending = True
+            self._say_once("ending", "ending the job (--on-hang abort)")
+            self._tell(launch.ABORTING)
+            self._events.put((_LEADER_ABORTS, 0))
 
     def _say_stalled(self, stalled: bool) -> None:
         if stalled != self._said_stalled:
@@ -141,20 +211,32 @@ class _Supervisor:
     def _report(self, snapshot: Snapshot) -> None:
         verdict, bundle = announce(snapshot, self._settings)
         self._say_stalled(False)
+        self._notify_other_hosts(ReportRequest(reported=verdict.status))
         self._hooks.append(in_background(lambda: run_hook(self._settings.hook, verdict, bundle)))
 
     def _abort(self) -> None:
         wait(self._hooks)  # a hook may want to look at the job while it is there
         if self._job.HasField("exit_status") or self._cancelled_at is not None:
             return
+        everyone, is_chosen = self._roster.everyone(), bool(self._settings.stall_after_s)
+        if doubt := claims.doubt_about_abort(everyone, self._stall_after_s(), is_chosen):
+            self._say_once("abort", f"the job is not ended as long as {doubt}")
+            return
         self._is_ending = True
         say("ending the job (--on-hang abort)")
+        if lost := sorted({m.identity.host for m in self._roster.members() if m.is_silent}):
+            say(f"ranks may be left on {', '.join(lost[:8])}, which cannot be reached")
         self._tell(launch.ABORTING)
+        self._notify_other_hosts(ReportRequest(aborting=True))
         abort(self._launcher, self._job.id)
 
     def _on_cancelled(self) -> None:
         was_ending, self._is_ending = self._is_ending, True
         if was_ending or self._watchdog.is_hung or not self._roster.members():
+            self._tell(launch.SAVED)
+            return
+        if self._peers.is_following:  # a scheduler signals the leader too, which now looks at us
+            self._leader_reported.wait(_LAST_REPORTS_S if self._said_stalled else 0)
             self._tell(launch.SAVED)
             return
         snapshot = examine(self._look, self._last_threshold_s(), may_pause=False).snapshot
@@ -167,6 +249,7 @@ class _Supervisor:
             self._watchdog.job_succeeded()
         elif status and not (self._is_ending or self._watchdog.is_hung):
             self._report_failure()
+        self._peers.finish()
         wait(self._hooks)
         housekeeping.sweep(folders.base(dict(os.environ)), job=self._job.id)
 
@@ -175,6 +258,9 @@ class _Supervisor:
         deadline = time.monotonic() + _LAST_REPORTS_S
         while time.monotonic() < deadline and self._sidecars_may_yet_speak():
             time.sleep(0.05)
+        if self._peers.finish() or self._leader_reported.is_set():
+            self._say_once("verdict", "the verdict comes from the `hvd-debug run` that leads")
+            return
         snapshot = self._look(STACKS)
         snapshot.stall_after_s = self._last_threshold_s()
         if snapshot.reports or diagnose_output(snapshot.output).findings:
@@ -184,7 +270,8 @@ class _Supervisor:
         members = self._roster.members()
         if not members:  # the job may have failed sooner than they could start
             return bool(housekeeping.folders_of_job(folders.base(dict(os.environ)), self._job.id))
-        return not (self._roster.is_complete and all(member.has_ended for member in members))
+        is_complete = self._roster.is_complete or self._peers.is_following
+        return not (is_complete and all(member.has_ended for member in members))
 
     def _last_threshold_s(self) -> float:
         return min(SNAPSHOT_STALL_AFTER_S, self._stall_after_s())

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import sys
 
-from . import folders, identity
-from .variables import JOB, PYTHON, PYTHONPATH, RANK_FOLDER
+from . import folders, identity, rendezvous
+from .variables import JOB, PYTHON, PYTHONPATH, RANK_FOLDER, RENDEZVOUS
 
+BOOTSTRAP = os.path.join(os.path.dirname(os.path.dirname(__file__)), "bootstrap")
 _PR_SET_PTRACER = 0x59616D61
 _NOT_FOR_THE_SIDECAR = {"LD_PRELOAD", "PYTHONHOME", "TF_CONFIG", *identity.RANK_VARIABLES}
 
@@ -74,6 +75,7 @@ def _start_sidecar(place: identity.Place, folder: str) -> None:
 
     variables = {k: v for k, v in os.environ.items() if k not in _NOT_FOR_THE_SIDECAR}
     variables["PYTHONPATH"] = variables.get(PYTHONPATH, "")
+    variables[RENDEZVOUS] = rendezvous.of(dict(os.environ), identity.command(os.getpid()))
     sidecar = [variables[PYTHON], "-m", "hvd_debug_daemon", folder, *map(str, place)]
     try:
         # The shell orphans the sidecar, so the rank never meets it in wait() or SIGCHLD. In a
@@ -112,13 +114,13 @@ def _allow_reads_by(sidecar: int) -> None:
 
 def job_environment(variables: dict[str, str]) -> dict[str, str]:
     """The variables under which every Python that is started calls `activate`."""
-    if PYTHON in variables:  # `sidecar` under `run`
-        return variables
-    bootstrap = os.path.join(os.path.dirname(os.path.dirname(__file__)), "bootstrap")
     before = variables.get("PYTHONPATH", "")
+    # `sidecar` under `run`, unless that is installed elsewhere or the launcher has dropped a part.
+    if BOOTSTRAP in before.split(os.pathsep) and os.path.exists(variables.get(PYTHON, "")):
+        return variables
     return {
         **variables,
         PYTHON: sys.executable,
         PYTHONPATH: before,
-        "PYTHONPATH": bootstrap + os.pathsep + before if before else bootstrap,
+        "PYTHONPATH": BOOTSTRAP + os.pathsep + before if before else BOOTSTRAP,
     }

@@ -2,6 +2,8 @@
 
 # The user's: where the private folders go.
 RUNTIME_DIR = "HVD_DEBUG_RUNTIME_DIR"
+# The user's: a private file, alike on every host, by which the `run`s of a job know each other.
+KEY_FILE = "HVD_DEBUG_KEY_FILE"
 # The Python and the PYTHONPATH with which a sidecar starts, whatever the job's own are.
 PYTHON = "HVD_DEBUG_PYTHON"
 PYTHONPATH = "HVD_DEBUG_PYTHONPATH"
@@ -9,5 +11,14 @@ PYTHONPATH = "HVD_DEBUG_PYTHONPATH"
 JOB = "HVD_DEBUG_JOB"
 CONTROLLER = "HVD_DEBUG_CONTROLLER"
 STALL_AFTER = "HVD_DEBUG_STALL_AFTER"
+# Set by `run` under --on-hang abort: a sidecar may end its rank when the controller says so.
+MAY_ABORT = "HVD_DEBUG_MAY_ABORT"
+# Set by `run` for other hosts: the controller's ADDRESS:PORT list, and its public certificate.
+ADDRESSES = "HVD_DEBUG_ADDRESSES"
+CERTIFICATE = "HVD_DEBUG_CERTIFICATE"
+# Not a variable: a controller is known by its key alone, so every certificate bears this name.
+SERVER_NAME = "hvd-debug.invalid"
+# Set for a sidecar alone: where the job's own ranks meet.
+RENDEZVOUS = "HVD_DEBUG_RENDEZVOUS"
 # Set by a rank's first Python for its descendants, which may be cut off from it by daemonising.
 RANK_FOLDER = "HVD_DEBUG_RANK_FOLDER"

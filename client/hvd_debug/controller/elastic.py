@@ -1,0 +1,66 @@
+"""Leaves in a snapshot of an elastic Horovod job only the workers that make up the job now.
+
+A new worker waits in hvd.init() until the others next commit, a removed one dies of an error or
+a signal, and during a reset all wait for the launcher. None of that is a hang or a crash.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from hvd_debug_proto.report_pb2 import Gap, Horovod, RankReport
+from hvd_debug_proto.snapshot_pb2 import Absence, Snapshot
+
+
+def settle(snapshot: Snapshot) -> None:
+    if not _is_elastic(snapshot):
+        return
+    living = [report for report in snapshot.reports if not report.HasField("ending")]
+    running = [report for report in living if report.horovod.phase == Horovod.RUNNING]
+    veterans = [report for report in living if report.progress.seen]
+    if not running and veterans and all(r.horovod.phase == Horovod.STARTING for r in veterans):
+        _show_reset(snapshot, len(living))
+        return
+    ended = sorted(
+        (r for r in snapshot.reports if r.HasField("ending")), key=lambda r: r.ending.age_s
+    )
+    core = running or veterans or living or ended[:1]
+    size = Counter(report.identity.world_size for report in core).most_common(1)[0][0]
+    kept = [report for report in core if report.identity.world_size == size]
+    taken = {report.identity.rank for report in kept}
+    for report in veterans + ended + living:
+        if report.identity.world_size == size and report.identity.rank not in taken:
+            taken.add(report.identity.rank)
+            kept.append(report)
+    _keep(snapshot, kept, size)
+
+
+def _is_elastic(snapshot: Snapshot) -> bool:
+    table = snapshot.parts.variables
+    keys = {report.environment for report in snapshot.reports} & set(table)
+    is_readable = any(report.HasField("horovod") for report in snapshot.reports)
+    return (
+        is_readable
+        and bool(keys)
+        and all(table[k].values.get("HOROVOD_ELASTIC") == "1" for k in keys)
+    )
+
+
+def _keep(snapshot: Snapshot, reports: list[RankReport], size: int) -> None:
+    absences = [absence for absence in snapshot.absences if absence.rank < size]
+    now = Snapshot(reports=reports, absences=absences)
+    del snapshot.reports[:], snapshot.absences[:]
+    snapshot.MergeFrom(now)
+    snapshot.job.world_size = size
+
+
+def _show_reset(snapshot: Snapshot, workers: int) -> None:
+    del snapshot.absences[:]
+    _keep(snapshot, [], workers)
+    gap = Gap(
+        what="report",
+        why="the elastic job is resetting, and its workers wait for new numbers",
+        remedy="If this lasts, check that the host discovery script gives enough slots.",
+    )
+    for rank in range(workers):
+        snapshot.absences.add(rank=rank, cause=Absence.ELSEWHERE, gap=gap)

@@ -1,0 +1,54 @@
+"""Has Open MPI's mpirun pass our variables to other hosts, which by itself it does not."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+# Open MPI 4 ends the job if the first list meets the second, or `-x`. The second is where it
+# keeps the `-x` lines of a --tune file, and so it goes well with `-x` and with horovodrun.
+_LIST = "OMPI_MCA_mca_base_env_list"
+_TUNED = "OMPI_MCA_mca_base_env_list_internal"
+_IN_THE_WAY = re.compile(
+    r"^[^#\n]*(mca_base_env_list|mca_base_envar_file_prefix|(?<!\w)-tune\b)", re.M
+)
+_MAX_FILE_BYTES = 256 << 10
+
+
+def forwarding(command: Sequence[str], environment: Mapping[str, str]) -> dict[str, str]:
+    """Variables to add to the job's. None where they could clash with the user's own settings."""
+    names = ["PYTHONPATH", *(name for name in environment if name.startswith("HVD_DEBUG_"))]
+    for variable in (_LIST, _TUNED):
+        if variable in environment:
+            joint = environment.get(f"{_LIST}_delimiter", ";") if variable == _LIST else ";"
+            listed = [entry for entry in environment[variable].split(joint) if entry]
+            taken = {entry.partition("=")[0] for entry in listed}
+            return {variable: joint.join([*listed, *(n for n in names if n not in taken)])}
+    if any(map(_IN_THE_WAY.search, _settings(command, environment))):
+        return {}
+    return {_TUNED: ";".join(names)}
+
+
+def _settings(command: Sequence[str], environment: Mapping[str, str]) -> Iterator[str]:
+    """The texts in which mpirun may be configured: the command, its scripts, Open MPI's files."""
+    yield from (*command, *environment)
+    path = environment.get("PATH")
+    prefix = os.path.dirname(
+        os.path.dirname(os.path.realpath(shutil.which("mpirun", path=path) or "/"))
+    )
+    files = [
+        *command,
+        shutil.which(command[0], path=path) or "",
+        os.path.expanduser("~/.openmpi/mca-params.conf"),
+        "/etc/openmpi/openmpi-mca-params.conf",
+        os.path.join(prefix, "etc/openmpi-mca-params.conf"),
+        *environment.get("OMPI_MCA_mca_base_param_files", "").split(","),
+    ]
+    for name in filter(os.path.isfile, files):
+        with suppress(OSError), open(name, errors="replace") as file:
+            text = file.read(_MAX_FILE_BYTES)
+            if "\0" not in text:  # mpirun itself has these words in it
+                yield text
