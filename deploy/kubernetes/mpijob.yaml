@@ -1,0 +1,44 @@
+# An MPIJob under hvd-debug that meets the `restricted` Pod Security Standard: no root, no
+# capability, no service account token. A hang's verdict goes to the launcher's log.
+#
+# The image is yours, built with ../container/Dockerfile. As in the MPI operator's own images, it
+# has the user mpiuser (1000), whose .sshd_config runs sshd on a port above 1023.
+apiVersion: kubeflow.org/v2beta1
+kind: MPIJob
+metadata:
+  name: train
+spec:
+  slotsPerWorker: 1
+  sshAuthMountPath: /home/mpiuser/.ssh
+  runPolicy:
+    cleanPodPolicy: Running
+  mpiReplicaSpecs:
+    Launcher:
+      replicas: 1
+      template:
+        spec:
+          automountServiceAccountToken: false
+          containers:
+            - name: launcher
+              image: train:debug
+              # To keep bundles after the pod has gone, give --out a mounted volume.
+              command: [hvd-debug, run, --out, /tmp, --]
+              args: [mpirun, -np, "2", python3, train.py]
+              securityContext: &restricted
+                runAsUser: 1000
+                runAsNonRoot: true
+                allowPrivilegeEscalation: false
+                capabilities:
+                  drop: [ALL]
+                seccompProfile:
+                  type: RuntimeDefault
+    Worker:
+      replicas: 2
+      template:
+        spec:
+          automountServiceAccountToken: false
+          containers:
+            - name: worker
+              image: train:debug
+              command: [/usr/sbin/sshd, -De, -f, /home/mpiuser/.sshd_config]
+              securityContext: *restricted

@@ -1,0 +1,106 @@
+"""A real two-node Slurm: the batch script in deploy/, `run -- srun`, and `snapshot --job`."""
+
+import shlex
+
+import pytest
+
+from tests.harness import HVD_DEBUG, ROOT, causes, until, verdict_of
+from tests.remote import ask, hang, late, unseen
+from tests.slurm import start_slurm
+
+RECIPE = ROOT / "deploy" / "slurm" / "train.sbatch"
+
+
+@pytest.fixture
+def nodes(cluster):
+    start_slurm(cluster)
+    return cluster
+
+
+def submit(node, *words):
+    return node.run("sbatch", "--parsable", "--output=output", *words).stdout.strip()
+
+
+def submit_unprepared(node, script, *options):
+    return submit(node, "--nodes=2", *options, f"--wrap={script}")
+
+
+def srun(*words):
+    return shlex.join(["srun", *map(str, words)])
+
+
+def armed(*nodes, folder="."):
+    until(lambda: all(node.path(f"{folder}/armed").exists() for node in nodes), "the fault")
+
+
+def state(node, job):
+    return node.run("squeue", "-h", "--states=all", f"--jobs={job}", "--format=%T").stdout.strip()
+
+
+def finishes_when_released(nodes, job):
+    for node in nodes:
+        node.path("release").touch()
+    until(lambda: state(nodes[0], job) not in ("RUNNING", "COMPLETING"), "the job's end")
+    return state(nodes[0], job) == "COMPLETED"
+
+
+def test_an_unprepared_job_that_fills_its_nodes_is_found_by_its_id_and_goes_on(nodes):
+    node1, node2 = nodes
+    job = submit_unprepared(node1, srun(*late(2)), "--ntasks=4")
+    armed(*nodes)
+    for name in (job, f"slurm:{job}.0"):
+        verdict = hang(node2, "--job", name)
+        assert causes(verdict) == [("lagging", [2])] and not unseen(verdict)
+
+    waiting = submit(node1, "--wrap=true")
+    assert f"Slurm job {waiting} is pending" in ask(node1, "--job", waiting).stderr
+    assert "Invalid job id" in ask(node1, "--job", "slurm:999").stderr
+    assert finishes_when_released(nodes, job)
+    assert f"Slurm job {job} has ended" in ask(node1, "--job", job).stderr
+
+
+def test_jobs_that_share_their_nodes_do_not_mix(nodes):
+    node1, _ = nodes
+    for node in nodes:
+        node.path("other").mkdir()
+    first = submit_unprepared(node1, srun(*late(0)))
+    mpirun = shlex.join(map(str, ["mpirun", *late(1)]))
+    array = submit_unprepared(node1, mpirun, "--chdir=other", "--array=5")
+    armed(*nodes)
+    armed(*nodes, folder="other")
+    assert causes(hang(node1, "--job", first)) == [("lagging", [0])]
+    assert causes(hang(node1, "--job", f"{array}_5")) == [("lagging", [1])]
+
+
+def test_two_launches_in_one_job_are_offered_as_a_choice(nodes):
+    node1, _ = nodes
+    for node in nodes:
+        node.path("other").mkdir()
+    step = ["--nodes=2", "--ntasks=2", "--exact"]
+    steps = f"{srun(*step, *late(0))} & cd other; {srun(*step, *late(1))}"
+    job = submit_unprepared(node1, steps, "--ntasks=4")
+    armed(*nodes)
+    armed(*nodes, folder="other")
+    listed = [line.split()[0] for line in ask(node1, "--job", job).stderr.splitlines()[2:]]
+    found = [causes(hang(node1, "--job", name)) for name in listed]
+    assert sorted(found) == [[("lagging", [0])], [("lagging", [1])]]
+
+
+def test_the_recipe_leaves_a_bundle_before_the_time_limit_and_keeps_the_exit_status(nodes):
+    node1, _ = nodes
+    job = submit(node1, "--ntasks-per-node=1", RECIPE, *late(1))
+    armed(*nodes)
+    node1.run("scontrol", "update", f"JobId={job}", "TimeLimit=2")  # the signal is now due
+    bundle = node1.path(f"hvd-debug-{job}-time-limit.zip")
+    until(bundle.exists, "the bundle")
+    assert causes(verdict_of("show", bundle)) == [("lagging", [1])]
+    assert finishes_when_released(nodes, job)
+
+
+def test_run_around_srun_reports_a_hang_on_the_other_node_and_ends_the_step(nodes):
+    node1, _ = nodes
+    run = [HVD_DEBUG, "run", "--stall-after", 3, "--on-hang", "abort", "--"]
+    job = node1.start([*run, "srun", "--nodes=2", *late(1)])
+    assert causes(job.verdict()) == [("lagging", [1])]
+    assert job.wait() == 3
+    until(lambda: not node1.run("squeue", "--noheader").stdout, "an empty queue")
