@@ -11,6 +11,7 @@ from hvd_debug_proto.report_pb2 import COLLECTIVE, Horovod, Negotiation, Process
 
 from ..ranks import RankSet
 from .evidence import Evidence, below_own_code, own_code_mentions
+from .recorded_calls import submission_site
 from .waits import NOBODY, Wait, named_arguments
 
 JOIN = "join.noname"
@@ -128,6 +129,7 @@ def _pending(
             group=group,
             unsure=unsure,
             arguments=_arguments(queues, names),
+            site=submission_site(evidence, (submitted & blocked).first, names),
         )
 
 

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 
 from hvd_debug_proto.report_pb2 import Call, Frame, RankReport
 
-from .evidence import Evidence, below_own_code
+from ..verdict import Location
+from .evidence import Evidence, below_own_code, location_of
 from .victims import is_victims_error
 
 DDP_BACKWARD = "DDP backward"
 _POLLING_S = 1.0
+_GROUP_MEMBER = re.compile(r"_\d+of\d+$")  # Horovod adds this to a grouped operation's name
 _POLL = re.compile(r"\.(?:[Tt]est(?:all|any|some)?|is_completed)\(")
 _WAITS_FOR_THREAD = re.compile(r"/threading\.py$|/queue\.py$|/concurrent/futures/|/asyncio/")
 
@@ -28,6 +30,14 @@ def waited_on(evidence: Evidence, report: RankReport) -> list[Call]:
         and not _is_in_background(evidence, report, call)
         and not is_still_computing(evidence, report, call)
     ]
+
+
+def submission_site(evidence: Evidence, rank: int, names: Sequence[str]) -> Location | None:
+    """Where the user's code submitted the first of these Horovod operations, if asynchronously."""
+    calls = evidence.reports[rank].recording.open if rank in evidence.reports else ()
+    submitted = {_GROUP_MEMBER.sub("", name) for name in names} if calls else ()
+    call = next((c for c in calls if c.library == "horovod" and c.name in submitted), None)
+    return None if call is None else location_of([call.site])
 
 
 def _last_failed(recent: Sequence[Call]) -> list[Call]:

@@ -1,0 +1,138 @@
+"""Verdicts on synthetic recordings: the orders of failure that real jobs seldom give on demand."""
+
+import random
+import signal
+
+import pytest
+
+from hvd_debug.diagnosis.live import diagnose
+from hvd_debug_proto.parts import add_members
+from hvd_debug_proto.report_pb2 import RECEIVE, SEND, Arguments, Ending
+from tests.builders import Job, own
+
+CLOSED = {"exception": "RuntimeError", "message": "[gloo] Connection closed by peer"}
+TIMED_OUT = {"exception": "RuntimeError", "message": "[gloo] Timed out waiting 30000ms for recv"}
+
+
+class RecordedJob(Job):
+    def __init__(self, size, **groups):
+        super().__init__(size)
+        for name, members in {"world": range(size), **groups}.items():
+            key = add_members(self.parts, members)
+            for rank in members:
+                self.reports[rank].ClearField("horovod")
+                self.reports[rank].recording.groups.add(id=name, members=key, own_rank=rank)
+
+    def calls(self, ranks, name, group="world", *, done=False, **arguments):
+        for rank in ranks:
+            known = next(one for one in self.reports[rank].recording.groups if one.id == group)
+            known.collectives += 1
+            details = {"sequence": known.collectives, "arguments": Arguments(**arguments)}
+            self.records(rank, name, done, group=group, **details)
+        return self
+
+    def records(self, rank, name, done=False, group="world", **details):
+        recording = self.reports[rank].recording
+        common = {"library": "mpi4py", "age_s": self.age_s, "site": own(30), "blocking": not done}
+        (recording.recent if done else recording.open).add(
+            name=name, group=group, **{**common, **details}
+        )
+        return self
+
+    def ends(self, ranks, age_s, **how):
+        for rank in ranks:
+            self.reports[rank].ending.CopyFrom(Ending(age_s=age_s, **{"gone": True, **how}))
+        return self
+
+    def causes(self):
+        return [(finding.kind, finding.ranks) for finding in diagnose(self.snapshot).findings]
+
+
+def test_a_rank_that_moved_on_with_the_wrong_root_is_named_and_not_the_stuck_one():
+    job = RecordedJob(4).calls([0, 1], "Bcast", done=True, root=0).calls([3], "Bcast", root=0)
+    job.calls([2], "Bcast", done=True, root=2).calls([0, 1, 2], "Barrier")
+    assert job.causes() == [("mismatch", [2])]
+
+
+def test_shapes_stand_side_by_side():
+    job = RecordedJob(4).calls([0, 1, 3], "Allreduce", shape="[8]")
+    (finding,) = diagnose(job.calls([2], "Allreduce", shape="[6]").snapshot).findings
+    assert (finding.kind, finding.ranks) == ("mismatch", [2])
+    assert [side.arguments for side in finding.sides] == [{"shape": "[6]"}, {"shape": "[8]"}]
+
+
+def test_an_argument_that_one_rank_did_not_record_is_no_mismatch():
+    job = RecordedJob(3).calls([0, 1], "Bcast", shape="[8]").calls([2], "Bcast")
+    assert job.causes() == [("transport", [])]
+
+
+def test_both_halves_of_a_message_are_no_deadlock():
+    job = RecordedJob(2).records(0, "Send", kind=SEND, peer=1, tag=1, sequence=1)
+    assert job.records(1, "Recv", kind=RECEIVE, peer=0, sequence=1).causes() == [("transport", [])]
+
+
+def test_ranks_ahead_on_the_gpu_wait_for_the_one_behind():
+    job = RecordedJob(3).calls(range(3), "all_reduce", done=True, device="cuda")
+    job.calls([0, 2], "all_reduce", done=True, device="cuda").lags([1])
+    assert job.causes() == [("lagging", [1])]
+    job.ends([0], 3, signal=signal.SIGABRT).ends([1, 2], 2, signal=signal.SIGTERM)
+    assert job.causes() == [("lagging", [1])]
+
+
+def test_a_time_out_and_the_launchers_signals_accuse_nobody():
+    job = RecordedJob(4).calls([0, 1, 3], "all_reduce").lags([2])
+    job.ends([0], 3, **TIMED_OUT).ends([1], 2.9, **CLOSED).ends([2, 3], 2.9, signal=signal.SIGKILL)
+    assert job.causes() == [("lagging", [2])]
+
+
+def test_a_time_out_outside_communication_is_the_ranks_own():
+    job = RecordedJob(2).calls([0], "barrier").ends([0], 2, **CLOSED)
+    job.ends([1], 3, exception="RuntimeError", message="DataLoader timed out after 5 seconds")
+    assert job.causes() == [("crashed", [1])]
+
+
+def test_a_victim_may_be_heard_of_before_the_killed_rank():
+    job = RecordedJob(3).ends([0], 3.1, **CLOSED).ends([1], 3, signal=signal.SIGKILL)
+    assert job.ends([2], 2.9, signal=signal.SIGTERM).causes() == [("crashed", [1])]
+
+
+def test_a_later_error_follows_from_the_first():
+    job = RecordedJob(3).ends([1], 9, exception="KeyError").ends([0], 4, exception="OSError")
+    assert job.ends([2], 8.9, exit_code=143, orderly=True).causes() == [("crashed", [1])]
+
+
+def test_ranks_killed_together_name_nobody():
+    assert RecordedJob(3).ends(range(3), 2, signal=signal.SIGKILL).causes() == []
+
+
+def test_an_async_horovod_operation_is_placed_where_it_was_submitted():
+    job = Job(3).waits([0, 1], "allreduce.loss").waits([2], "grouped_allreduce.extra_1of2")
+    call = {"library": "horovod", "name": "grouped_allreduce.extra", "site": own(12)}
+    job.reports[2].recording.open.add(**call)
+    (finding,) = diagnose(job.snapshot).findings
+    assert (finding.kind, finding.ranks, finding.location.line) == ("diverged", [2], 12)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_a_lagging_rank_is_found_through_random_groups_and_messages(seed):
+    """Each rank in turn comes to wait for an earlier one, so all wait for the first."""
+    chance = random.Random(seed)
+    order = list(range(chance.randint(2, 30)))
+    chance.shuffle(order)
+    groups, steps, placed = {}, [], 1
+    while placed < len(order):
+        ranks = order[placed : placed + chance.randint(1, 4)]
+        awaited = chance.choice(order[:placed])
+        groups[f"group {placed}"] = [awaited, *ranks]
+        steps.append((f"group {placed}", ranks, awaited))
+        placed += len(ranks)
+    job = RecordedJob(len(order), **groups).lags(order[:1])
+    for group, ranks, awaited in steps:
+        if chance.random() < 0.5:
+            job.calls(ranks, "allreduce", group)
+            continue
+        for rank in ranks:
+            job.records(rank, "recv", kind=chance.choice([SEND, RECEIVE]), peer=awaited, sequence=1)
+    places = {report.identity.rank: chance.random() for report in job.reports}
+    job.snapshot.reports.sort(key=lambda report: places[report.identity.rank])
+    assert job.causes() == [("lagging", order[:1])]
