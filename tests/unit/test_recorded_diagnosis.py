@@ -101,6 +101,17 @@ def test_a_later_error_follows_from_the_first():
     assert job.ends([2], 8.9, exit_code=143, orderly=True).causes() == [("crashed", [1])]
 
 
+def test_a_status_that_was_lost_does_not_shift_the_blame():
+    job = RecordedJob(3).calls([0, 2], "barrier").ends([1, 2], 2)
+    assert job.ends([0], 2, signal=signal.SIGKILL).causes() == [("crashed", [1])]
+
+
+def test_an_unrecorded_rank_that_is_gone_may_just_have_finished():
+    job = Job(2).works([1])
+    job.reports[0].ending.gone = True
+    assert diagnose(job.snapshot).findings == []
+
+
 def test_ranks_killed_together_name_nobody():
     assert RecordedJob(3).ends(range(3), 2, signal=signal.SIGKILL).causes() == []
 

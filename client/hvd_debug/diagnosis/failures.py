@@ -68,7 +68,8 @@ def first_failures(evidence: Evidence, recorded: Sequence[Wait] = ()) -> list[Fa
             what,
             location,
             confidence if ranks[0] in killed else "certain",
-            is_error=ranks[0] not in left,
+            is_error=ranks[0] not in left
+            and not (ranks[0] in killed and _may_have_finished(evidence, ranks[0])),
             advice=_advice(causes[ranks[0]], evidence.host(ranks[0])),
         )
         for (what, location), ranks in alike.items()
@@ -148,12 +149,24 @@ def _first_killed(
         return {}, "certain"
     tied = {rank: one for rank, one in killed.items() if one.age_s + _TIE_S >= first_s}
     # Most launchers ask with SIGTERM first. MPICH's sends SIGKILL at once.
-    tied = {rank: one for rank, one in tied.items() if one.signal == signal.SIGKILL} or tied
+    tied = {rank: one for rank, one in tied.items() if _may_be_sigkill(one)} or tied
     if len(tied) == 1:
         return tied, "certain"
     awaited = RankSet.union(wait.awaited for wait in recorded)
     sinks = _among(tied, awaited - RankSet.union(wait.ranks for wait in recorded))
     return (sinks, "likely") if len(sinks) == 1 else ({}, "possible")
+
+
+def _may_be_sigkill(ending: Ending) -> bool:
+    """The kernel forgets the signal once the launcher has collected it."""
+    return not ending.exception and ending.signal in (signal.SIGKILL, 0)
+
+
+def _may_have_finished(evidence: Evidence, rank: int) -> bool:
+    """With neither its status nor the recorder's word, an ordinary end looks like any other."""
+    report = evidence.reports[rank]
+    is_known = report.ending.signal or report.ending.exception or report.HasField("recording")
+    return not is_known and not evidence.snapshot.job.exit_status
 
 
 def _describe(ending: Ending) -> str:
