@@ -14,18 +14,18 @@ from hvd_debug_proto.report_pb2 import (
     Submission,
 )
 
-from .probes import horovod
+from .probes import horovod_state
 
 
 class QueueHistory:
     def __init__(self) -> None:
-        self.state: horovod.State | None = None
+        self.state: horovod_state.State | None = None
         self._read_at = 0.0
         self._phase_since = 0.0
         self._starts: dict[int, dict[str, float]] = {}
         self._unchanged_since: dict[int, float] = {}
 
-    def update(self, state: horovod.State, now: float) -> bool:
+    def update(self, state: horovod_state.State, now: float) -> bool:
         """Whether an operation has completed since the read before."""
         before, self.state, self._read_at = self.state, state, now
         if before is None or before.phase != state.phase:
@@ -66,7 +66,7 @@ class QueueHistory:
             process_sets=[self._set(*item, parts) for item in sorted(self.state.sets.items())],
         )
 
-    def _set(self, number: int, current: horovod.ProcessSet, parts: Parts) -> ProcessSet:
+    def _set(self, number: int, current: horovod_state.ProcessSet, parts: Parts) -> ProcessSet:
         names = sorted(current.pending)
         return ProcessSet(
             id=number,
@@ -89,8 +89,8 @@ class QueueHistory:
         return 0.0 if moment is None else max(round(self._read_at - moment, 2), 0.0)
 
 
-def _submissions(negotiation: horovod.Negotiation, parts: Parts) -> list[Submission]:
-    alike: dict[horovod.Request, list[int]] = {}
+def _submissions(negotiation: horovod_state.Negotiation, parts: Parts) -> list[Submission]:
+    alike: dict[horovod_state.Request, list[int]] = {}
     for rank, request in sorted(negotiation.requests.items()):
         alike.setdefault(request, []).append(rank)
     return [
@@ -100,7 +100,10 @@ def _submissions(negotiation: horovod.Negotiation, parts: Parts) -> list[Submiss
 
 
 def _starts(
-    current: horovod.ProcessSet, old: horovod.ProcessSet | None, known: dict[str, float], now: float
+    current: horovod_state.ProcessSet,
+    old: horovod_state.ProcessSet | None,
+    known: dict[str, float],
+    now: float,
 ) -> dict[str, float]:
     """When a cached operation outlasts the warning time, the inspector evicts it from the cache
     and forgets its start. We remember."""
@@ -114,13 +117,13 @@ def _starts(
     return starts
 
 
-def _same_submission(old: horovod.Entry, new: horovod.Entry | None) -> bool:
+def _same_submission(old: horovod_state.Entry, new: horovod_state.Entry | None) -> bool:
     if new is None or new.instance != old.instance:
         return False
     return old.started is None or new.started is None or old.started == new.started
 
 
-def _completed(before: horovod.State, after: horovod.State) -> bool:
+def _completed(before: horovod_state.State, after: horovod_state.State) -> bool:
     if before.phase != after.phase:
         return after.phase == Horovod.RUNNING
     submitted = 0
@@ -132,7 +135,7 @@ def _completed(before: horovod.State, after: horovod.State) -> bool:
     return after.handles - before.handles > submitted
 
 
-def _set_completed(old: horovod.ProcessSet, new: horovod.ProcessSet) -> bool:
+def _set_completed(old: horovod_state.ProcessSet, new: horovod_state.ProcessSet) -> bool:
     used_the_cache = new.cache_head != old.cache_head and new.cache_size >= old.cache_size
     return (
         used_the_cache

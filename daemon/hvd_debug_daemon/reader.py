@@ -21,6 +21,7 @@ from .probes import environment, horovod, interpreter, native, process, recordin
 from .probes.deadline import Prober
 from .probes.death import is_alive
 from .probes.errors import Unreadable
+from .probes.horovod_state import State
 from .probes.memory import Memory, mapped_files
 from .queue_history import QueueHistory
 from .stack_history import StackHistory
@@ -153,7 +154,7 @@ class RankReader:
         if self._queues.update(state, time.monotonic()):
             self._count_progress(time.monotonic())
 
-    def _take_numbers_from(self, state: horovod.State) -> None:
+    def _take_numbers_from(self, state: State) -> None:
         """An elastic reset renumbers the ranks, and only Horovod's memory knows."""
         world = state.sets.get(0)
         known = (self.identity.rank, self.identity.world_size)

@@ -231,5 +231,6 @@ if __name__ == "__main__":
             until_released()
         hvd.init()
     else:
-        hvd.init(process_sets="dynamic" if sys.argv[1] in ("chain", "crossed_sets") else None)
+        has_sets = sys.argv[1] in ("chain", "crossed_sets")  # older releases take no such argument
+        hvd.init(**({"process_sets": "dynamic"} if has_sets else {}))
         globals()[sys.argv[1]]()

@@ -1,7 +1,7 @@
 """Horovod's pending queues, read from the rank's memory without symbols and without a pause.
 
-The offsets are those of Horovod 0.28.1 on 64-bit libstdc++. None is trusted: the structures
-point back at each other, and a build in which they do not is reported as unreadable.
+The offsets are those of 64-bit libstdc++; docs/supported.md lists the releases. None is trusted:
+the structures point back at each other, and a build in which they do not is unreadable.
 """
 
 from __future__ import annotations
@@ -9,12 +9,13 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TypeVar
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
 
 from hvd_debug_proto.report_pb2 import Horovod
 
 from .errors import Unreadable
+from .horovod_state import Entry, Negotiation, ProcessSet, Request, State
 from .memory import MAP_SIZE, MAX_ITEMS, Image, Invalid, Memory
 
 T = TypeVar("T")
@@ -25,19 +26,26 @@ EXTENSION = re.compile(r"/horovod/.*mpi_lib[^/]*\.so$")
 _TAIL = 16384
 _LAST_CYCLE_START = 200  # from id_to_process_set_; initialization_done follows it
 _TENSOR_QUEUE = 16  # in ProcessSet, after shared_ptr<Controller>
-_STRING = 32  # sizeof(std::string)
+_RESPONSE_CACHE = 192
+# Before 0.23 the one queue is in the global state, after last_cycle_start, initialization_done
+# and shared_ptr<Controller>.
+_OLD_CYCLE_START = -32
+_OLD_RESPONSE_CACHE = 192
 # In Controller:
 _INITIALIZED = 24  # then rank, local rank, cross rank and size, from 28
 _GLOBAL_RANKS = 56
-_STALL_WARNING_TIME = 204
-_CACHED_TENSORS = 216
-_UNCACHED_TENSORS = 272
-_RESPONSE_CACHE_REFERENCE = 328
-_MESSAGE_TABLE = 336
-_TENSOR_QUEUE_REFERENCE = 392
-# In Request:
-_REQUEST = 104
-_REQUEST_SHAPE = 56
+_STALL_INSPECTOR = 192
+_OLD_RANK = 24  # then local rank, cross rank and size
+_OLD_STALL_INSPECTOR = 136
+# From StallInspector, which the controller's message table follows:
+_STALL_WARNING_TIME = 12
+_CACHED_TENSORS = 24
+_UNCACHED_TENSORS = 80
+_RESPONSE_CACHE_REFERENCE = 136
+_MESSAGE_TABLE = 144
+# In Request, the name and then the shape. Later releases add scale factors and a reduction.
+_REQUEST_NAME = 24
+_REQUEST_TAILS = (48, 40, 24)  # from the shape to the end
 
 _ATTEMPTS = 5
 _DTYPES = "uint8 int8 uint16 int16 int32 int64 float16 float32 float64 bool".split()  # noqa: SIM905
@@ -48,45 +56,12 @@ class Busy(Exception):
     """The queue changed during every attempt to read it, so operations are flowing."""
 
 
-@dataclass(frozen=True)
-class Entry:
-    # Addresses that stay fixed while it is pending, and often differ when its name comes again.
-    instance: tuple[int, ...]
-    started: float | None  # by the stall inspector, on time.monotonic()
+class _Item(NamedTuple):
+    """Of a map with string keys."""
 
-
-@dataclass(frozen=True)
-class Request:
-    shape: str
-    dtype: str
-    device: str
-    root: int | None
-
-
-@dataclass(frozen=True)
-class Negotiation:
-    started: float
-    requests: dict[int, Request]  # by global rank
-
-
-@dataclass(frozen=True)
-class ProcessSet:
-    rank: int
-    members: tuple[int, ...]
-    pending: dict[str, Entry]
-    negotiations: dict[str, Negotiation]
-    stall_warning_s: int
-    # The response cache's most recently used entry, which is reallocated at each use, and its size.
-    cache_head: int
-    cache_size: int
-
-
-@dataclass(frozen=True)
-class State:
-    phase: Horovod.Phase.ValueType
-    sets: dict[int, ProcessSet] = field(default_factory=dict)
-    cycle_started: float | None = None
-    handles: int = 0  # grows with each PyTorch operation that is submitted
+    name: str
+    value: int  # its address
+    string_size: int
 
 
 def read(memory: Memory, extensions: list[int], *, requests: bool) -> State:
@@ -111,7 +86,7 @@ def _state(memory: Memory, image: Image, requests: bool) -> State:
     maps = list(memory.maps_between(max(image.data, image.end - _TAIL), image.end))
     table = next((address for address in maps if _is_set_table(memory, address)), None)
     if table is None:
-        raise Invalid
+        return _state_without_sets(memory, image, maps, requests)
     process_sets = {memory.unpack("i", key)[0]: key + 8 for key in memory.nodes(table)}
     if 0 not in process_sets:
         raise Invalid
@@ -130,6 +105,28 @@ def _state(memory: Memory, image: Image, requests: bool) -> State:
         _moment(cycle_ns) if cycle_ns else None,
         handles,
     )
+
+
+def _state_without_sets(memory: Memory, image: Image, maps: list[int], requests: bool) -> State:
+    """Before 0.23. The queue is the first map that a deque follows."""
+    queue = next((at for at in maps if memory.is_deque(at + MAP_SIZE)), None)
+    if queue is None:
+        raise Invalid
+    cycle_ns, running, controller = memory.unpack("q?7xQ", queue + _OLD_CYCLE_START)
+    if not (cycle_ns or running or controller) and queue - MAP_SIZE not in maps:
+        return State(Horovod.LOADED)
+    inspector = controller + _OLD_STALL_INSPECTOR
+    if not image.start <= memory.word(controller) < image.end:
+        raise Invalid
+    if memory.word(inspector + _RESPONSE_CACHE_REFERENCE) != queue + _OLD_RESPONSE_CACHE:
+        raise Invalid
+    if not running:
+        return State(Horovod.SHUT_DOWN if cycle_ns else Horovod.STARTING)
+    rank, size = memory.unpack("i8xi", controller + _OLD_RANK)
+    if not 0 <= rank < size <= MAX_ITEMS:
+        raise Invalid
+    world = _queues(memory, queue, inspector, rank, tuple(range(size)), requests)
+    return State(Horovod.RUNNING, {0: world}, _moment(cycle_ns) if cycle_ns else None)
 
 
 def _is_set_table(memory: Memory, address: int) -> bool:
@@ -155,7 +152,8 @@ def _process_set(memory: Memory, image: Image, address: int, requests: bool) -> 
     vtable = memory.word(controller)
     if not image.start <= vtable < image.end:
         raise Invalid
-    if memory.word(controller + _TENSOR_QUEUE_REFERENCE) != queue:
+    inspector = controller + _STALL_INSPECTOR
+    if memory.word(inspector + _RESPONSE_CACHE_REFERENCE) != address + _RESPONSE_CACHE:
         raise Invalid
     initialized, rank, size = memory.unpack("?3xi8xi", controller + _INITIALIZED)
     if not initialized:
@@ -166,44 +164,62 @@ def _process_set(memory: Memory, image: Image, address: int, requests: bool) -> 
     members = memory.unpack(f"{size}i", memory.word(controller + _GLOBAL_RANKS))
     if not 0 <= min(members) <= max(members) < MAX_ITEMS:
         raise Invalid
+    return _queues(memory, queue, inspector, rank, members, requests)
 
-    def entry(key: int) -> tuple[int, ...]:
-        if not memory.string(key) or memory.string(key) != memory.string(key + _STRING):
+
+def _queues(
+    memory: Memory, queue: int, inspector: int, rank: int, members: tuple[int, ...], requests: bool
+) -> ProcessSet:
+    def entry(item: _Item) -> tuple[int, ...]:
+        if not item.name or item.name != memory.string(item.value, item.string_size):
             raise Invalid
-        return (key, *memory.unpack("Q8xQ8xQ", key + 2 * _STRING))  # context, input, output
+        buffers = memory.unpack("Q8xQ8xQ", item.value + item.string_size)  # context, input, output
+        return (item.value, *buffers)
+
+    def start(item: _Item) -> float:
+        return _moment(memory.unpack("q", item.value)[0])
+
+    def submitted(item: _Item) -> dict[int, Request]:
+        shape = _REQUEST_NAME + item.string_size
+        return dict(_request(memory, at, at + shape, members) for at in _requests(memory, item))
 
     entries = _table(memory, queue, entry)
-    starts = _table(memory, controller + _CACHED_TENSORS, lambda key: _start(memory, key))
-    cache = memory.word(controller + _RESPONSE_CACHE_REFERENCE)
+    starts = _table(memory, inspector + _CACHED_TENSORS, start)
+    uncached = _table(memory, inspector + _UNCACHED_TENSORS, start)
+    given = _table(memory, inspector + _MESSAGE_TABLE, submitted) if requests else {}
+    cache = memory.word(inspector + _RESPONSE_CACHE_REFERENCE)
     return ProcessSet(
         members[rank],
         members,
         {name: Entry(instance, starts.get(name)) for name, instance in entries.items()},
-        _negotiations(memory, controller, members, requests),
-        memory.unpack("i", controller + _STALL_WARNING_TIME)[0],
+        {name: Negotiation(started, given.get(name, {})) for name, started in uncached.items()},
+        memory.unpack("i", inspector + _STALL_WARNING_TIME)[0],
         *memory.unpack("Q8xQ", cache + 8),
     )
 
 
-def _negotiations(
-    memory: Memory, controller: int, members: tuple[int, ...], with_requests: bool
-) -> dict[str, Negotiation]:
-    def requests(key: int) -> dict[int, Request]:
-        return dict(_request(memory, at, members) for at in memory.vector(key + _STRING, _REQUEST))
+def _requests(memory: Memory, item: _Item) -> range:
+    """The size of a request is the one at which the first two repeat the tensor's name."""
+    for tail in _REQUEST_TAILS:
+        with suppress(Invalid):
+            found = memory.vector(item.value, _REQUEST_NAME + item.string_size + tail)
+            if all(
+                memory.string(at + _REQUEST_NAME, item.string_size) == item.name for at in found[:2]
+            ):
+                return found
+    raise Invalid
 
-    starts = _table(memory, controller + _UNCACHED_TENSORS, lambda key: _start(memory, key))
-    given = _table(memory, controller + _MESSAGE_TABLE, requests) if with_requests else {}
-    return {name: Negotiation(started, given.get(name, {})) for name, started in starts.items()}
 
-
-def _request(memory: Memory, address: int, members: tuple[int, ...]) -> tuple[int, Request]:
+def _request(
+    memory: Memory, address: int, shape_at: int, members: tuple[int, ...]
+) -> tuple[int, Request]:
     rank, kind, dtype, root, device = memory.unpack("5i", address)
     if not (0 <= rank < len(members) and 0 <= dtype < len(_DTYPES)):
         raise Invalid
     if kind == _BROADCAST and not 0 <= root < len(members):
         raise Invalid
     shapes_must_agree = kind in (_ALLREDUCE, _BROADCAST, _ADASUM, _REDUCESCATTER)
-    shape = str(list(memory.numbers(address + _REQUEST_SHAPE, "q")[:32]))
+    shape = str(list(memory.numbers(shape_at, "q")[:32]))
     return members[rank], Request(
         shape if shapes_must_agree else "",
         _DTYPES[dtype],
@@ -212,14 +228,14 @@ def _request(memory: Memory, address: int, members: tuple[int, ...]) -> tuple[in
     )
 
 
-def _table(memory: Memory, address: int, value: Callable[[int], T]) -> dict[str, T]:
+def _table(memory: Memory, address: int, value: Callable[[_Item], T]) -> dict[str, T]:
     """A map with string keys, accepted only when two reads in a row give the same."""
     headers = set()
     previous = None
     for attempt in range(_ATTEMPTS):
         headers.add(memory.read(address, MAP_SIZE))
         try:
-            table = {memory.string(key): value(key) for key in memory.nodes(address)}
+            table = {item.name: value(item) for item in _items(memory, address)}
         except Invalid:
             time.sleep(0.002 * attempt)  # the writer may have lost its CPU in mid-change
             continue
@@ -229,8 +245,10 @@ def _table(memory: Memory, address: int, value: Callable[[int], T]) -> dict[str,
     raise Busy if len(headers) > 1 or previous else Invalid
 
 
-def _start(memory: Memory, key: int) -> float:
-    return _moment(memory.unpack("q", key + _STRING)[0])
+def _items(memory: Memory, address: int) -> list[_Item]:
+    keys = memory.nodes(address)
+    size = memory.string_size(keys[0]) if keys else 0
+    return [_Item(memory.string(key, size), key + size, size) for key in keys]
 
 
 def _moment(nanoseconds: int) -> float:

@@ -16,6 +16,8 @@ from ..inside.identity import read_proc
 MAX_STRING = 1 << 16
 MAX_ITEMS = 1 << 20
 MAP_SIZE = 56  # sizeof(std::unordered_map)
+STRING, OLD_STRING = 32, 8
+_OLD_STRING_HEADER = 24  # length, capacity and reference count lie before the text
 _DEFAULT_LOAD_FACTOR = struct.pack("<f", 1.0)
 _LOAD_FACTOR_AT = 32
 
@@ -82,12 +84,21 @@ class Memory:
         shift = start - loaded[0][0]
         return Image(start, shift + loaded[-1][0], shift + sum(loaded[-1]))
 
-    def string(self, address: int) -> str:
-        data, size = self.unpack("QQ", address)
+    def string_size(self, key: int) -> int:
+        """sizeof(std::string), from a map's key whose value starts with a pointer or a time.
+
+        A string holds a pointer and a length. With _GLIBCXX_USE_CXX11_ABI=0, as in most of
+        PyTorch's and TensorFlow's older wheels, it is only the pointer.
+        """
+        return STRING if self.word(key + 8) <= MAX_STRING else OLD_STRING
+
+    def string(self, address: int, string_size: int = STRING) -> str:
+        data = self.word(address)
+        size = self.word(address + 8 if string_size == STRING else data - _OLD_STRING_HEADER)
         if size > MAX_STRING:
             raise Invalid
         text = self.read(data, size + 1)
-        if text[-1] != 0:
+        if text.find(0) != size:
             raise Invalid
         return text[:-1].decode(errors="replace")
 
@@ -119,6 +130,11 @@ class Memory:
         if node or len(keys) != size:
             raise Invalid
         return list(keys)
+
+    def is_deque(self, address: int) -> bool:
+        """Its first block is listed in its table of blocks."""
+        table, blocks, first, node = self.unpack("QQ8xQ8xQ", address)
+        return table <= node < table + 8 * min(blocks, MAX_ITEMS) and self.word(node) == first
 
     def maps_between(self, start: int, end: int) -> Iterator[int]:
         """Each address that looks like a std::unordered_map, by its default load factor."""
