@@ -88,8 +88,7 @@ def find_jobs() -> list[Job]:
                 known = jobs.setdefault(job.id, job).ranks
                 if all(other.rank != rank.rank for other in known):
                     known.append(rank)
-    numbered = {pid for root, tree in trees.items() for pid in tree if not ranks[root].folder}
-    for cluster in self_numbered.find_clusters({p: stats[p] for p in stats.keys() - numbered}):
+    for cluster in self_numbered.find_clusters(stats):
         with suppress(OSError):
             _add_cluster(jobs, cluster)
     return list(jobs.values())

@@ -102,7 +102,8 @@ def _candidates(stats: Mapping[int, identity.Stat]) -> Iterator[Candidate]:
 
 
 def _candidate(pid: int, stat: identity.Stat) -> Candidate | None:
-    if identity.is_launcher(pid):
+    place = identity.place_of(pid)
+    if identity.is_launcher(pid) or (place and place.world_size > 1):
         return None
     files, environment = mapped_files(pid), identity.environment(pid)
     uid = os.stat(f"/proc/{pid}").st_uid

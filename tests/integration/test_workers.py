@@ -15,9 +15,7 @@ both = pytest.mark.parametrize("framework", PYTHONS)
 
 def free_ports(count):
     with contextlib.ExitStack() as stack:
-        held = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [server.getsockname()[1] for server in held]
 
 
@@ -37,9 +35,10 @@ def launch(framework, case, exported=True, size=2):
     lines = [
         (variables(framework, rank, ports) if exported else "")
         + f" {shlex.join(map(str, [PYTHONS[framework], script, case, rank, size, *ports]))} &"
+        + " pids+=($!)"
         for rank in range(size)
     ]
-    return ["bash", "-c", "\n".join([*lines, "wait"])]
+    return ["bash", "-c", "\n".join([*lines, "for pid in ${pids[@]}; do wait $pid || exit; done"])]
 
 
 def assert_stuck(verdict, kind):

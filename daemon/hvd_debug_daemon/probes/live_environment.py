@@ -1,8 +1,8 @@
 """The variables that a process has now. /proc shows only those that it was started with.
 
-The first `setenv`, which is what `os.environ[...] = ...` calls, copies the array of variables
-to the heap, and glibc keeps a pointer to the copy among its globals. The copy is known by its
-entries, most of which still point into the original block.
+For a new name `setenv`, which is what `os.environ[...] = ...` calls, copies the array of
+variables to the heap, and glibc keeps a pointer to the copy among its globals. The copy is known
+by its entries, most of which still point into the original block.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _PAGE = 4096
 
 
 def read(pid: int, files: Mapping[str, int]) -> dict[str, str]:
-    """`files` are its mapped files. Without a copy to be found, the variables of its start."""
+    """`files` are its mapped files. If its memory cannot be read, those of its start."""
     fields = identity.read_proc(pid, "stat").rpartition(")")[2].split()
     stack_top, block = int(fields[25]), range(int(fields[47]), int(fields[48]))
     with suppress(Invalid, PermissionError), Memory(pid) as memory:
@@ -33,6 +33,8 @@ def read(pid: int, files: Mapping[str, int]) -> dict[str, str]:
                 entries = () if is_original else memory.unpack(f"{_ENTRIES_TRIED}Q", pointer)
                 if sum(entry in block for entry in entries) > 1:
                     return dict(_variables(memory, pointer))
+        # A new value for an old name goes into the original array, behind argc and argv.
+        return dict(_variables(memory, stack_top + 8 * (memory.word(stack_top) + 2)))
     return identity.environment(pid)
 
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from hvd_debug_proto.report_pb2 import Burst, StackCall
 
-from ..inside.identity import read_proc, stat
+from ..inside.identity import read_proc
 from . import syscalls, threads
 from .threads import Sample
 
@@ -58,7 +58,7 @@ def _watch(pid: int, tids: set[int]) -> tuple[int | None, int | None]:
     reading = {tid for tid in tids if _is_on_a_file(pid, tid)}
     running: list[int] = []
     for look in range(_LOOKS):
-        ready = next((tid for tid in sorted(tids) if _state(tid) == "R"), None)
+        ready = next((tid for tid in sorted(tids) if _state(pid, tid) == "R"), None)
         running += [] if ready is None else [ready]
         if look + 1 - len(running) > 1:
             break
@@ -92,7 +92,7 @@ def _name(pid: int, tid: int) -> str:
     return ""
 
 
-def _state(tid: int) -> str:
-    with suppress(OSError, IndexError):
-        return str(stat(tid).state)
+def _state(pid: int, tid: int) -> str:
+    with suppress(OSError):
+        return read_proc(pid, f"task/{tid}/stat").rpartition(") ")[2][:1]
     return ""

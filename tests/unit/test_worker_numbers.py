@@ -1,0 +1,59 @@
+"""How a worker of TensorFlow or JAX is numbered from its variables."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from hvd_debug_daemon import frameworks
+from hvd_debug_daemon.probes import live_environment
+from hvd_debug_daemon.probes.memory import mapped_files
+
+CLUSTER = {"worker": ["b:1", "c:1"], "chief": ["a:1"], "evaluator": ["d:1"]}
+
+
+def tf_config(job, index, **more):
+    task = {"type": job, "index": index}
+    return {"TF_CONFIG": json.dumps({"cluster": {**CLUSTER, **more}, "task": task})}
+
+
+@pytest.mark.parametrize(
+    ("job", "index", "rank"), [("chief", 0, 0), ("worker", 0, 1), ("worker", "1", 2)]
+)
+def test_the_chief_comes_first_and_the_evaluator_does_not_count(job, index, rank):
+    assert frameworks.membership(tf_config(job, index)) == (rank, 3, ("a:1", "b:1", "c:1"))
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        tf_config("evaluator", 0),
+        tf_config("worker", 0, ps=["e:1"]),
+        tf_config("worker", 2),
+        tf_config("worker", -1),
+        tf_config("worker", None),
+        tf_config(["worker"], 0),
+        *({"TF_CONFIG": text} for text in ("", "{}", "[]", "{'cluster': 1}", "[" * 100_000)),
+        {"JAX_PROCESS_ID": "1"},
+        {"JAX_PROCESS_ID": "2", "JAX_NUM_PROCESSES": "2"},
+        {"JAX_PROCESS_ID": "one", "JAX_NUM_PROCESSES": "2"},
+    ],
+)
+def test_other_variables_give_no_number(variables):
+    assert frameworks.membership(variables) is None
+
+
+@pytest.mark.parametrize(
+    "started_with", [{}, {"CHANGED": "old"}, {f"V{n}": "x" for n in range(50)}]
+)
+@pytest.mark.parametrize("value", ["new", "é" * 9000], ids=["short", "long"])
+def test_a_variable_that_a_process_has_set_itself_is_read(started_with, value):
+    program = "import os, sys; os.environ['CHANGED'] = sys.argv[1]; print(flush=True); input()"
+    env = {"LANG": "C.UTF-8", "KEPT": "1", **started_with}
+    command = [sys.executable, "-c", program, value]
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        found = live_environment.read(child.pid, mapped_files(child.pid))
+        child.communicate(b"\n")
+    assert found == {**env, "CHANGED": value}
