@@ -12,6 +12,9 @@ from contextlib import suppress
 # keeps the `-x` lines of a --tune file, and so it goes well with `-x` and with horovodrun.
 _LIST = "OMPI_MCA_mca_base_env_list"
 _TUNED = "OMPI_MCA_mca_base_env_list_internal"
+# Open MPI 5 ignores the second, and passes on whatever matches these patterns.
+_PATTERNS = "PMIX_MCA_pmdl_ompi_include_envars"
+_USUAL_PATTERNS = "OMPI_*,OPAL_*"
 _IN_THE_WAY = re.compile(
     r"^[^#\n]*(mca_base_env_list|mca_base_envar_file_prefix|(?<!\w)-tune\b)", re.M
 )
@@ -19,7 +22,13 @@ _MAX_FILE_BYTES = 256 << 10
 
 
 def forwarding(command: Sequence[str], environment: Mapping[str, str]) -> dict[str, str]:
-    """Variables to add to the job's. None where they could clash with the user's own settings."""
+    """Variables to add to the job's. The user's own `-x NAME=VALUE` wins over them."""
+    patterns = environment.get(_PATTERNS, _USUAL_PATTERNS) + ",PYTHONPATH,HVD_DEBUG_*"
+    return {_PATTERNS: patterns, **_for_version_4(command, environment)}
+
+
+def _for_version_4(command: Sequence[str], environment: Mapping[str, str]) -> dict[str, str]:
+    """Nothing, where it could clash with the user's own settings."""
     names = ["PYTHONPATH", *(name for name in environment if name.startswith("HVD_DEBUG_"))]
     for variable in (_LIST, _TUNED):
         if variable in environment:

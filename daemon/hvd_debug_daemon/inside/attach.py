@@ -6,7 +6,7 @@ import os
 import sys
 
 from . import folders, identity, rendezvous
-from .variables import JOB, PYTHON, PYTHONPATH, RANK_FOLDER, RENDEZVOUS
+from .variables import ADDRESSES, JOB, PYTHON, PYTHONPATH, RANK_FOLDER, RENDEZVOUS
 
 BOOTSTRAP = os.path.join(os.path.dirname(os.path.dirname(__file__)), "bootstrap")
 _PR_SET_PTRACER = 0x59616D61
@@ -19,10 +19,22 @@ def activate() -> None:
     """Called by `sitecustomize` in every Python that the launcher starts."""
     if identity.is_launcher(os.getpid()):
         return
+    _restore_this_hosts_path()
     attach()
     from .. import recorder
 
     recorder.install(claim)
+
+
+def _restore_this_hosts_path() -> None:
+    """Open MPI brings our PYTHONPATH in place of the one that this host's login has set."""
+    if "OMPI_COMM_WORLD_RANK" not in os.environ or ADDRESSES not in os.environ:
+        return
+    place = identity.place_of(os.getpid())
+    daemon = identity.stat(place.root).parent if place else 0
+    if daemon and identity.program(identity.command(daemon)) in ("orted", "prted"):
+        entries = identity.environment(daemon).get("PYTHONPATH", "").split(os.pathsep)
+        sys.path += [entry for entry in entries if entry and entry not in (BOOTSTRAP, *sys.path)]
 
 
 def attach() -> None:

@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
-import re
+_ADDRESS = r"(?:tcp://)?([^\s/]+:\d+)"
+_ON_THE_COMMAND_LINE = r"(?:(?=tcp://)|--coordinator(?:[-_]address)?[= ])" + _ADDRESS
 
-_ON_THE_COMMAND_LINE = re.compile(r"(?:tcp://|--coordinator(?:[-_]address)?[= ])(\S+:\d+)")
+_given_in_code = ""
+
+
+def note(address: object) -> None:
+    """From the arguments of a library's start-up call, before that makes this process a rank."""
+    import re  # not at the top: every Python of the job loads this module
+
+    global _given_in_code
+    found = re.match(_ADDRESS, address) if isinstance(address, str) else None
+    if found:
+        _given_in_code = found.group(1)
 
 
 def of(variables: dict[str, str], command: list[str]) -> str:
     """HOST:PORT, or nothing."""
+    if _given_in_code:
+        return _given_in_code
     if variables.get("MASTER_ADDR") and variables.get("MASTER_PORT"):
         return f"{variables['MASTER_ADDR']}:{variables['MASTER_PORT']}"
     if variables.get("TF_CONFIG"):
-        return _tensorflow_leader(variables["TF_CONFIG"])
-    given = _ON_THE_COMMAND_LINE.search(" ".join(command))
+        from . import tf_config  # loads json, which no other rank needs
+
+        told = tf_config.parse(variables["TF_CONFIG"])
+        return told[1][0] if told else ""
+    import re
+
+    given = re.search(_ON_THE_COMMAND_LINE, " ".join(command))
     return variables.get("JAX_COORDINATOR_ADDRESS") or (given.group(1) if given else "")
-
-
-def _tensorflow_leader(config: str) -> str:
-    import json
-
-    try:
-        cluster = json.loads(config)["cluster"]
-        tasks = cluster.get("chief") or cluster["worker"]
-        return str(tasks["0"] if isinstance(tasks, dict) else tasks[0])
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return ""

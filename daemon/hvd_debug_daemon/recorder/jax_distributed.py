@@ -5,6 +5,7 @@ Its collectives run inside compiled programs, where no wrapper can see them.
 
 from __future__ import annotations
 
+from ..inside import rendezvous
 from .disguise import conceal
 from .wrapping import Call, record_startup
 
@@ -24,6 +25,7 @@ def attach(module: Any) -> None:
 
 def _numbers(call: Call) -> tuple[object, object]:
     """Where they are left out, JAX takes them from a launcher, which has numbered the rank."""
+    rendezvous.note(call.argument(1, "coordinator_address"))
     return call.argument(3, "process_id"), call.argument(2, "num_processes")
 
 

@@ -11,6 +11,7 @@ from collections import Counter
 from functools import partial
 from time import monotonic
 
+from ..inside import rendezvous
 from . import layout, session
 from .disguise import FILE, conceal
 from .layout import NOTHING, RECEIVE, SEND
@@ -57,6 +58,7 @@ def attach(c10d: Any) -> None:
 
 
 def _numbers(call: Call) -> tuple[object, object]:
+    rendezvous.note(call.argument(1, "init_method"))
     return call.argument(4, "rank"), call.argument(3, "world_size")
 
 

@@ -1,0 +1,170 @@
+"""What `run` works out about a launch on several hosts, short of starting one."""
+
+import json
+import socket
+import sys
+from dataclasses import replace
+
+import pytest
+
+from hvd_debug.controller import elastic
+from hvd_debug.controller.sources import in_background
+from hvd_debug.errors import HvdDebugError
+from hvd_debug.run import claims, gate, openmpi, spread
+from hvd_debug.run.meeting import Meeting, meeting_at
+from hvd_debug.run.roster import Roster
+from hvd_debug_daemon import channels
+from hvd_debug_daemon.inside import rendezvous
+from hvd_debug_proto import parts
+from hvd_debug_proto.report_pb2 import Horovod, Identity, RankReport
+from hvd_debug_proto.service_pb2 import Hello, ReportRequest, SidecarMessage
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+LIST = "OMPI_MCA_mca_base_env_list"
+
+
+@pytest.mark.parametrize(
+    ("command", "environment", "is_one_host"),
+    [
+        ("horovodrun -np 4 python train.py", {}, True),
+        ("env A=1 /usr/bin/mpirun.openmpi -H localhost:4 python train.py", {}, True),
+        ("python3 -m torch.distributed.run --nnodes 2 train.py", {}, True),
+        ("python train.py", {"SLURM_JOB_NODELIST": "n1", "SLURMD_NODENAME": "n1"}, True),
+        ("horovodrun -np 4 -H localhost:2,far:2 python train.py", {}, False),
+        ("horovodrun --hosts=far:2 python train.py", {}, False),
+        ("horovodrun --host-discovery-script d.sh python train.py", {}, False),
+        ("mpiexec -f hosts python train.py", {}, False),
+        ("mpirun python train.py", {"OMPI_MCA_orte_default_hostfile": "/etc/mpi/hostfile"}, False),
+        ("mpirun python train.py", {"SLURM_JOB_NODELIST": "n1"}, False),
+        ("srun python train.py", {}, False),
+        ("bash train.sh", {}, False),
+    ],
+)
+def test_only_a_plain_launch_counts_as_one_host(command, environment, is_one_host):
+    assert spread.is_one_host(command.split(), environment) == is_one_host
+
+
+def test_hosts_are_read_from_a_host_file(tmp_path):
+    (tmp_path / "hosts").write_text("# rack 1\nfar1 slots=2\nfar2:4\n\nlocalhost\nfar1\n")
+    assert spread.other_hosts(["mpirun", "--hostfile", str(tmp_path / "hosts")]) == ["far1", "far2"]
+
+
+def test_open_mpis_variables_never_clash_with_the_users(tmp_path):
+    ours = {"HVD_DEBUG_JOB": "1"}
+    (tmp_path / "job.sh").write_text("mpirun --mca mca_base_env_list A python train.py\n")
+    for command in (["sh", str(tmp_path / "job.sh")], ["mpirun", "--tune", "file"]):
+        assert not any(name.startswith(LIST) for name in openmpi.forwarding(command, ours))
+    added = openmpi.forwarding(["mpirun"], {**ours, LIST: "PYTHONPATH=/theirs;A"})
+    assert added[LIST] == "PYTHONPATH=/theirs;A;HVD_DEBUG_JOB"
+    assert f"{LIST}_internal" not in added
+    assert f"{LIST}_internal" in openmpi.forwarding([sys.executable, "fine-tune.py"], ours)
+
+
+def test_the_rendezvous_is_where_the_ranks_were_told_to_meet():
+    cluster = {"chief": ["far:7"], "worker": ["near:8"]}
+    config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 0}})
+    assert rendezvous.of({"MASTER_ADDR": "far", "MASTER_PORT": "7"}, []) == "far:7"
+    assert rendezvous.of({"TF_CONFIG": config}, []) == "far:7"
+    assert rendezvous.of({}, ["train.py", "--dist-url", "tcp://far:7"]) == "far:7"
+    assert rendezvous.of({}, ["train.py", "--coordinator_address=far:7"]) == "far:7"
+    assert rendezvous.of({"TF_CONFIG": "{"}, ["train.py", "--cache", "far:7"]) == ""
+
+
+def test_runs_meet_only_with_the_same_key(monkeypatch):
+    listener = socket.create_server(("127.0.0.1", 0))
+    monkeypatch.setattr(Meeting, "port", listener.getsockname()[1])
+    meeting = Meeting("127.0.0.1", 29500, 8, b"k" * 16)
+    in_background(lambda: meeting.invite(listener, 4000, "certificate"))
+    assert meeting.join().metadata == ((channels.PASS, channels.pass_for("certificate")),)
+    for other in ({"key": b""}, {"key": b"x" * 16}, {"job_port": 29501}, {"world_size": 4}):
+        assert replace(meeting, **other).join() is None
+    listener.shutdown(socket.SHUT_RDWR)
+
+
+def test_a_key_that_others_can_read_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "key").write_bytes(bytes(32))
+    (tmp_path / "key").chmod(0o644)
+    monkeypatch.setenv("HVD_DEBUG_KEY_FILE", str(tmp_path / "key"))
+    with pytest.raises(HvdDebugError, match="open to others"):
+        meeting_at("far:7", 2)
+
+
+def calls(roster, rank, size, address="", idle_s=100):
+    """A sidecar connects and answers one look."""
+    number = len(roster.everyone())
+    identity = Identity(rank=rank, world_size=size, host=address or "here")
+    member = roster.admit(Hello(identity=identity, root_pid=number, sender=b"%d" % number), address)
+    member.connect(lambda _: None)
+    member.ask(ReportRequest())
+    member.receive(SidecarMessage(report=RankReport(progress={"idle_s": idle_s}), answers=1))
+    member.joined_at -= 100
+    return member
+
+
+@pytest.mark.parametrize(
+    ("callers", "doubt"),
+    [
+        ([(0, 2), (1, 2, "a")], None),
+        ([(0, 2, "a"), (1, 2, "b")], None),
+        ([(0, 2), (1, 2, "a"), (5, 9, "b")], None),
+        ([(0, 2), (1, 2, "a"), (1, 2, "b")], "both claim rank 1"),
+        ([(0, 2, "a"), (1, 2, "a"), *((rank, 9, "b") for rank in range(9))], "and others 9"),
+        ([(0, 2, "", 0.1), (1, 2, "a")], "completing on this host"),
+    ],
+)
+def test_claims_alone_abort_a_job_only_if_nothing_contradicts_them(callers, doubt):
+    roster = Roster("job")
+    for caller in callers:
+        calls(roster, *caller)
+    found = claims.doubt_about_abort(roster.everyone(), 10, True)
+    assert doubt in found if doubt else found is None
+
+
+def test_a_restarted_rank_replaces_one_whose_connection_is_gone():
+    roster = Roster("job")
+    calls(roster, 0, 1, "a").disconnect()
+    restarted = calls(roster, 0, 1, "a")
+    assert roster.members() == [restarted]
+
+
+def test_one_address_is_held_to_a_number_of_streams_and_a_rate(monkeypatch):
+    monkeypatch.setattr(gate, "MAX_STREAMS_PER_ADDRESS", 1)
+    door, shown = gate.Gate("certificate", 1), {channels.PASS: channels.pass_for("certificate")}
+    with door.entry("ipv6:%5B2001:db8::1%5D:5", shown) as address:
+        assert address == "2001:db8::1"
+        with pytest.raises(gate.Refused), door.entry("ipv6:[2001:db8::1]:6", shown):
+            pass
+    large = SidecarMessage(report=RankReport(environment="x" * gate.MAX_MESSAGE_BYTES))
+    delays = [door.charge(address, large) for _ in range(200)]
+    assert delays[0] == 1 / gate.MESSAGES_PER_S
+    assert delays[-1] > 60
+
+
+def settled(*workers):
+    """Each is (rank, size, state). Returns the places that count, and the snapshot."""
+    snapshot = Snapshot()
+    key = parts.add_variables(snapshot.parts, {"HOROVOD_ELASTIC": "1"})
+    for rank, size, state in workers:
+        report = snapshot.reports.add(identity={"rank": rank, "world_size": size}, environment=key)
+        report.horovod.phase = Horovod.STARTING if state in ("new", "resets") else Horovod.RUNNING
+        report.progress.seen = state != "new"
+        if state == "ended":
+            report.ending.gone = True
+        elif state == "stuck":
+            report.horovod.phase = Horovod.SHUT_DOWN
+    elastic.settle(snapshot)
+    return sorted((r.identity.rank, r.identity.world_size) for r in snapshot.reports), snapshot
+
+
+def test_new_and_removed_workers_are_not_part_of_an_elastic_job():
+    running = [(0, 2, "runs"), (1, 2, "runs")]
+    places, snapshot = settled((2, 3, "new"), (1, 2, "new"), (0, 4, "ended"), *running)
+    assert (places, snapshot.job.world_size) == ([(0, 2), (1, 2)], 2)
+    assert all(report.horovod.phase == Horovod.RUNNING for report in snapshot.reports)
+
+
+def test_a_reset_shows_no_wait_unless_a_worker_stays_out_of_it():
+    places, snapshot = settled((0, 3, "ended"), (1, 3, "resets"), (2, 3, "resets"))
+    assert not places
+    assert "resetting" in snapshot.absences[0].gap.why
+    assert settled((0, 2, "resets"), (1, 2, "stuck"))[0] == [(0, 2), (1, 2)]
