@@ -33,7 +33,7 @@ class Candidate:
     pid: int
     stat: identity.Stat
     uid: int
-    environment: dict[str, str]  # of its start
+    environment: dict[str, str]
     folder: str | None  # its sidecar's
     member: Membership | None
     framework: ModuleType | None  # the one that it has loaded
@@ -123,7 +123,7 @@ def _candidate(pid: int, stat: identity.Stat) -> Candidate | None:
         pid,
         stat,
         uid,
-        environment,
+        now,
         folder if has_sidecar else None,
         member,
         framework,

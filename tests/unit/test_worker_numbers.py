@@ -25,6 +25,11 @@ def test_the_chief_comes_first_and_the_evaluator_does_not_count(job, index, rank
     assert frameworks.membership(tf_config(job, index)) == (rank, 3, ("a:1", "b:1", "c:1"))
 
 
+def test_a_job_may_map_indices_to_addresses():
+    variables = tf_config("worker", 1, worker={"1": "c:1", "0": "b:1"})
+    assert frameworks.membership(variables) == (2, 3, ("a:1", "b:1", "c:1"))
+
+
 @pytest.mark.parametrize(
     "variables",
     [

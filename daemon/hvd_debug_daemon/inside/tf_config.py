@@ -16,11 +16,17 @@ def parse(text: str) -> tuple[int, list[str]] | None:
     try:
         config = json.loads(text[:MAX_LENGTH])
         cluster, job, index = config["cluster"], config["task"]["type"], config["task"]["index"]
-        chiefs, workers = list(cluster.get("chief", ())), list(cluster.get("worker", ()))
+        chiefs, workers = _tasks(cluster.get("chief", ())), _tasks(cluster.get("worker", ()))
         first, own = {"chief": (0, chiefs), "worker": (len(chiefs), workers)}[job]
         index = int(index)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
         return None
     if cluster.get("ps") or not 0 <= index < len(own):
         return None
-    return first + index, [str(address) for address in chiefs + workers]
+    return first + index, chiefs + workers
+
+
+def _tasks(job: list[object] | dict[str, object]) -> list[str]:
+    """A job lists its addresses, or maps indices to them."""
+    addresses = [job[str(n)] for n in range(len(job))] if isinstance(job, dict) else job
+    return [str(address) for address in addresses]
