@@ -22,7 +22,7 @@ def unpacked(bundle):
 def test_no_planted_secret_is_in_a_bundle_or_report(run, tmp_path):
     job = run(mpirun(2, "leaky.py", *ARGUMENTS), stall_after=3, on_hang="report", env=ENVIRONMENT)
     job.armed().says("hvd-debug: wrote")
-    assert "removed: the values of" in job.output and "HF_TOKEN" in job.output
+    assert "HF_TOKEN" in job.output.partition("removed:")[2]
     [saved], shared, page = job.bundles, tmp_path / "shared.zip", tmp_path / "page.html"
 
     texts = {"run's bundle": unpacked(saved), "run's verdict": job.output.partition("HUNG")[2]}

@@ -9,15 +9,21 @@ import subprocess
 import sys
 import tracemalloc
 import zipfile
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from google.protobuf.json_format import ParseDict
 
 from hvd_debug.bundle import layout, read_bundle, write_bundle
 from hvd_debug.commands import main
 from hvd_debug.diagnosis import diagnose
 from hvd_debug.errors import HvdDebugError
+from hvd_debug_proto.snapshot_pb2 import Snapshot
 from tests.unit.report_samples import hung_job
+
+# Each was written by `hvd-debug bundle --anonymize` for examples/blocked_loader.py. Never edit one.
+FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
 @pytest.fixture
@@ -62,6 +68,26 @@ def test_show_diagnoses_again_and_ignores_the_stored_verdict(bundle):
     result = show(repack(bundle, {"verdict.json": '{"status": "progressing"}'}), "--json")
     assert result.exit_code == 3
     assert json.loads(result.stdout)["findings"][0]["ranks"] == [2]
+
+
+@pytest.mark.parametrize("version", range(1, layout.FORMAT + 1))
+def test_a_bundle_of_every_format_is_still_diagnosed(version):
+    result = show(FIXTURES / f"bundle-format-{version}.zip", "--json")
+    [finding] = json.loads(result.stdout)["findings"]
+    assert (finding["kind"], finding["ranks"], finding["activity"]) == ("lagging", [2], "blocked")
+    assert (finding["location"]["line"], len(finding["operations"])) == (17, 4)
+
+
+def test_no_field_of_format_1_has_been_lost():
+    path = FIXTURES / "bundle-format-1.zip"
+    files = contents(path)
+    whole = json.loads(files["snapshot.json"])
+    whole["reports"] = [json.loads(line) for line in files["ranks.jsonl"].splitlines()]
+    for line in files["parts.jsonl"].splitlines():
+        for table, parts in json.loads(line).items():
+            whole.setdefault("parts", {}).setdefault(table, {}).update(parts)
+    # Unlike the reader, this fails on a field that the schema no longer knows.
+    assert read_bundle(path) == ParseDict(whole, Snapshot())
 
 
 def test_1024_ranks_fit_a_github_attachment(tmp_path):
@@ -229,9 +255,10 @@ def with_odd_values(files, chance):
 
 
 def test_odd_values_are_refused_or_reported_on(bundle, tmp_path):
-    files, chance, statuses = contents(bundle), random.Random(5), set()
-    for _ in range(300):
-        changed = repack(bundle, with_odd_values(files, chance))
+    samples = [contents(bundle), contents(FIXTURES / "bundle-format-1.zip")]
+    chance, statuses = random.Random(5), set()
+    for files in samples * 150:
+        changed = repack(bundle, {**files, **with_odd_values(files, chance)})
         result = show(changed, "--markdown", "--anonymize", "--html", tmp_path / "page.html")
         assert "\x1b" not in result.output
         statuses.add(result.exit_code)

@@ -66,14 +66,13 @@ class Secrets:
         """`suspected` are secrets from elsewhere, which the text may or may not hold."""
         self._suspected = set(suspected)
         self._values: set[str] = set()
-        self._variables: set[str] = set()
-        self._options: set[str] = set()
+        self._names: set[str] = set()
         self._kinds: set[str] = set()
 
     def hide_in_variable(self, name: str, value: str) -> str:
         if not is_secret(name, value):
             return self.hide_in_text(value)
-        self._variables.add(name)
+        self._names.add(name)
         self.hide_in_text(value)  # a part of it, such as a URL's password, may recur alone
         return self._hide(value)
 
@@ -85,10 +84,10 @@ class Secrets:
             follows_name = previous.startswith("-") or earlier in ("-genv", "-env")
             is_value = follows_name and "=" not in previous and not _is_option(word)
             if is_value and is_secret(previous, word):
-                self._options.add(previous)
+                self._names.add(previous)
                 cleaned.append(self._hide(word))
             elif equals and re.fullmatch(r"[\w.+-]+", name) and is_secret(name, value):
-                self._options.add(name)
+                self._names.add(name)
                 cleaned.append(f"{name}={self._hide(value)}")
             else:
                 cleaned.append(self.hide_in_text(word))
@@ -133,7 +132,7 @@ class Secrets:
         return hide
 
     def removed(self) -> list[str]:
-        named = [_values_of(names) for names in (self._variables, self._options) if names]
+        named = [_values_of(self._names)] if self._names else []
         return named + sorted(self._kinds)
 
     def _hide(self, value: str) -> str:
@@ -223,7 +222,7 @@ def _spellings(value: str) -> set[str]:
     return {value, value.strip(), unquote(value), *escaped, *lines}
 
 
-def _values_of(names: set[str], most: int = 6) -> str:
+def _values_of(names: set[str], most: int = 10) -> str:
     shown = ", ".join(name[:60] for name in sorted(names)[:most])
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return f"the value{'s' * (len(names) > 1)} of {shown}{more}"
