@@ -108,25 +108,33 @@ def _state(memory: Memory, image: Image, requests: bool) -> State:
 
 
 def _state_without_sets(memory: Memory, image: Image, maps: list[int], requests: bool) -> State:
-    """Before 0.23. The queue is the first map that a deque follows."""
-    queue = next((at for at in maps if memory.is_deque(at + MAP_SIZE)), None)
+    queue = next((address for address in maps if _is_only_queue(memory, image, address)), None)
     if queue is None:
         raise Invalid
     cycle_ns, running, controller = memory.unpack("q?7xQ", queue + _OLD_CYCLE_START)
-    if not (cycle_ns or running or controller) and queue - MAP_SIZE not in maps:
+    if not controller:
         return State(Horovod.LOADED)
-    inspector = controller + _OLD_STALL_INSPECTOR
-    if not image.start <= memory.word(controller) < image.end:
-        raise Invalid
-    if memory.word(inspector + _RESPONSE_CACHE_REFERENCE) != queue + _OLD_RESPONSE_CACHE:
-        raise Invalid
     if not running:
         return State(Horovod.SHUT_DOWN if cycle_ns else Horovod.STARTING)
     rank, size = memory.unpack("i8xi", controller + _OLD_RANK)
     if not 0 <= rank < size <= MAX_ITEMS:
         raise Invalid
+    inspector = controller + _OLD_STALL_INSPECTOR
     world = _queues(memory, queue, inspector, rank, tuple(range(size)), requests)
     return State(Horovod.RUNNING, {0: world}, _moment(cycle_ns) if cycle_ns else None)
+
+
+def _is_only_queue(memory: Memory, image: Image, address: int) -> bool:
+    """Its controller points back. Until hvd.init() makes one, the deque after it must tell."""
+    try:
+        cycle_ns, running, controller = memory.unpack("3Q", address + _OLD_CYCLE_START)
+        if not controller:
+            return not (cycle_ns or running) and memory.is_deque(address + MAP_SIZE)
+        cache = memory.word(controller + _OLD_STALL_INSPECTOR + _RESPONSE_CACHE_REFERENCE)
+        has_our_vtable = image.start <= memory.word(controller) < image.end
+        return has_our_vtable and cache == address + _OLD_RESPONSE_CACHE
+    except Invalid:
+        return False
 
 
 def _is_set_table(memory: Memory, address: int) -> bool:
@@ -194,8 +202,16 @@ def _queues(
         {name: Entry(instance, starts.get(name)) for name, instance in entries.items()},
         {name: Negotiation(started, given.get(name, {})) for name, started in uncached.items()},
         memory.unpack("i", inspector + _STALL_WARNING_TIME)[0],
-        *memory.unpack("Q8xQ", cache + 8),
+        *_cache_use(memory, cache),
     )
+
+
+def _cache_use(memory: Memory, cache: int) -> tuple[int, int]:
+    """The head of its list, and the size of its map: with old strings a list keeps no size."""
+    names = next(memory.maps_between(cache, cache + 2 * MAP_SIZE), None)
+    if names is None:
+        raise Invalid
+    return memory.word(cache + 8), memory.word(names + 24)
 
 
 def _requests(memory: Memory, item: _Item) -> range:
