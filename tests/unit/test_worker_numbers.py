@@ -9,6 +9,7 @@ import pytest
 from hvd_debug_daemon import frameworks
 from hvd_debug_daemon.probes import live_environment
 from hvd_debug_daemon.probes.memory import mapped_files
+from hvd_debug_proto.report_pb2 import Frame
 
 CLUSTER = {"worker": ["b:1", "c:1"], "chief": ["a:1"], "evaluator": ["d:1"]}
 
@@ -62,3 +63,23 @@ def test_a_variable_that_a_process_has_set_itself_is_read(started_with, value):
         found = live_environment.read(child.pid, mapped_files(child.pid))
         child.communicate(b"\n")
     assert found == {**env, "CHANGED": value}
+
+
+TENSORFLOW = ["/env/tensorflow/libtensorflow_framework.so.2"]
+IN_A_STEP = [
+    Frame(file="/job/train.py", line=3, function="<module>", own=True),
+    Frame(file="/env/tensorflow/python/eager/execute.py", line=53, function="quick_execute"),
+]
+
+
+def test_a_step_of_a_horovod_job_is_left_to_horovods_queue():
+    assert frameworks.recognise(IN_A_STEP, frameworks.loaded(TENSORFLOW)).library == "tensorflow"
+    with_horovod = frameworks.loaded([*TENSORFLOW, "/env/horovod/tensorflow/mpi_lib.so"])
+    assert frameworks.recognise(IN_A_STEP, with_horovod) is None
+
+
+def test_tensorflow_that_a_torch_job_has_merely_loaded_is_not_in_use():
+    torch = ["/env/torch/lib/libtorch_cpu.so"]
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as without_grpc:
+        in_use = frameworks.in_use(without_grpc.pid, frameworks.loaded(TENSORFLOW + torch))
+    assert in_use == frameworks.loaded(torch)
