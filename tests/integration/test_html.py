@@ -60,7 +60,7 @@ def test_the_page_shows_the_whole_diagnosis(browser, visit):
     assert texts(browser, "#graph .who") == ["Ranks 0-1,3", "Rank 2"]
     assert texts(browser, "#stacks .tag") == ["rank 2", "ranks 0-1,3"]
     assert texts(browser, "#operations tbody tr:first-child td") == ["waiting 74 s", "awaited"]
-    assert texts(browser, ".finding")[0].count("KMP_AFFINITY=scatter") == 1
+    assert texts(browser, ".finding")[0].count("KMP_AFFINITY=scatter (unset on 0-1,3)") == 1
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
