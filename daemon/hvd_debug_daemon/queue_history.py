@@ -27,6 +27,8 @@ class QueueHistory:
 
     def update(self, state: horovod_state.State, now: float) -> bool:
         """Whether an operation has completed since the read before."""
+        if state.phase == Horovod.SHUT_DOWN and self.waiting_s() > _A_REAL_WAIT_S:
+            return False  # a shutdown empties the queue, and what it held is the evidence
         before, self.state, self._read_at = self.state, state, now
         if before is None or before.phase != state.phase:
             self._phase_since = now

@@ -59,7 +59,7 @@ class RankReader:
 
     @property
     def alive(self) -> bool:
-        return is_alive(self.pid, self.started)
+        return is_alive(self.pid, self.started) and process.has_memory(self.pid)
 
     def tick(self, stall_after_s: float) -> float:
         """A cheap look, for a healthy rank. Returns the age of the rank's oldest wait.
@@ -125,7 +125,7 @@ class RankReader:
         self._read_at = time.monotonic()
         self._probe("process", self._read_process)
         self._probe("stacks", self._read_stacks, _PY_SPY_S)
-        if "stacks" in self._gaps:
+        if "stacks" in self._gaps and self.alive:
             self._stacks.forget_call()
             self._probe("threads", self._read_bare_thread)
         self._probe("children", self._read_children, _PY_SPY_S)

@@ -15,7 +15,7 @@ from .recorded_calls import submission_site
 from .waits import NOBODY, Wait, named_arguments
 
 JOIN = "join.noname"
-_EXECUTOR = re.compile(r"/(tensorflow|keras|mxnet)/")
+_EXECUTOR = re.compile(r"-packages/(tensorflow|keras|tf_keras|mxnet)/")
 _STUCK_CYCLE_S = 1.0
 _CLOCKS_READ = 64  # an age is a lower bound, so those of a few alike ranks are enough
 

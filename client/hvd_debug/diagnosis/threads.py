@@ -12,7 +12,8 @@ from ..verdict import Activity, Location
 from .evidence import Evidence, below_own_code, location_of, own_code_mentions
 
 # Where a thread waits for work that it has handed to another thread or process: file:function.
-_FRAMEWORK = re.compile(r"/tensorflow/|/keras/|/jax/|/torch/autograd/")
+# An environment is often named after its framework, so the name alone says nothing.
+_FRAMEWORK = re.compile(r"-packages/(tensorflow|keras|tf_keras|jax|torch/autograd)/")
 _WAITS_FOR_THREAD = re.compile(_FRAMEWORK.pattern + r"|/threading\.py:join|/concurrent/futures/")
 _WAITS_FOR_CHILD = re.compile(
     r"/dataloader\.py:_(try_)?get_data|/multiprocessing/|/subprocess\.py|/concurrent/futures/"
@@ -56,7 +57,7 @@ class Worker:
             return "moving"
         # TensorFlow computes on threads of its own, and wakes the caller once for each step.
         steps = burst.wakeups >= 3 and self.thread.system_call.name not in _SLEEPS
-        return "moving" if steps and "/tensorflow/" in self.calls else "blocked"
+        return "moving" if steps and "-packages/tensorflow/" in self.calls else "blocked"
 
 
 def main_location(evidence: Evidence, rank: int) -> Location | None:

@@ -206,7 +206,7 @@ class _Supervisor:
     def _say_stalled(self, stalled: bool) -> None:
         if stalled != self._said_stalled:
             self._said_stalled = stalled
-            self._tell(launch.STALLED, stalled)
+            self._tell(launch.STALLED, int(stalled))
 
     def _report(self, snapshot: Snapshot) -> None:
         verdict, bundle = announce(snapshot, self._settings)

@@ -10,6 +10,8 @@ from ..probes.horovod import EXTENSION
 from . import Site
 
 LIBRARY = EXTENSION
+# An environment is often named horovod too. TensorFlow's generated wrappers have no file.
+_FILE = re.compile(r"/horovod/(common|torch|tensorflow|_?keras|mxnet)/|^<string>$")
 _BLOCKING = re.compile(
     r"synchronize|join|barrier|(add|remove)_process_set"
     r"|horovod_(grouped_)?(allreduce|allgather|broadcast|alltoall|reducescatter|join)\w*"
@@ -17,8 +19,7 @@ _BLOCKING = re.compile(
 
 
 def recognise(site: Site) -> StackCall | None:
-    # TensorFlow's generated wrappers, such as horovod_allreduce, have no file.
-    functions = [f.function for f in site.frames if "/horovod/" in f.file or f.file == "<string>"]
+    functions = [f.function for f in site.frames if _FILE.search(f.file)]
     if "init" in functions:
         return StackCall(library="horovod", name="hvd.init", kind=STARTUP)
     if any(map(_BLOCKING.fullmatch, functions)):

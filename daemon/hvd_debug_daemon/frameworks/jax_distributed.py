@@ -10,7 +10,7 @@ from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, StackCall
 from . import Membership, Site
 
 LIBRARY = re.compile(r"/jaxlib/.*\.so$")
-PACKAGE = "/jax/"
+PACKAGE = "-packages/jax/"
 HOW_TO_NUMBER = "Export each one's JAX_PROCESS_ID and JAX_NUM_PROCESSES"
 _OWN_LOCK = re.compile(r"^with\b|\.(acquire|get|wait)\(")
 

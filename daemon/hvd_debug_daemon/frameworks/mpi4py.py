@@ -29,7 +29,7 @@ _NOT_MPI = {"recvfrom", "recvmsg", "sendto", "sendmsg", "read", "write", "wait4"
 
 
 def recognise(site: Site) -> StackCall | None:
-    if any("/mpi4py/" not in f.file and "importlib" not in f.file for f in site.frames):
+    if any("-packages/mpi4py/" not in f.file and "importlib" not in f.file for f in site.frames):
         return None  # a Python function of the same name, such as a queue's or a pipe's
     if poll := _POLL.search(site.above if _IDLES.search(site.source) else site.source):
         return StackCall(library="mpi4py", name=poll[1], kind=RECEIVE)

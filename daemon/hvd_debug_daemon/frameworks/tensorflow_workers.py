@@ -11,7 +11,7 @@ from ..inside import tf_config
 from . import Membership, Site
 
 LIBRARY = re.compile(r"/libtensorflow_framework\.so[.\d]*$")
-PACKAGE = "/tensorflow/"
+PACKAGE = "-packages/tensorflow/"
 HOW_TO_NUMBER = "Set TF_CONFIG for each worker"
 _EXECUTES = re.compile(
     r"/eager/execute\.py:quick_execute|/session\.py:(\w+\.)?_call_tf_sessionrun"

@@ -41,6 +41,14 @@ def thread_usage(pid: int, tid: int) -> Usage | None:
     return Usage(fields["State"][0], cpu_s, int(fields.get("voluntary_ctxt_switches", 0)))
 
 
+def has_memory(pid: int) -> bool:
+    """A dying process gives up its memory some time before it becomes a zombie."""
+    try:
+        return not read_proc(pid, "statm").startswith("0 ")
+    except OSError:
+        return False
+
+
 def working_directory(pid: int) -> str:
     return os.readlink(f"/proc/{pid}/cwd".encode()).decode(errors="replace")
 
