@@ -49,8 +49,8 @@ def to_folder(folder: str) -> grpc.Channel:
 
 
 def to_address(address: str, certificate: str) -> grpc.Channel:
-    """It talks only to the holder of the key behind `certificate`, which is DER in base64."""
-    body = "\n".join(textwrap.wrap(certificate, 64))
+    """Talks only to the holder of the key behind `certificate`, which is DER in unpadded base64."""
+    body = "\n".join(textwrap.wrap(certificate + "=" * (-len(certificate) % 4), 64))
     pem = f"-----BEGIN CERTIFICATE-----\n{body}\n-----END CERTIFICATE-----\n"
     target = f"{'ipv6' if address.startswith('[') else 'ipv4'}:{address}"
     return grpc.secure_channel(target, grpc.ssl_channel_credentials(pem.encode()), _TLS_OPTIONS)

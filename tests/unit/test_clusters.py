@@ -12,6 +12,7 @@ from hvd_debug.controller.sources import in_background
 from hvd_debug.errors import HvdDebugError
 from hvd_debug.run import claims, gate, openmpi, spread
 from hvd_debug.run.meeting import Meeting, meeting_at
+from hvd_debug.run.port import reserve
 from hvd_debug.run.roster import Roster
 from hvd_debug_daemon import channels
 from hvd_debug_daemon.inside import rendezvous
@@ -58,6 +59,15 @@ def test_open_mpis_variables_never_clash_with_the_users(tmp_path):
     assert added[LIST] == "PYTHONPATH=/theirs;A;HVD_DEBUG_JOB"
     assert f"{LIST}_internal" not in added
     assert f"{LIST}_internal" in openmpi.forwarding([sys.executable, "fine-tune.py"], ours)
+
+
+def test_no_value_that_open_mpi_garbles_is_handed_to_it():
+    for _ in range(20):  # a signature's length, and so the padding, varies
+        port = reserve()
+        port.reservation.close()
+        assert "=" not in port.certificate
+    added = openmpi.forwarding(["mpirun"], {"PYTHONPATH": "/runs/lr=0.1", "HVD_DEBUG_JOB": "1"})
+    assert added[f"{LIST}_internal"] == "HVD_DEBUG_JOB"
 
 
 def test_the_rendezvous_is_where_the_ranks_were_told_to_meet():

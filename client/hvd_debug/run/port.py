@@ -26,7 +26,7 @@ class Port:
     """
 
     reservation: socket.socket
-    certificate: str  # the job's: DER in base64
+    certificate: str  # the job's: DER in base64, less the padding that Open MPI would garble
     server_certificate: bytes  # signed by the job's; all that a caller sees
     server_key: bytes = field(repr=False)
 
@@ -51,7 +51,7 @@ def reserve() -> Port:
     pem, der = serialization.Encoding.PEM, serialization.Encoding.DER
     return Port(
         network.bind(0, shared=True),
-        base64.b64encode(job.sign(job_key, hashes.SHA256()).public_bytes(der)).decode(),
+        base64.b64encode(job.sign(job_key, hashes.SHA256()).public_bytes(der)).decode().rstrip("="),
         server.sign(job_key, hashes.SHA256()).public_bytes(pem),
         server_key.private_bytes(
             pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()

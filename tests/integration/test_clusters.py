@@ -1,0 +1,202 @@
+"""`run` on two real hosts that have no folder in common."""
+
+import json
+import signal
+
+import pytest
+
+from tests.cluster import OPENMPI, need_openmpi, two_hosts
+from tests.harness import JOBS, causes, culprit_lines, until, verdict_of
+
+LATE = JOBS / "late_rank.py"
+MPICH = ["mpirun", "-hosts", "node1,node2", "-np", "2"]
+
+
+@pytest.fixture
+def openmpi_cluster(tmp_path):
+    need_openmpi()
+    with two_hosts(tmp_path, OPENMPI) as hosts:
+        yield hosts
+
+
+def watched(command, on_hang="abort", stall_after=5):
+    return ["hvd-debug", "run", "--stall-after", stall_after, "--on-hang", on_hang, "--", *command]
+
+
+def assert_late(verdict, rank, host):
+    assert causes(verdict) == [("lagging", [rank])], verdict
+    assert [verdict["findings"][0]["location"]["line"]] == culprit_lines("late_rank.py")
+    assert host in verdict["findings"][0]["summary"]
+
+
+def assert_nothing_is_left(hosts):
+    until(lambda: not any(host.leftovers() for host in hosts), "both hosts to be clean")
+
+
+def snapshot_on(host):
+    done = host.run("hvd-debug", "snapshot", "--json", check=False)
+    return json.loads(done.stdout)
+
+
+def test_a_late_rank_on_the_other_host_is_named_whatever_the_interfaces(cluster):
+    node1 = cluster[0]
+    for host in cluster:
+        host.add_interface("docker0", "172.17.0.1/16")
+    node1.add_interface("storage", "10.214.0.1/24")
+    job = node1.start(watched([*MPICH, "-iface", "eth0", "python", LATE, "mpi4py", 1]))
+    assert_late(job.verdict(), 1, "node2")
+    assert job.wait() == 3
+    assert_nothing_is_left(cluster)
+
+
+def test_a_job_that_ends_well_leaves_nothing(cluster):
+    job = cluster[0].start(watched([*MPICH, "python", LATE, "mpi4py", -1], stall_after=60))
+    assert (job.wait(), job.output, job.bundles) == (0, "", [])
+    assert_nothing_is_left(cluster)
+
+
+def test_a_launch_host_without_ranks_still_aborts_with_the_per_rank_form(cluster):
+    ranks = ["-np", 2, "hvd-debug", "sidecar", "--", "python", LATE, "mpi4py", 0]
+    job = cluster[0].start(watched(["mpirun", "-hosts", "node2", *ranks]))
+    assert_late(job.verdict(), 0, "node2")
+    assert_nothing_is_left(cluster)
+
+
+def test_a_host_that_drops_packets_is_unreachable_until_it_is_back(cluster):
+    node1, node2 = cluster
+    job = node1.start(watched([*MPICH, "python", LATE, "mpi4py", 1], "report", 3600)).armed()
+    until(lambda: causes(snapshot_on(node1)) == [("lagging", [1])], "both ranks to be seen")
+    node2.drop_packets()
+    verdict = snapshot_on(node1)
+    assert causes(verdict) == [("unreachable", [1])], verdict
+    assert "node2" in verdict["findings"][0]["summary"]
+    node2.restore_packets()
+    until(lambda: causes(snapshot_on(node1)) == [("lagging", [1])], "node2 to be seen again")
+    node2.path("release").touch()
+    assert job.wait() == 0
+
+
+def test_a_host_without_us_is_reported_and_its_rank_trains(cluster):
+    node1, node2 = cluster
+    node2.uninstall()
+    job = node1.start(watched([*MPICH, "python", LATE, "mpi4py", 1], "report", 3600))
+    job.armed().says("not installed on node2")
+    (unseen,) = (one for one in snapshot_on(node1)["unseen"] if one["ranks"] == [1])
+    assert unseen["why"] == "hvd-debug is not installed on node2"
+    node2.path("release").touch()
+    assert job.wait() == 0
+
+
+def test_a_rank_that_is_killed_on_the_other_host_is_the_first_failure(cluster):
+    node1, node2 = cluster
+    job = node1.start(watched([*MPICH, "python", LATE, "mpi4py", 1], "report", 3600)).armed()
+    until(lambda: causes(snapshot_on(node1)) == [("lagging", [1])], "both ranks to be seen")
+    (rank,) = (process for process in node2.processes() if str(LATE) in process.cmdline())
+    rank.send_signal(signal.SIGSEGV)
+    assert causes(job.verdict()) == [("crashed", [1])]
+    assert_nothing_is_left(cluster)
+
+
+@pytest.mark.parametrize("options", [[], ["-x", "PATH"]])
+def test_plain_open_mpi_carries_us_to_the_other_host(openmpi_cluster, options):
+    launch = ["mpirun", *options, "-H", "node1,node2", "python", LATE, "mpi4py", 1]
+    assert_late(openmpi_cluster[0].start(watched(launch)).verdict(), 1, "node2")
+    assert_nothing_is_left(openmpi_cluster)
+
+
+def test_open_mpi_keeps_the_users_own_list_of_variables(openmpi_cluster):
+    launch = ["mpirun", "-mca", "mca_base_env_list", "A=b", "-H", "node2", "printenv", "A"]
+    job = openmpi_cluster[0].start(watched(launch))
+    assert (job.wait(), job.output) == (0, "b\n")
+
+
+def test_a_rank_still_finds_the_modules_that_its_hosts_login_provides(openmpi_cluster):
+    node1, node2 = openmpi_cluster
+    node2.path("/tmp/only_here.py").write_text("print('found')")
+    daemon = ["--launch-agent", "env PYTHONPATH=/tmp orted"]
+    job = node1.start(watched(["mpirun", *daemon, "-H", "node2", "python", "-m", "only_here"]))
+    assert (job.wait(), job.output) == (0, "found\n")
+
+
+def test_abort_ends_a_rank_that_gloos_launcher_leaves_behind(openmpi_cluster):
+    launch = [
+        "horovodrun",
+        "--gloo",
+        "--network-interface",
+        "eth0",
+        "-np",
+        2,
+        "-H",
+        "node1:1,node2:1",
+    ]
+    job = openmpi_cluster[0].start(watched([*launch, "python", LATE, "horovod", 1], stall_after=8))
+    assert_late(job.verdict(), 1, "node2")
+    assert_nothing_is_left(openmpi_cluster)
+
+
+def torchrun(node, late):
+    place = ["--nnodes", 2, "--node-rank", node, "--master-addr", "node1"]
+    return watched(["torchrun", *place, LATE, "torch", late], stall_after=8)
+
+
+def test_a_run_on_each_host_gives_one_verdict_and_ends_both(cluster):
+    secret = {"AWS_SECRET_ACCESS_KEY": "q8Zr4TbV0xLm2Wc7Yh5N"}
+    leader, other = (host.start(torchrun(n, 1), secret) for n, host in enumerate(cluster))
+    verdict = leader.verdict()
+    assert_late(verdict, 1, "node2")
+    assert "AWS" not in json.dumps(verdict)
+    assert (leader.wait(), other.wait(), other.bundles) == (3, 3, [])
+    assert "on node1 has printed the verdict" in other.output
+    assert_nothing_is_left(cluster)
+
+
+def test_tensorflow_workers_with_a_run_and_a_key_on_each_host_are_one_job(cluster):
+    jobs = []
+    for index, host in enumerate(cluster):
+        host.path("/tmp/key").write_bytes(b"the same on both hosts")
+        host.path("/tmp/key").chmod(0o600)
+        task = {"type": "worker", "index": index}
+        config = {"cluster": {"worker": ["node1:2222", "node2:2222"]}, "task": task}
+        command = ["python", JOBS / "tensorflow_workers.py", "lags", index, 2, 2222, 2222]
+        env = {"TF_CONFIG": json.dumps(config), "HVD_DEBUG_KEY_FILE": "/tmp/key"}
+        jobs.append(host.start(watched(command, stall_after=15), env))
+    assert causes(jobs[0].verdict()) == [("lagging", [1])]
+    assert (jobs[1].wait(), jobs[1].bundles) == (3, [])
+    assert_nothing_is_left(cluster)
+
+
+def test_an_elastic_reset_is_no_hang_and_a_later_hang_has_the_new_number(openmpi_cluster):
+    node1, node2 = openmpi_cluster
+
+    def places(host):
+        return {file.read_text(): file.name for file in host.path(".").glob("place-*")}
+
+    def offer(*slots):
+        node1.path("/tmp/next").write_text("\n".join(slots))
+        node1.path("/tmp/next").replace(node1.path("/tmp/slots"))
+
+    node1.path("/tmp/discover").write_text("#!/bin/sh\ncat /tmp/slots\n")
+    node1.path("/tmp/discover").chmod(0o755)
+    offer("node1:1")
+    launch = ["horovodrun", "--network-interface", "eth0", "-np", 1, "--max-np", 3]
+    launch += ["--host-discovery-script", "/tmp/discover", "python", JOBS / "horovod_elastic.py"]
+    job = node1.start(watched(launch))
+    job.wait_for(lambda: "0/1" in places(node1), "it trained alone")
+
+    node1.path("hold").touch()
+    offer("node1:1", "node2:2")
+    job.wait_for(lambda: "new" in places(node2), "new workers waited")
+    for _ in range(3):
+        done = node1.run("hvd-debug", "snapshot", "--json", "--stall-after", 1)
+        assert json.loads(done.stdout)["findings"] == []
+    node1.path("hold").unlink()
+    job.wait_for(lambda: "2/3" in places(node2), "it grew")
+
+    offer("node2:2")
+    job.wait_for(lambda: {"0/2", "1/2"} <= places(node2).keys(), "it lost its first worker")
+    assert not job.bundles, job.output
+    node2.path(places(node2)["1/2"].replace("place", "stick")).touch()
+    job.wait()
+    verdict = verdict_of("show", *job.bundles)
+    assert (causes(verdict), verdict["world_size"]) == ([("lagging", [1])], 2), job.output
+    assert_nothing_is_left(openmpi_cluster)

@@ -1,0 +1,29 @@
+"""A real elastic job. Each worker keeps its place in `place-PID`, and sticks if `stick-PID` exists.
+
+Workers commit only while the file `hold` is absent, so a test can keep a new one waiting.
+"""
+
+import os
+import time
+from pathlib import Path
+
+import horovod.torch as hvd
+import torch
+
+
+def anywhere(name):
+    return hvd.allreduce(torch.tensor(float(os.path.exists(name))), name=name).item()
+
+
+@hvd.elastic.run
+def train(state):
+    Path(f"place-{os.getpid()}").write_text(f"{hvd.rank()}/{hvd.size()}")
+    while not anywhere("release"):
+        time.sleep(3600 if os.path.exists(f"stick-{os.getpid()}") else 0.1)  # CULPRIT
+        if not anywhere("hold"):
+            state.commit()
+
+
+Path(f"place-{os.getpid()}").write_text("new")
+hvd.init()
+train(hvd.elastic.ObjectState(hvd.broadcast_object, hvd.rank, step=0))
