@@ -54,8 +54,7 @@ def makes_a_step_too_many():
 
 
 def has_another_root():
-    """The broadcast returns on ranks 0 and 1. Rank 3 gets its data through rank 2, and waits."""
-    world.Bcast(numpy.ones(4), root=1 if fault_on(2) else 0)  # CULPRIT
+    world.Bcast(numpy.ones(4), root=1 if fault_on(0) else 0)  # CULPRIT
     world.Barrier()
 
 

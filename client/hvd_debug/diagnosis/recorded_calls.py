@@ -48,7 +48,12 @@ def _last_failed(recent: Sequence[Call]) -> list[Call]:
         if not call.error:
             break
         failed.append(call)
-    return failed[-1:]
+    if not failed:
+        return []
+    first = Call()
+    first.CopyFrom(failed[-1])
+    first.age_s = first.took_s  # the wait is over
+    return [first]
 
 
 def _is_polled(evidence: Evidence, report: RankReport, call: Call) -> bool:

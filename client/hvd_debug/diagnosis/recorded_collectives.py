@@ -28,7 +28,9 @@ def collective_waits(job: RecordedJob, group: str, stuck: dict[int, _Calls]) -> 
         everyone = RankSet(rank for side in sides for rank in side)
         for side in sides:
             wait = _wait(job, group, side, everyone - RankSet(side))
-            has_moved_on = any(stuck[first].get(rank) != call for rank, call in side.items())
+            has_moved_on = any(
+                rank not in stuck[first] or call.sequence != first for rank, call in side.items()
+            )
             yield replace(wait, age_s=age_s, moved_on=has_moved_on)
         stuck = {
             number: {rank: call for rank, call in calls.items() if rank not in everyone}
