@@ -134,9 +134,9 @@ def test_abort_ends_a_rank_that_gloos_launcher_leaves_behind(openmpi_cluster):
     assert_nothing_is_left(openmpi_cluster)
 
 
-def torchrun(node, late):
+def torchrun(node, late, stall_after=8):
     place = ["--nnodes", 2, "--node-rank", node, "--master-addr", "node1"]
-    return watched(["torchrun", *place, LATE, "torch", late], stall_after=8)
+    return watched(["torchrun", *place, LATE, "torch", late], stall_after=stall_after)
 
 
 def test_a_run_on_each_host_gives_one_verdict_and_ends_both(cluster):
@@ -148,6 +148,17 @@ def test_a_run_on_each_host_gives_one_verdict_and_ends_both(cluster):
     assert (leader.wait(), other.wait(), other.bundles) == (3, 3, [])
     assert "on node1 has printed the verdict" in other.output
     assert_nothing_is_left(cluster)
+
+
+def test_a_crash_under_the_other_hosts_run_is_reported_once(cluster):
+    node1, node2 = cluster
+    leader, other = (host.start(torchrun(n, 1, 3600)) for n, host in enumerate(cluster))
+    leader.armed()
+    until(lambda: causes(snapshot_on(node1)) == [("lagging", [1])], "both ranks to be seen")
+    running = [process for process in node2.processes() if str(LATE) in process.cmdline()]
+    max(running, key=lambda process: process.create_time()).send_signal(signal.SIGSEGV)
+    assert causes(leader.verdict()) == [("crashed", [1])]
+    assert (other.wait(), other.bundles) == (1, [])
 
 
 def test_tensorflow_workers_with_a_run_and_a_key_on_each_host_are_one_job(cluster):
@@ -177,15 +188,15 @@ def test_an_elastic_reset_is_no_hang_and_a_later_hang_has_the_new_number(openmpi
 
     node1.path("/tmp/discover").write_text("#!/bin/sh\ncat /tmp/slots\n")
     node1.path("/tmp/discover").chmod(0o755)
-    offer("node1:1")
-    launch = ["horovodrun", "--network-interface", "eth0", "-np", 1, "--max-np", 3]
+    offer("node1:1", "node2:1")
+    launch = ["horovodrun", "--network-interface", "eth0", "-np", 2, "--max-np", 3]
     launch += ["--host-discovery-script", "/tmp/discover", "python", JOBS / "horovod_elastic.py"]
     job = node1.start(watched(launch))
-    job.wait_for(lambda: "0/1" in places(node1), "it trained alone")
+    job.wait_for(lambda: "1/2" in places(node2), "it trained")
 
     node1.path("hold").touch()
     offer("node1:1", "node2:2")
-    job.wait_for(lambda: "new" in places(node2), "new workers waited")
+    job.wait_for(lambda: "new" in places(node2), "a new worker waited")
     for _ in range(3):
         done = node1.run("hvd-debug", "snapshot", "--json", "--stall-after", 1)
         assert json.loads(done.stdout)["findings"] == []

@@ -26,4 +26,4 @@ def train(state):
 
 Path(f"place-{os.getpid()}").write_text("new")
 hvd.init()
-train(hvd.elastic.ObjectState(hvd.broadcast_object, hvd.rank, step=0))
+train(hvd.elastic.TorchState(step=0))

@@ -84,7 +84,7 @@ def test_runs_meet_only_with_the_same_key(monkeypatch):
     listener = socket.create_server(("127.0.0.1", 0))
     monkeypatch.setattr(Meeting, "port", listener.getsockname()[1])
     meeting = Meeting("127.0.0.1", 29500, 8, b"k" * 16)
-    in_background(lambda: meeting.invite(listener, 4000, "certificate"))
+    in_background(lambda: meeting.invite(listener, 4000, "certificate", lambda: False))
     assert meeting.join().metadata == ((channels.PASS, channels.pass_for("certificate")),)
     for other in ({"key": b""}, {"key": b"x" * 16}, {"job_port": 29501}, {"world_size": 4}):
         assert replace(meeting, **other).join() is None
@@ -128,6 +128,15 @@ def test_claims_alone_abort_a_job_only_if_nothing_contradicts_them(callers, doub
         calls(roster, *caller)
     found = claims.doubt_about_abort(roster.everyone(), 10, True)
     assert doubt in found if doubt else found is None
+
+
+def test_a_claimant_gains_nothing_by_calling_itself_elastic():
+    roster = Roster("job")
+    own = calls(roster, 0, 2)
+    hello = Hello(identity=Identity(rank=0, world_size=2), sender=b"stranger", elastic=True)
+    roster.admit(hello, "a").connect(lambda _: None)
+    assert roster.members() == [own]
+    assert "both claim rank 0" in claims.doubt_about_abort(roster.everyone(), 10, True)
 
 
 def test_a_restarted_rank_replaces_one_whose_connection_is_gone():

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from ..ranks import RankSet, named
 from .member import Member
-from .roster import world_size
+from .roster import is_elastic, world_size
 
 # The least time for which a job with no rank on this host is watched before it is aborted, unless
 # the user has set one. By then its own sidecars have called, and would contradict a stranger.
@@ -22,7 +22,9 @@ def stall_after_s(members: list[Member]) -> float | None:
 
 def dispute(everyone: list[Member]) -> str | None:
     """Two claims that cannot both be true, if a caller from another host makes either."""
-    present = [member for member in everyone if not (member.has_left or member.is_standing_by)]
+    present = [member for member in everyone if not member.has_left]
+    if is_elastic(everyone):
+        present = [member for member in present if not member.is_standing_by]
     size = world_size(present)
     is_size_proven = any(member.is_proven and member.identity.world_size for member in present)
     claimants: defaultdict[int, list[Member]] = defaultdict(list)

@@ -12,6 +12,7 @@ import os
 import socket
 import threading
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -55,8 +56,10 @@ class Meeting:
                 )
         return None
 
-    def invite(self, listener: socket.socket, port: int, certificate: str) -> None:
-        """Never returns."""
+    def invite(
+        self, listener: socket.socket, port: int, certificate: str, is_full: Callable[[], bool]
+    ) -> None:
+        """Never returns. Once every rank is there, nobody is let in."""
         room = threading.BoundedSemaphore(_MAX_GUESTS)
 
         def greet(guest: socket.socket) -> None:
@@ -64,7 +67,7 @@ class Meeting:
                 guest.settimeout(_PATIENCE_S)
                 request = guest.makefile("rb").read(_NONCE_BYTES + _SEAL_BYTES)
                 nonce, seal = request[:_NONCE_BYTES], request[_NONCE_BYTES:]
-                if hmac.compare_digest(seal, self._seal(b"join", nonce)):
+                if hmac.compare_digest(seal, self._seal(b"join", nonce)) and not is_full():
                     invitation = f"{port} {certificate}".encode()
                     guest.sendall(self._seal(b"lead", nonce + invitation) + invitation)
             room.release()

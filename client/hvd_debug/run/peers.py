@@ -28,10 +28,13 @@ _LAST_REPORTS_S = 1.5
 
 
 class Peers:
-    def __init__(self, roster: Roster, on_notice: Callable[[ReportRequest], None]) -> None:
+    def __init__(
+        self, roster: Roster, on_notice: Callable[[ReportRequest], None], is_alone: bool
+    ) -> None:
         self.meeting: Meeting | None = None
         self._roster, self._on_notice = roster, on_notice
-        self._is_leading = self._has_given_up = False
+        self._is_leading = self._has_handed_in = False
+        self._is_alone = is_alone
         self._search: Future[None] | None = None
         self._next_search = 0.0
         self._route: Route | None = None
@@ -45,6 +48,10 @@ class Peers:
         return any(uplink.is_connected for uplink in self._uplinks.values())
 
     @property
+    def has_leader(self) -> bool:
+        return self._route is not None
+
+    @property
     def advice(self) -> str:
         """For a rank that is missing; empty if this is no job with a `run` on each host."""
         if self.meeting is None:
@@ -56,7 +63,7 @@ class Peers:
     def step(self) -> None:
         is_searching = self._search is not None and not self._search.done()
         is_due = time.monotonic() >= self._next_search and not is_searching
-        if is_due and not (self._is_leading or self._has_given_up or self._route):
+        if is_due and not (self._is_leading or self._is_alone or self._route):
             self._search = in_background(self._meet)
         if self._route:
             for member in self._roster.members():
@@ -65,8 +72,8 @@ class Peers:
 
     def finish(self) -> bool:
         """Hands in the last reports. True if the leader was there to take them."""
-        was_following = self.is_following
         self.step()
+        was_following = self.is_following or self._has_handed_in
         deadline = time.monotonic() + _LAST_REPORTS_S
         for member in self._closed if was_following else ():
             self._uplinks[member].wait_until_closed(max(deadline - time.monotonic(), 0))
@@ -87,7 +94,7 @@ class Peers:
             self.meeting = meeting = meeting_at(max(told), size)
             listener = meeting.open()
         except HvdDebugError as error:
-            self._has_given_up = True
+            self._is_alone = True
             say(f"this host's ranks are watched on their own. {error}")
             return
         if listener is None:
@@ -97,7 +104,7 @@ class Peers:
 
         self._is_leading, port = True, reserve()
         serve_other_hosts(self._roster, port)
-        meeting.invite(listener, port.number, port.certificate)
+        meeting.invite(listener, port.number, port.certificate, lambda: self._roster.is_complete)
 
     def _lend(self, member: Member, route: Route) -> None:
         if member not in self._uplinks:
@@ -107,6 +114,7 @@ class Peers:
         uplink.identify(member.identity)
         if member.has_ended:
             self._closed.add(member)
+            self._has_handed_in = uplink.is_connected
             uplink.close(_report(member, ReportRequest(depth=COUNTERS)))
         elif uplink.is_connected and (member.waiting_s or member in self._waiting):
             (self._waiting.add if member.waiting_s else self._waiting.discard)(member)

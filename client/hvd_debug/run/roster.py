@@ -47,8 +47,8 @@ class Roster:
         present = [member for member in everyone if not member.has_left]
         size = world_size(present)
         if not is_elastic(everyone):
-            # A sidecar beside a launcher that we did not know has counted fewer ranks.
-            present = [m for m in present if m.identity.world_size in (0, size) and _fits(m, size)]
+            everyone = [member for member in everyone if _belongs(member, size)]
+            present = [member for member in everyone if not member.has_left]
         taken = {member.identity.rank for member in present}
         proven = {member.identity.rank for member in present if member.is_proven}
         left = {
@@ -118,6 +118,14 @@ def world_size(members: list[Member]) -> int:
 def is_elastic(members: list[Member]) -> bool:
     witnesses = [member for member in members if member.is_proven] or members
     return bool(witnesses) and all(member.hello.elastic for member in witnesses)
+
+
+def _belongs(member: Member, size: int) -> bool:
+    """To a job of fixed size. A sidecar beside a launcher unknown to us counts fewer ranks."""
+    if member.is_proven and member.has_ended:
+        return True
+    is_alike = not size or member.identity.world_size in (0, size)
+    return is_alike and _fits(member, size) and (member.is_proven or not member.hello.elastic)
 
 
 def _fits(member: Member, size: int) -> bool:

@@ -41,6 +41,12 @@ def is_one_host(command: Sequence[str], environment: Mapping[str, str]) -> bool:
     return not other_hosts(command) and not any(name in _FILES for name, _ in _options(words))
 
 
+def starts_every_rank(command: Sequence[str]) -> bool:
+    """So there is no other `run` to meet, even if the ranks have a rendezvous."""
+    words = _without_env(command)
+    return bool(words) and identity.program(words) in (_KNOWN | {"srun"}) - {"torchrun"}
+
+
 def other_hosts(command: Sequence[str]) -> list[str]:
     """Those that the command names, itself or in a host file."""
     entries = []

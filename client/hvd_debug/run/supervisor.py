@@ -24,7 +24,7 @@ from ..controller.observe import examine
 from ..controller.poll import poll
 from ..controller.sources import in_background
 from ..diagnosis.logged import diagnose_output
-from . import claims, launch
+from . import claims, launch, spread
 from .abort import abort
 from .announce import announce, run_hook, say
 from .launch import Settings
@@ -72,7 +72,9 @@ class _Supervisor:
         self._settings, self._port, self._relay = settings, port, relay
         self._job = Job(id=job_id, command=[_text(word) for word in settings.command])
         self._roster = Roster(job_id)
-        self._peers = Peers(self._roster, self._on_notice)
+        self._peers = Peers(
+            self._roster, self._on_notice, spread.starts_every_rank(settings.command)
+        )
         self._missing = MissingRanks(settings.command, port.number if port else None)
         self._output = Output(copies)
         self._watchdog = Watchdog(
@@ -270,7 +272,7 @@ class _Supervisor:
         members = self._roster.members()
         if not members:  # the job may have failed sooner than they could start
             return bool(housekeeping.folders_of_job(folders.base(dict(os.environ)), self._job.id))
-        is_complete = self._roster.is_complete or self._peers.is_following
+        is_complete = self._roster.is_complete or self._peers.has_leader
         return not (is_complete and all(member.has_ended for member in members))
 
     def _last_threshold_s(self) -> float:
