@@ -24,7 +24,11 @@ class Stream:
         self._target, self._copy = target, copy
         self._is_terminal = os.isatty(target)
         # A program buffers its output and drops its colours unless it sees a terminal.
-        self._source, self.job_end = os.openpty() if self._is_terminal else os.pipe()
+        try:
+            self._source, self.job_end = os.openpty() if self._is_terminal else os.pipe()
+        except OSError:  # no /dev/pts, or no terminal is left: the job must start all the same
+            self._is_terminal = False
+            self._source, self.job_end = os.pipe()
         if self._is_terminal:
             tty.setraw(self.job_end)
             self.resize()
