@@ -62,6 +62,16 @@ def test_a_launch_host_without_ranks_still_aborts_with_the_per_rank_form(cluster
     assert_nothing_is_left(cluster)
 
 
+def test_abort_ends_a_rank_that_outlives_its_ssh_and_ignores_sigterm(cluster):
+    place = "RANK=0 WORLD_SIZE=2 MASTER_ADDR=node2 MASTER_PORT=29500"
+    rank = f"trap '' TERM HUP; exec env $ours {place} python {LATE} torch 1"
+    script = f'ours=$(env | grep -E "^(HVD_DEBUG_|PYTHONPATH)" | xargs); ssh node2 "{rank}"'
+    job = cluster[0].start(watched(["sh", "-c", script], stall_after=1))
+    assert causes(job.verdict()) == [("unreachable", [1])]
+    assert job.wait() == 3
+    assert_nothing_is_left(cluster)
+
+
 def test_a_host_that_drops_packets_is_unreachable_until_it_is_back(cluster):
     node1, node2 = cluster
     job = node1.start(watched([*MPICH, "python", LATE, "mpi4py", 1], "report", 3600)).armed()

@@ -54,7 +54,7 @@ class MissingRanks:
             why, remedy = f"hvd-debug is not installed on {', '.join(lacking)}", _INSTALL
         elif answers and None not in answers.values():
             why = f"hvd-debug is installed on {', '.join(answers)}, but no sidecar there has called"
-            remedy = self._how_to_call()
+            remedy = f"If its ranks have started, {self._how_to_call()}"
         elif rendezvous:
             why = "it is not on this host, and no `hvd-debug run` on another has brought it in"
             remedy = "Start the job with `hvd-debug run` on every host. " + rendezvous
@@ -63,16 +63,15 @@ class MissingRanks:
             remedy = "If it has ended, see the job's output; if it is on another host, use "
             remedy += "`hvd-debug snapshot -H`."
         else:
-            why = "no sidecar has called for it: it has not started, or hvd-debug is not installed "
-            why += "on its host, or that host cannot reach this one"
-            remedy = f"Check that its host has {sys.executable}. {self._how_to_call()}"
+            why = "no sidecar has called; hvd-debug may not be installed on its host"
+            remedy = f"If it is, {self._how_to_call()}"
         host = quiet[0] if len(quiet) == 1 and answers else ""
         gap = Gap(what="report", why=why, remedy=remedy)
         return Absence(cause=Absence.ELSEWHERE, host=host, gap=gap)
 
     def _how_to_call(self) -> str:
         return (
-            "Check that the launcher passes PYTHONPATH and HVD_DEBUG_* on, and that no firewall "
+            "check that the launcher passes PYTHONPATH and HVD_DEBUG_* on, and that no firewall "
             f"closes port {self._port} of {socket.gethostname()}."
         )
 
