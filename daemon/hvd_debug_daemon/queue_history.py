@@ -16,6 +16,8 @@ from hvd_debug_proto.report_pb2 import (
 
 from .probes import horovod_state
 
+_A_REAL_WAIT_S = 1.0
+
 
 class QueueHistory:
     def __init__(self) -> None:

@@ -77,13 +77,15 @@ def test_a_failing_py_spy_leaves_the_evidence_of_the_queue(start):
 
 
 def test_a_job_that_ends_while_it_is_watched_gives_no_traceback(start):
-    job = start(mpirun(1, PLAIN, "open('armed', 'w'); time.sleep(600)")).armed()
+    job = start(
+        mpirun(1, PLAIN, "os.mkfifo('end'); open('armed', 'w'); open('end'); os._exit(0)")
+    ).armed()
     look = [HVD_DEBUG, "snapshot", "--pid", str(job.pid), "--stall-after", "600"]
     with subprocess.Popen(
         look, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as looking:
         assert looking.stderr.readline().startswith("Watching")
-        job.end()
+        (job.folder / "end").write_text("")
         out, err = looking.communicate()
     assert (looking.returncode, err) == (0, "")
     assert out.startswith("UNKNOWN: the job has ended")

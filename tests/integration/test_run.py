@@ -1,5 +1,6 @@
 """`run` on real Horovod jobs: the watchdog, the report, abort, recovery and cancellation."""
 
+import contextlib
 import json
 import os
 import signal
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import zipfile
 
+import psutil
 import pytest
 
 from tests.harness import HVD_DEBUG, JOBS, ROOT, causes, mpirun, until, verdict_of
@@ -56,8 +58,9 @@ def test_a_job_that_recovers_and_hangs_again_gets_one_report_each_time(run):
 
 
 def test_a_moving_rank_is_reported_and_given_time(run):
-    job = run(mpirun(2, TORCH, "slow_evaluation")).says("hvd-debug: wrote")
-    until(lambda: job.snapshot()["hung_seconds"] > 12)
+    inspector = {"HOROVOD_STALL_CHECK_TIME_SECONDS": "8"}
+    job = run(mpirun(2, TORCH, "slow_evaluation"), env=inspector).says("hvd-debug: wrote")
+    job.says("Missing ranks")  # well past the threshold
     job.release()
     assert job.wait() == 0
     assert job.verdict()["findings"][0]["activity"] == "moving"
@@ -73,11 +76,13 @@ def test_cancelling_a_hung_job_leaves_a_bundle_with_the_verdict(run, number):
     assert verdict["findings"][0]["location"]["function"] == "blocked_on_a_file"
 
 
-def test_when_the_scheduler_signals_every_process_the_last_samples_give_the_verdict(run):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_when_the_scheduler_signals_every_process_the_last_samples_give_the_verdict(run, number):
     job = run(mpirun(2, TORCH, "blocked_on_a_file"), stall_after=3600).armed()
     assert job.hang(stall_after=8)
     for process in sorted(job.processes(), key=lambda process: process.pid, reverse=True):
-        process.terminate()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
     verdict = job.verdict()
     assert (verdict["status"], causes(verdict)) == ("hung", [("lagging", [1])])
     assert verdict["findings"][0]["location"]["function"] == "blocked_on_a_file"

@@ -11,6 +11,7 @@ from ..ranks import RankSet, named
 from ..verdict import Activity, Confidence, Finding, Kind, Location
 from . import advice
 from .analysis import Analysis
+from .evidence import location_of
 from .horovod_waits import JOIN
 from .threads import Worker, explaining_worker, main_location
 from .wording import describe_wait, hosts_of, operations_of, strongest, verb, weakest, who
@@ -88,6 +89,8 @@ def _late(
     location = worker.location if worker else None
     if worker and not worker.is_main and not location:
         location = main_location(evidence, ranks.first)
+    if not location:  # the signal that cancelled the job may have left a traceback
+        location = location_of(evidence.reports[ranks.first].ending.frames)
     doing = _doing(worker, activity) if worker else ""
     notes = [f"{named(ranks)} {verb(ranks, 'is', 'are')} {doing}"] if doing else []
     if worker and not worker.is_main and (main := main_location(evidence, ranks.first)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ _LONGEST_PAUSE_S = 30.0
 class _Hang:
     began: float  # on time.monotonic()
     reported: float
+    seen_slow: float = -math.inf  # when it last looked as if it might only be slow
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,11 @@ class Watchdog:
         if self._hang is None:
             self._hang = _Hang(began, now)
             self._actions.report(snapshot)
-        limit_s = stall_after_s * (PATIENCE if _may_only_be_slow(verdict) else 1)
+        if _may_only_be_slow(verdict):
+            self._hang.seen_slow = now
+        # One look can catch a slow rank in a long call, so it must stand still for a threshold.
+        is_slow = now - self._hang.seen_slow < stall_after_s
+        limit_s = stall_after_s * (PATIENCE if is_slow else 1)
         if self._actions.abort and now - self._hang.began >= limit_s:
             self._actions.abort()
 
