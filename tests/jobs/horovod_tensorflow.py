@@ -27,7 +27,8 @@ def graph():
     v1 = tf.compat.v1
     v1.disable_eager_execution()
     step = v1.placeholder(tf.int32, [])
-    loss = tf.reduce_sum(dense_model()(tf.reshape(v1.py_func(load, [step], tf.float32), [2, 4])))
+    batch = tf.reshape(v1.py_func(load, [step], tf.float32), [2, 4])
+    loss = tf.reduce_sum(dense_model()(batch) ** 2)
     train = hvd.DistributedOptimizer(v1.train.GradientDescentOptimizer(0.01)).minimize(loss)
     with v1.Session() as session:
         session.run(v1.global_variables_initializer())
