@@ -8,7 +8,7 @@ CODEGEN := .envs/codegen
 PROTOS := $(wildcard proto/hvd_debug_proto/*.proto)
 PROTOC = PATH="$(abspath $(CODEGEN))/bin:$$PATH" python -m grpc_tools.protoc -I proto
 
-.PHONY: demo test test-all lint proto check-proto clean
+.PHONY: bench soak demo test test-all lint proto check-proto clean
 
 demo: $(DEV)/.done $(HOROVOD)/.done
 	PATH="$(abspath $(HOROVOD))/bin:$$PATH" OMP_NUM_THREADS=1 \
@@ -21,6 +21,14 @@ test: $(DEV)/.done $(HOROVOD)/.done $(JAX)/.done
 # With the tests that need Open MPI and Gloo. Those with two hosts also need root.
 test-all: $(OPENMPI)/.done
 	$(MAKE) test
+
+bench: $(DEV)/.done $(HOROVOD)/.done
+	for name in snapshot latency overhead polling diagnosis relay logs; do \
+	  $(DEV)/bin/python -m benchmarks.$$name || exit; done
+	$(HOROVOD)/bin/python benchmarks/recorder.py
+
+soak: $(DEV)/.done $(HOROVOD)/.done
+	$(DEV)/bin/python -m benchmarks.soak
 
 lint: $(DEV)/.done
 	$(DEV)/bin/ruff check .
