@@ -84,10 +84,10 @@ def _gpus(evidence: Evidence, ranks: RankSet) -> Iterator[str]:
     for rank in ranks:
         for gpu in evidence.reports[rank].surroundings.gpus:
             if is_few or gpu.errors:
-                yield f"rank {rank}: {_describe_gpu(gpu)}"
+                yield f"rank {rank}: {describe_gpu(gpu)}"
 
 
-def _describe_gpu(gpu: Gpu) -> str:
+def describe_gpu(gpu: Gpu) -> str:
     facts = [f"GPU {gpu.index} {gpu.name}".strip()]
     if gpu.HasField("busy_percent"):
         facts.append(f"{gpu.busy_percent}% busy")

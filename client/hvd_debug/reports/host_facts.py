@@ -7,8 +7,8 @@ from itertools import islice
 
 from hvd_debug_proto.report_pb2 import RankReport
 from hvd_debug_proto.snapshot_pb2 import Snapshot
-from hvd_debug_proto.surroundings_pb2 import Gpu
 
+from ..diagnosis.explain import describe_gpu
 from ..verdict import Verdict
 
 _MOST_LINES = 300
@@ -26,7 +26,7 @@ def interfaces(verdict: Verdict, snapshot: Snapshot) -> list[str]:
 def gpus(verdict: Verdict, snapshot: Snapshot) -> list[str]:
     return _cut(
         [
-            f"rank {report.identity.rank} on {report.identity.host}: {_gpu_line(gpu)}"
+            f"rank {report.identity.rank} on {report.identity.host}: {describe_gpu(gpu)}"
             for report in _causes_first(verdict, snapshot)
             for gpu in report.surroundings.gpus
         ]
@@ -39,13 +39,6 @@ def native_stacks(verdict: Verdict, snapshot: Snapshot) -> Iterator[tuple[str, l
     for report in read[:2]:
         lines = list(islice(_native_lines(report, snapshot), 10 * _MOST_LINES))
         yield f"Native stacks of rank {report.identity.rank}", _cut(lines)
-
-
-def _gpu_line(gpu: Gpu) -> str:
-    busy = f"{gpu.busy_percent}% busy" if gpu.HasField("busy_percent") else ""
-    used, limit = gpu.memory.used_bytes >> 20, gpu.memory.limit_bytes >> 20
-    memory = f"{used} of {limit} MiB" if limit else ""
-    return ", ".join(filter(None, [f"GPU {gpu.index}", gpu.name, busy, memory, *gpu.errors]))
 
 
 def _native_lines(report: RankReport, snapshot: Snapshot) -> Iterator[str]:

@@ -126,6 +126,8 @@ def relay(settings: Settings) -> int:
             if number != signal.SIGCHLD:
                 _pass_on(number, job.pid, supervisor, streams)
         status = job.returncode
+        for number in signal.sigpending() & _CANCELS:  # the scheduler reached the launcher first
+            supervisor.cancelled(number)
         for stream in streams:
             stream.finish()
     finally:

@@ -27,6 +27,7 @@ from ..diagnosis.logged import diagnose_output
 from . import claims, launch, spread
 from .abort import abort
 from .announce import announce, run_hook, say
+from .keepsake import Keepsake
 from .launch import Settings
 from .missing import MissingRanks
 from .output import Output
@@ -77,6 +78,7 @@ class _Supervisor:
         )
         self._missing = MissingRanks(settings.command, port.number if port else None)
         self._output = Output(copies)
+        self._keepsake = Keepsake(self._look)
         self._watchdog = Watchdog(
             self._look,
             Actions(
@@ -167,6 +169,7 @@ class _Supervisor:
         stalled = oldest_s >= min(SNAPSHOT_STALL_AFTER_S, stall_after_s)
         self._say_stalled(stalled and not self._watchdog.is_hung)
         if not self._peers.is_following:
+            self._keepsake.note(self._said_stalled and oldest_s < stall_after_s)
             self._watchdog.step(stall_after_s, oldest_s, self._output.alarms)
 
     def _check_who_has_called(self, now: float) -> None:
@@ -241,9 +244,9 @@ class _Supervisor:
             self._leader_reported.wait(_LAST_REPORTS_S if self._said_stalled else 0)
             self._tell(launch.SAVED)
             return
-        snapshot = examine(self._look, self._last_threshold_s(), may_pause=False).snapshot
+        seen = examine(self._look, self._last_threshold_s(), may_pause=False)
         self._tell(launch.SAVED)
-        self._report(snapshot)
+        self._report(self._keepsake.better_of(seen))
 
     def _on_ended(self, status: int | None) -> None:
         """`status` is None if the relay is gone, and with it the job's pipes."""
