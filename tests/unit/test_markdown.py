@@ -40,7 +40,7 @@ def test_the_template_is_filled_in_from_the_job():
     assert ">   17  open(p).read()" in text
     assert "horovodrun -np 4 python train.py" in text
     assert "node1: eth0 10.3.4.5\nnode0: eth0 10.3.4.5" in text
-    assert "rank 2 on node1: GPU 0, A100, 0% busy" in text
+    assert "rank 2 on node1: GPU 0 A100, 0% busy" in text
     assert "thread 7 python\n  poll  (libc.so.6)" in text
 
 
