@@ -86,8 +86,8 @@ def test_the_queue_of_another_release_gives_every_tensor(other):
 def test_the_coordinator_of_another_release_gives_the_arguments(other):
     verdict = other(3, "other_name").hang()
     assert causes(verdict) == [("mismatch", [2])]
-    arguments = [side["arguments"] for side in verdict["findings"][0]["sides"]]
-    assert arguments == [{"shape": "[3]", "dtype": "float32", "device": "cpu"}] * 2
+    new_name = verdict["findings"][0]["sides"][0]  # the usual one is cached, and not negotiated
+    assert new_name["arguments"] == {"shape": "[3]", "dtype": "float32", "device": "cpu"}
 
 
 def test_a_healthy_job_of_another_release_is_progressing(other):
