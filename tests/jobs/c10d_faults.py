@@ -52,7 +52,8 @@ def sticks_in_a_backward_hook():
         if fault_on(1):
             time.sleep(3600)  # CULPRIT
 
-    output = model()(torch.ones(2, 4))
+    replica = model()  # its gradients are reduced only while it lives
+    output = replica(torch.ones(2, 4))
     output.register_hook(hook)
     output.sum().backward()
 
@@ -68,7 +69,8 @@ def lags_in_a_subgroup():
 
 
 def skips_the_backward_pass():
-    loss = model()(torch.ones(2, 4)).sum()
+    replica = model()
+    loss = replica(torch.ones(2, 4)).sum()
     if not fault_on(1):
         loss.backward()
     dist.barrier()  # CULPRIT

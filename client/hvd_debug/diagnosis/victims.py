@@ -20,7 +20,9 @@ _NAMES_A_LIBRARY = re.compile(
     r"gloo|nccl|c10d|horovod|\bMPI|socket timeout|wait timeout|^Dist\w+Error|/job:|coordination",
     re.I,
 )
-_IN_A_LIBRARY = re.compile(r"/(torch/distributed|horovod|mpi4py|distribute|jax/_src/distributed)\b")
+_IN_A_LIBRARY = re.compile(
+    r"-packages/(torch/distributed|horovod|mpi4py|tensorflow/python/distribute|jax/_src/distributed)"
+)
 
 
 def is_victims_error(report: RankReport) -> bool:
