@@ -22,7 +22,7 @@ _A_REAL_WAIT_S = 1.0
 class QueueHistory:
     def __init__(self) -> None:
         self.state: horovod_state.State | None = None
-        self._read_at = 0.0
+        self.read_at = 0.0
         self._phase_since = 0.0
         self._starts: dict[int, dict[str, float]] = {}
         self._unchanged_since: dict[int, float] = {}
@@ -31,7 +31,7 @@ class QueueHistory:
         """Whether an operation has completed since the read before."""
         if state.phase == Horovod.SHUT_DOWN and self.waiting_s() > _A_REAL_WAIT_S:
             return False  # a shutdown empties the queue, and what it held is the evidence
-        before, self.state, self._read_at = self.state, state, now
+        before, self.state, self.read_at = self.state, state, now
         if before is None or before.phase != state.phase:
             self._phase_since = now
         old_sets = before.sets if before else {}
@@ -50,7 +50,7 @@ class QueueHistory:
         """The age of the oldest thing that the rank waits for, or as coordinator sees waiting."""
         if self.state is None:
             return 0.0
-        moments = [self.state.cycle_started or self._read_at]
+        moments = [self.state.cycle_started or self.read_at]
         if self.state.phase == Horovod.STARTING:
             moments.append(self._phase_since)
         for number, current in self.state.sets.items():
@@ -90,7 +90,7 @@ class QueueHistory:
         )
 
     def _age(self, moment: float | None) -> float:
-        return 0.0 if moment is None else max(round(self._read_at - moment, 2), 0.0)
+        return 0.0 if moment is None else max(round(self.read_at - moment, 2), 0.0)
 
 
 def _submissions(negotiation: horovod_state.Negotiation, parts: Parts) -> list[Submission]:

@@ -50,6 +50,10 @@ class Rank:
             seconds = 0.05
         return self._root_death.happened.is_set() and self._death.happened.wait(seconds)
 
+    @property
+    def is_working(self) -> bool:
+        return self._reader.is_working
+
     def tick(self, stall_after_s: float) -> float:
         if time.monotonic() - self._searched_at >= min(_SEARCH_S, stall_after_s / 8):
             self._search()

@@ -29,6 +29,7 @@ from .stack_history import StackHistory
 _READ_S = 3.0
 _PY_SPY_S = 10.0
 _IDLE_PERIOD_S = 15.0
+_JUST_NOW_S = 1.0
 
 
 class RankReader:
@@ -40,6 +41,7 @@ class RankReader:
         self._gaps: dict[str, Gap] = {}
         self._watched_since = self._read_at = time.monotonic()
         self._progress_at: float | None = None
+        self._slack_s = 0.0
         self._counted_at = self._watched_since  # the last progress that a counter showed
 
         self._code_size = ""
@@ -60,6 +62,12 @@ class RankReader:
     @property
     def alive(self) -> bool:
         return is_alive(self.pid, self.started) and process.has_memory(self.pid)
+
+    @property
+    def is_working(self) -> bool:
+        """It has just been seen to complete an operation, and waits on none."""
+        is_recent = time.monotonic() - (self._progress_at or 0.0) < _JUST_NOW_S
+        return is_recent and self._waiting_s() < _JUST_NOW_S
 
     def tick(self, stall_after_s: float) -> float:
         """A cheap look, for a healthy rank. Returns the age of the rank's oldest wait.
@@ -151,8 +159,9 @@ class RankReader:
             self._count_progress(time.monotonic())
             return
         self._take_numbers_from(state)
-        if self._queues.update(state, time.monotonic()):
-            self._count_progress(time.monotonic())
+        before, now = self._queues.read_at, time.monotonic()
+        if self._queues.update(state, now):
+            self._count_progress(now, slack_s=now - before)
 
     def _take_numbers_from(self, state: State) -> None:
         """An elastic reset renumbers the ranks, and only Horovod's memory knows."""
@@ -175,7 +184,9 @@ class RankReader:
         if before is None or before.completed != self._pulse.completed:
             self._count_progress(time.monotonic() - self._pulse.idle_s)
 
-    def _count_progress(self, moment: float) -> None:
+    def _count_progress(self, moment: float, slack_s: float = 0.0) -> None:
+        if moment >= self._counted_at:
+            self._slack_s = slack_s
         self._counted_at = max(moment, self._counted_at)
         self._progress_at = max(moment, self._progress_at or 0.0)
         if moment >= (self._stacks.read_at or 0.0):
@@ -249,6 +260,7 @@ class RankReader:
         progress = Progress(
             idle_s=round(now - (self._progress_at or self._watched_since), 2),
             seen=self._progress_at is not None,
+            slack_s=round(self._slack_s, 2),
         )
         if self._stacks.moved_at is not None:
             progress.moved_s = round(now - self._stacks.moved_at, 2)

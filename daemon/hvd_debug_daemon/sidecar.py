@@ -17,6 +17,7 @@ from .service import SidecarService, serve
 from .uplink import Uplink
 
 _TICK_S = 1.0
+_WORKING_TICK_S = 3.0
 _LINGER_S = 2.0
 _LAST_REPORT_S = 1.5
 
@@ -75,5 +76,7 @@ def _watch(rank: Rank, uplink: Uplink | None, stall_after_s: float) -> None:
         if uplink and (is_waiting or was_waiting):
             uplink.send(SidecarMessage(waiting_s=waiting_s if is_waiting else 0.0))
         was_waiting = is_waiting
-        if rank.wait_for_end(min(_TICK_S, stall_after_s / 4)):
+        # A wait carries its own start time, so noticing it late costs nothing.
+        period_s = _WORKING_TICK_S if rank.is_working else _TICK_S
+        if rank.wait_for_end(min(period_s, stall_after_s / 4)):
             return

@@ -927,21 +927,25 @@ class Progress(google.protobuf.message.Message):
     IDLE_S_FIELD_NUMBER: builtins.int
     SEEN_FIELD_NUMBER: builtins.int
     MOVED_S_FIELD_NUMBER: builtins.int
+    SLACK_S_FIELD_NUMBER: builtins.int
     idle_s: builtins.float
     """How long the rank has completed no operation, at least."""
     seen: builtins.bool
     """`idle_s` counts from a completion that was seen, not from when the watching began."""
     moved_s: builtins.float
     """Since its stacks were last seen to change; absent if they never were."""
+    slack_s: builtins.float
+    """How much longer it may have been idle: a completion is only known to lie between two reads."""
     def __init__(
         self,
         *,
         idle_s: builtins.float = ...,
         seen: builtins.bool = ...,
         moved_s: builtins.float | None = ...,
+        slack_s: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["_moved_s", b"_moved_s", "moved_s", b"moved_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_moved_s", b"_moved_s", "idle_s", b"idle_s", "moved_s", b"moved_s", "seen", b"seen"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_moved_s", b"_moved_s", "idle_s", b"idle_s", "moved_s", b"moved_s", "seen", b"seen", "slack_s", b"slack_s"]) -> None: ...
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_moved_s", b"_moved_s"]) -> typing_extensions.Literal["moved_s"] | None: ...
 
 global___Progress = Progress

@@ -16,7 +16,7 @@ from .stack_waits import stack_waits
 from .startup_waits import startup_waits
 from .waits import Wait, WaitGraph
 
-_SAMPLING_S = 1.5  # a completion is noticed up to this late
+_SKEW_S = 0.5  # between the start of a wait and the last completion before it
 
 
 class Analysis:
@@ -33,7 +33,9 @@ class Analysis:
 
         threshold_s = evidence.threshold_s
         just_worked = evidence.where(
-            lambda r: r.progress.seen and r.progress.idle_s + _SAMPLING_S < threshold_s
+            lambda r: (
+                r.progress.seen and r.progress.idle_s + r.progress.slack_s + _SKEW_S < threshold_s
+            )
         )
         not_yet_idle = evidence.where(lambda report: report.progress.idle_s < threshold_s)
         proven_idle = unable_to_complete(evidence, queued) - just_worked
