@@ -122,7 +122,7 @@ def select_job(pid: int | None = None, job_id: str | None = None) -> Job:
         self_numbered.refuse_unnumbered(_processes())
         remedy = "Run this on a host that has ranks, or name the hosts with -H"
         remedy += "." if os.geteuid() == 0 else "; for another user's job, use sudo."
-        raise HvdDebugError("No Horovod, MPI or torch.distributed job was found.", remedy)
+        raise HvdDebugError("No distributed job was found.", remedy)
     if len(jobs) > 1:
         from .reports.job_list import job_lines
 

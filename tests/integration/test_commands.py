@@ -112,7 +112,7 @@ def test_no_job():
     done = subprocess.run(
         in_own_pid_namespace(f"{HVD_DEBUG} snapshot"), capture_output=True, text=True
     )
-    assert_one_sentence(done, "No Horovod", "was found")
+    assert_one_sentence(done, "No distributed job", "-H")
 
 
 @needs_root
