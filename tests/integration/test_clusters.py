@@ -86,6 +86,15 @@ def test_a_host_that_drops_packets_is_unreachable_until_it_is_back(cluster):
     assert job.wait() == 0
 
 
+def test_a_dead_link_between_live_hosts_is_transport(cluster):
+    launch = ["mpirun", "-hosts", "node1:2,node2:2", "-np", 4, "python", JOBS / "broken_link.py"]
+    verdict = cluster[0].start(watched(launch, stall_after=8)).armed().verdict()
+    assert causes(verdict) == [("transport", [])], verdict
+    assert verdict["findings"][0]["operations"] == ["allreduce.grad"]
+    assert "node2" in json.dumps(verdict["findings"])
+    assert_nothing_is_left(cluster)
+
+
 def test_a_host_without_us_is_reported_and_its_rank_trains(cluster):
     node1, node2 = cluster
     node2.uninstall()
@@ -204,13 +213,13 @@ def test_an_elastic_reset_is_no_hang_and_a_later_hang_has_the_new_number(openmpi
     job = node1.start(watched(launch))
     job.wait_for(lambda: "1/2" in places(node2), "it trained")
 
-    node1.path("hold").touch()
+    node2.path("hold").touch()
     offer("node1:1", "node2:2")
-    job.wait_for(lambda: "new" in places(node2), "a new worker waited")
-    for _ in range(3):
-        done = node1.run("hvd-debug", "snapshot", "--json", "--stall-after", 1)
-        assert json.loads(done.stdout)["findings"] == []
-    node1.path("hold").unlink()
+    job.wait_for(lambda: "new" in places(node2), "a new worker started")
+    done = node1.run("hvd-debug", "snapshot", "--json", "--stall-after", 1, check=False)
+    assert "is resetting" in done.stdout + done.stderr
+    assert done.returncode != 3
+    node2.path("hold").unlink()
     job.wait_for(lambda: "2/3" in places(node2), "it grew")
 
     offer("node2:2")

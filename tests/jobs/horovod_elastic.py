@@ -1,6 +1,6 @@
 """A real elastic job. Each worker keeps its place in `place-PID`, and sticks if `stick-PID` exists.
 
-Workers commit only while the file `hold` is absent, so a test can keep a new one waiting.
+A new worker joins only once the file `hold` is gone, so a test can draw a reset out.
 """
 
 import os
@@ -20,10 +20,11 @@ def train(state):
     Path(f"place-{os.getpid()}").write_text(f"{hvd.rank()}/{hvd.size()}")
     while not anywhere("release"):
         time.sleep(3600 if os.path.exists(f"stick-{os.getpid()}") else 0.1)  # CULPRIT
-        if not anywhere("hold"):
-            state.commit()
+        state.commit()
 
 
 Path(f"place-{os.getpid()}").write_text("new")
+while os.path.exists("hold"):
+    time.sleep(0.1)
 hvd.init()
 train(hvd.elastic.TorchState(step=0))

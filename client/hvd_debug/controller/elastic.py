@@ -1,7 +1,7 @@
 """Leaves in a snapshot of an elastic Horovod job only the workers that make up the job now.
 
-A new worker waits in hvd.init() until the others next commit, a removed one dies of an error or
-a signal, and during a reset all wait for the launcher. None of that is a hang or a crash.
+A removed worker dies of an error or a signal, and during a reset the others wait in hvd.init()
+for the launcher and for new workers to start. None of that is a hang or a crash.
 """
 
 from __future__ import annotations
