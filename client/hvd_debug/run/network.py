@@ -13,14 +13,12 @@ _ESTABLISHED, _LISTENING = "01", "0A"
 
 
 def own_addresses() -> list[str]:
-    """Of every interface that is up, but for those that no other host can use."""
-    states = psutil.net_if_stats()
+    """All that another host might use. A link that looks down may be up a moment later."""
     found = [
         entry.address
-        for name, entries in psutil.net_if_addrs().items()
+        for entries in psutil.net_if_addrs().values()
         for entry in entries
         if entry.family in (socket.AF_INET, socket.AF_INET6)
-        if name not in states or states[name].isup  # an alias, like eth0:1, has no state
     ]
     usable = [one for one in found if not (is_loopback(one) or one.startswith("fe80:"))]
     return sorted(set(usable), key=lambda address: (":" in address, found.index(address)))
