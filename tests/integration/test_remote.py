@@ -127,7 +127,7 @@ def test_watch_outlives_a_host_that_falls_silent_and_takes_it_back(cluster):
 def test_with_no_job_the_error_tells_which_hosts_could_not_be_looked_at(cluster):
     node1, node2 = cluster
     done = ask(node1, "-H", "node2")
-    assert done.returncode == 1 and "No Horovod, MPI or torch.distributed job" in done.stderr
+    assert done.returncode == 1 and "No distributed job" in done.stderr
     node2.path("/run/key.pub").write_text("")
     done = ask(node1, "-H", "node2")
     assert done.returncode == 1 and "node2 does not let us in" in done.stderr

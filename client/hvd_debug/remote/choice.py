@@ -28,7 +28,7 @@ def choose(
         raise HvdDebugError(problem, "These are running:", [*_lines(jobs, prefix), *whys])
     if not troubles:
         raise HvdDebugError(
-            f"No Horovod, MPI or torch.distributed job was found {where}.",
+            f"No distributed job was found {where}.",
             "Check that its ranks have started, and run this as the job's user.",
         )
     count = f"{len(troubles)} {'host' if len(troubles) == 1 else 'hosts'}"
