@@ -211,21 +211,22 @@ def test_an_elastic_reset_is_no_hang_and_a_later_hang_has_the_new_number(openmpi
     launch = ["horovodrun", "--network-interface", "eth0", "-np", 2, "--max-np", 3]
     launch += ["--host-discovery-script", "/tmp/discover", "python", JOBS / "horovod_elastic.py"]
     job = node1.start(watched(launch))
-    job.wait_for(lambda: "1/2" in places(node2), "it trained")
+    job.wait_for(lambda: {*places(node1), *places(node2)} == {"0/2", "1/2"}, "it trained")
+    first, second = (node1, node2) if "0/2" in places(node1) else (node2, node1)  # Horovod's pick
 
-    node2.path("hold").touch()
-    offer("node1:1", "node2:2")
-    job.wait_for(lambda: "new" in places(node2), "a new worker started")
+    second.path("hold").touch()
+    offer(f"{first.name}:1", f"{second.name}:2")
+    job.wait_for(lambda: "new" in places(second), "a new worker started")
     done = node1.run("hvd-debug", "snapshot", "--json", "--stall-after", 1, check=False)
     assert "is resetting" in done.stdout + done.stderr
     assert done.returncode != 3
-    node2.path("hold").unlink()
-    job.wait_for(lambda: "2/3" in places(node2), "it grew")
+    second.path("hold").unlink()
+    job.wait_for(lambda: "2/3" in places(second), "it grew")
 
-    offer("node2:2")
-    job.wait_for(lambda: {"0/2", "1/2"} <= places(node2).keys(), "it lost its first worker")
+    offer(f"{second.name}:2")
+    job.wait_for(lambda: {"0/2", "1/2"} <= places(second).keys(), "it lost its first worker")
     assert not job.bundles, job.output
-    node2.path(places(node2)["1/2"].replace("place", "stick")).touch()
+    second.path(places(second)["1/2"].replace("place", "stick")).touch()
     job.wait()
     verdict = verdict_of("show", *job.bundles)
     assert (causes(verdict), verdict["world_size"]) == ([("lagging", [1])], 2), job.output

@@ -186,4 +186,5 @@ def test_a_reset_shows_no_wait_unless_a_worker_stays_out_of_it():
     places, snapshot = settled((0, 3, "ended"), (1, 3, "resets"), (2, 3, "resets"))
     assert not places
     assert "resetting" in snapshot.absences[0].gap.why
+    assert not settled((0, 2, "new"), (1, 2, "new"))[0]  # their training was too short to be seen
     assert settled((0, 2, "resets"), (1, 2, "stuck"))[0] == [(0, 2), (1, 2)]

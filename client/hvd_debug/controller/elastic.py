@@ -17,7 +17,8 @@ def settle(snapshot: Snapshot) -> None:
         return
     living = [report for report in snapshot.reports if not report.HasField("ending")]
     running = [report for report in living if report.horovod.phase == Horovod.RUNNING]
-    veterans = [report for report in living if report.progress.seen]
+    # A worker may train and reset between two looks, so any in hvd.init() may have trained before.
+    veterans = [r for r in living if r.progress.seen or r.horovod.phase != Horovod.LOADED]
     if not running and veterans and all(r.horovod.phase == Horovod.STARTING for r in veterans):
         _show_reset(snapshot, len(living))
         return
@@ -28,7 +29,7 @@ def settle(snapshot: Snapshot) -> None:
     size = Counter(report.identity.world_size for report in core).most_common(1)[0][0]
     kept = [report for report in core if report.identity.world_size == size]
     taken = {report.identity.rank for report in kept}
-    for report in veterans + ended + living:
+    for report in ended + living:
         if report.identity.world_size == size and report.identity.rank not in taken:
             taken.add(report.identity.rank)
             kept.append(report)
@@ -59,7 +60,7 @@ def _show_reset(snapshot: Snapshot, workers: int) -> None:
     _keep(snapshot, [], workers)
     gap = Gap(
         what="report",
-        why="the elastic job is resetting, and its workers wait for new numbers",
+        why="the elastic job is resetting or starting, and its workers wait for the launcher",
         remedy="If this lasts, check that the host discovery script gives enough slots.",
     )
     for rank in range(workers):
