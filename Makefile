@@ -7,6 +7,8 @@ JAX := .envs/jax
 CODEGEN := .envs/codegen
 PROTOS := $(wildcard proto/hvd_debug_proto/*.proto)
 PROTOC = PATH="$(abspath $(CODEGEN))/bin:$$PATH" python -m grpc_tools.protoc -I proto
+# conda's bytecode is stale once unpacked. Unless it is written again, imports take twice as long.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: bench soak demo test test-all lint proto check-proto clean
 
