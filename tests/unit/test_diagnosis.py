@@ -38,6 +38,16 @@ def test_activity(burst, activity):
     assert diagnose(job.snapshot).findings[0].activity == activity
 
 
+@pytest.mark.parametrize(("after", "activity"), [("done()", "spinning"), ("    more()", "moving")])
+@pytest.mark.parametrize("line", [1, 2])
+def test_a_while_with_one_line_of_body_is_one_place(line, after, activity):
+    frame = own(line)
+    frame.context_start, frame.context[:] = 1, ["while n > 0:", "    n += 1", after]
+    burst = Burst(seconds=1, runnable=1, own_places=[30, 20], stacks=2)
+    job = Job(2).waits([0], "grad").lags([1], burst=burst).at([1], frame)
+    assert diagnose(job.snapshot).findings[0].activity == activity
+
+
 def test_a_wait_younger_than_the_threshold_is_no_hang():
     verdict = diagnose(Job(2).waits([0], "grad", age_s=4).lags([1]).snapshot)
     assert (verdict.status, verdict.findings) == ("unknown", [])

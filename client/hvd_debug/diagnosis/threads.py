@@ -20,6 +20,7 @@ _WAITS_FOR_CHILD = re.compile(
 )
 _WAITS_FOR_QUEUE = re.compile(r"/queue\.py:get")
 _SLEEPS = {"nanosleep", "clock_nanosleep", "select", "pselect", "restart_syscall"}
+_ONE_LINE_WHILE = re.compile(r"([ \t]*)while .*\n\1[ \t]+\S.*\n(?!\1[ \t])")
 _BUSY = 0.5  # of the time runnable
 _MANY_STACKS = 5
 
@@ -51,7 +52,8 @@ class Worker:
         elsewhere = samples - max(burst.own_places, default=0)
         if burst.runnable >= _BUSY:
             moves = elsewhere >= max(2, samples / 25) or burst.stacks >= _MANY_STACKS
-            return "moving" if moves else "spinning"
+            is_tight = burst.stacks <= 2 and _in_a_one_line_while(self.frames)
+            return "moving" if moves and not is_tight else "spinning"
         # A loop that polls and sleeps is now and then caught on its other line.
         if burst.wakeups and elsewhere >= max(2, samples / 8):
             return "moving"
@@ -98,6 +100,18 @@ def _may_serve(thread: Worker, calls: str) -> bool:
     return not _FRAMEWORK.search(calls) or (
         not thread.frames[0].file.endswith("/threading.py")
         or any(_FRAMEWORK.search(frame.file) for frame in thread.frames)
+    )
+
+
+def _in_a_one_line_while(frames: Sequence[Frame]) -> bool:
+    """A `while` and its one line of body are one place, though samples fall on both."""
+    if not frames:
+        return False
+    lines, at = frames[-1].context, frames[-1].line - frames[-1].context_start
+    return any(
+        _ONE_LINE_WHILE.match("\n".join([*lines[start : start + 3], ""]))
+        for start in (at, at - 1)
+        if start >= 0
     )
 
 
