@@ -247,8 +247,10 @@ class RankReader:
         else:
             self._gaps.pop("native stacks", None)
         self._circumstances.add_to(report)
-        report.gaps.extend(self._gaps.values())
         self._add_recording(report)
+        if report.HasField("ending") and "stacks" in self._gaps:  # as in a hang in MPI_Finalize
+            self._gaps["stacks"] = Gap(what="stacks", why="its interpreter has shut down")
+        report.gaps.extend(self._gaps.values())
         if not self.alive:
             report.ending.gone = True
             report.sampled_ago_s = now - self._read_at
