@@ -50,7 +50,8 @@ def _progress() -> Callable[[float], None]:
         nonlocal said
         if not said:
             click.echo(
-                f"Watching for up to {seconds:.0f} s more, to tell a hang from a pause…", err=True
+                f"Watching for up to {max(seconds, 1):.0f} s more, to tell a hang from a pause…",
+                err=True,
             )
         said = True
 
