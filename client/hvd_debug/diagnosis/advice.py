@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from ..verdict import Activity, Kind, Side
-from .threads import Worker
+from .threads import SLEEPS, Worker
 
 _NETWORK_CALLS = {"connect", "accept", "accept4", "recvfrom", "recvmsg", "sendto", "sendmsg"}
-_SLEEPS = {"nanosleep", "clock_nanosleep", "select", "pselect", "restart_syscall"}
 
 
 def for_stopped(cause: str, pid: int, host: str) -> str:
@@ -53,7 +52,7 @@ def _for_worker(worker: Worker, activity: Activity | None, hosts: str) -> str:
         return "Check the process at the other end of that pipe."
     if call.name in _NETWORK_CALLS or call.target:
         return f"Check {call.target or 'the peer'} from {hosts}, and give the call a time-out."
-    if call.name in _SLEEPS:
+    if call.name in SLEEPS:
         return "It sleeps on this line. Check what it waits for, and why only this rank does."
     if call.name == "futex":
         return "It waits for a lock, queue or event. Check the thread that should release it."

@@ -19,7 +19,7 @@ _WAITS_FOR_CHILD = re.compile(
     r"/dataloader\.py:_(try_)?get_data|/multiprocessing/|/subprocess\.py|/concurrent/futures/"
 )
 _WAITS_FOR_QUEUE = re.compile(r"/queue\.py:get")
-_SLEEPS = {"nanosleep", "clock_nanosleep", "select", "pselect", "restart_syscall"}
+SLEEPS = {"nanosleep", "clock_nanosleep", "select", "pselect", "restart_syscall"}
 _ONE_LINE_WHILE = re.compile(r"([ \t]*)while .*\n\1[ \t]+\S.*\n(?!\1[ \t])")
 _BUSY = 0.5  # of the time runnable
 _MANY_STACKS = 5
@@ -58,7 +58,7 @@ class Worker:
         if burst.wakeups and elsewhere >= max(2, samples / 8):
             return "moving"
         # TensorFlow computes on threads of its own, and wakes the caller once for each step.
-        steps = burst.wakeups >= 3 and self.thread.system_call.name not in _SLEEPS
+        steps = burst.wakeups >= 3 and self.thread.system_call.name not in SLEEPS
         return "moving" if steps and "-packages/tensorflow/" in self.calls else "blocked"
 
 
