@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.harness import HOROVOD, HVD_DEBUG, PATIENCE_S, ROOT, Job
+from tests.harness import HOROVOD, HVD_DEBUG, PATIENCE_S, ROOT, Job, until
 
 OPENMPI = ROOT / ".envs" / "openmpi"
 OPENMPI_AS_ROOT = {
@@ -125,6 +125,10 @@ class Host:
         files = [*self.path("/dev/shm").glob("hvd-debug*"), *self.path("/tmp").glob("hvd-debug*")]
         return self.processes() + files
 
+    def has_link(self):
+        """The kernel can take a second to mark it as running, and until then UCX passes it over."""
+        return "state UP" in self.run("ip", "link", "show", "eth0").stdout
+
     def drop_packets(self, match=""):
         """Silently, in both directions; or only the incoming ones that nft's `match` selects."""
         chains = [("input", f'iifname "eth0" {match}')] + [("output", 'oifname "eth0"')] * (
@@ -206,4 +210,5 @@ def two_hosts(folder, environment=HOROVOD):
         for host in hosts:
             host.run("ip", "address", "add", f"{host.address}/24", "dev", "eth0")
             host.run("ip", "link", "set", "eth0", "up")
+        until(lambda: all(host.has_link() for host in hosts), "the link to come up")
         yield tuple(hosts)
