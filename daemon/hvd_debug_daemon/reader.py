@@ -179,10 +179,9 @@ class RankReader:
     def _read_pulse(self) -> None:
         assert self._folder
         before, self._pulse = self._pulse, recording.pulse(self._folder, self.pid)
-        if self._pulse is None or self._pulse.idle_s is None:
-            return
-        if before is None or before.completed != self._pulse.completed:
-            self._count_progress(time.monotonic() - self._pulse.idle_s)
+        moment = self._pulse and self._pulse.completed_at
+        if moment and not (before and before.completed_at == moment):
+            self._count_progress(moment)
 
     def _count_progress(self, moment: float, slack_s: float = 0.0) -> None:
         if moment >= self._counted_at:

@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import threading
+import time
 from contextlib import suppress
 
 import pytest
@@ -41,6 +42,7 @@ def test_open_calls_groups_and_failures_survive_wrapping(tmp_path, ring):
     group = ring.add_group("split", members, 3)
     begin(ring, "recv", RECEIVE, group.id, 1, 1, 7)
     ring.fail(begin(ring, "send", SEND, group.id, 1, 6, 0), TimeoutError("after 30 s"))
+    before = time.monotonic()
     for _ in range(5 * layout.CALLS):
         ring.end(begin(ring, "Barrier", COLLECTIVE, group.id, ring.count_collective(group)))
 
@@ -52,15 +54,17 @@ def test_open_calls_groups_and_failures_survive_wrapping(tmp_path, ring):
     assert (waiting.site.file, waiting.site.own) == (__file__, True)
     assert (failed.peer, failed.error) == (40, "TimeoutError: after 30 s")
     assert list(parts.members[known.members].ranks) == members
-    assert known.collectives == last.sequence == recorded.completed == 5 * layout.CALLS
-    assert recording.pulse(tmp_path, PID).waiting_s >= waiting.age_s > recorded.idle_s
+    assert known.collectives == last.sequence == 5 * layout.CALLS
+    pulse = recording.pulse(tmp_path, PID)
+    assert pulse.waiting_s >= waiting.age_s > last.age_s
+    assert before < pulse.completed_at < time.monotonic()
 
 
 def test_a_request_that_nobody_waits_on_is_no_wait(tmp_path, ring):
     for key in range(5 * layout.CALLS):
         ring.post(key, begin(ring, "Isend", SEND))
     assert not any(call.blocking for call in read(tmp_path).recording.open)
-    assert recording.pulse(tmp_path, PID) == recording.Pulse(0, None, 0.0)
+    assert recording.pulse(tmp_path, PID) == recording.Pulse(None, 0.0)
 
 
 def test_groups_that_are_freed_make_room(tmp_path, ring):
@@ -115,7 +119,7 @@ def test_a_forked_child_leaves_its_parents_ring_alone(tmp_path):
     os.wait()
     """
     parent, child = run(tmp_path, RECORD_A_STARTUP + source).recorded()
-    assert {parent.completed, child.completed} == {1, 2}
+    assert {len(parent.recording.recent), len(child.recording.recent)} == {1, 2}
 
 
 def test_an_exec_starts_afresh(tmp_path):

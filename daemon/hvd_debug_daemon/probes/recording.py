@@ -13,7 +13,6 @@ import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,18 +31,13 @@ _CALLS_END = layout.GROUPS_AT * layout.WORD
 _WAITING = (layout.WAITED_ON, layout.ONE_OF_SEVERAL)
 
 
-@dataclass(frozen=True)
-class Recorded:
+class Recorded(NamedTuple):
     recording: Recording
     ending: Ending | None
-    completed: int  # operations; polls do not count
-    idle_s: float | None  # since the last of them
 
 
-@dataclass(frozen=True)
-class Pulse:
-    completed: int
-    idle_s: float | None
+class Pulse(NamedTuple):
+    completed_at: float | None  # the last operation, on time.monotonic(); polls do not count
     waiting_s: float  # the age of the oldest call that a thread waits on or polls, or 0
 
 
@@ -79,16 +73,14 @@ def read(folder: Path, pid: int, parts: Parts) -> Recorded | None:
         earlier = _read_file(path, _CALLS_END)
         data = _read_file(path, layout.MAX_FILE_BYTES)
         if earlier is None or data is None:
-            return None if ending is None else Recorded(Recording(), ending, 0, None)
+            return None if ending is None else Recorded(Recording(), ending)
         try:
             _check(data, layout.MAPPED_BYTES)
         except ValueError:
             if ending is None:
                 raise
-            return Recorded(Recording(), ending, 0, None)
-        beat = _pulse(data)
-        recording = _Ring(data).recording(earlier, parts)
-        return Recorded(recording, ending, beat.completed, beat.idle_s)
+            return Recorded(Recording(), ending)
+        return Recorded(_Ring(data).recording(earlier, parts), ending)
 
 
 def add_source(recorded: Recorded, pid: int) -> None:
@@ -154,8 +146,9 @@ def _pulse(data: bytes) -> Pulse:
             first_wait = began
     if last_state == layout.ON_DEVICE:  # only its peers' counts can tell whether it has finished
         first_wait = min(first_wait, last_end)
-    idle_s = _age(now, last_end) if last_end else None
-    return Pulse(max(0, _word(data, layout.COMPLETED_AT)), idle_s, now - first_wait)
+    if not math.isfinite(last_end):
+        raise ValueError("the recording holds an impossible time")
+    return Pulse(min(last_end, now) or None, now - first_wait)
 
 
 def _age(now: float, then: float) -> float:

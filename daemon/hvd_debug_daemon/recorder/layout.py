@@ -13,7 +13,7 @@ import struct
 WORD = 8
 
 # The header's words.
-MAGIC_AT, COMPLETED_AT, STARTED_AT, OFF_AT = range(4)
+MAGIC_AT, STARTED_AT, OFF_AT = range(3)
 HEADER_WORDS = 8
 MAGIC = int.from_bytes(b"hvdring1", "little")
 

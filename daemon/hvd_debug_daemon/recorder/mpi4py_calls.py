@@ -13,7 +13,7 @@ from time import monotonic
 
 from . import session
 from .disguise import conceal, dress_as, leave_traceback
-from .layout import COLLECTIVE, COMPLETED_AT, NEW_CALL, NOTHING, RECEIVE, SEND, WORD
+from .layout import COLLECTIVE, NEW_CALL, NOTHING, RECEIVE, SEND, WORD
 from .wrapping import Call, wrap
 
 TYPE_CHECKING = False
@@ -45,7 +45,7 @@ class Calls:
         self, original: Any, root_at: int | None, buffer: str | None, posts: bool = False
     ) -> Any:
         ring, groups, handle_of, dtypes = self.ring, self.groups, self.handle_of, self._dtypes
-        memory, words, times, tick = ring.memory, ring.words, ring.times, ring.tick
+        memory, words, times = ring.memory, ring.words, ring.times
         take, give_back = ring.free.popleft, ring.free.append
         operation = ring.operation(LIBRARY, original.__name__, COLLECTIVE)
         places = operation.direct
@@ -85,7 +85,6 @@ class Calls:
                 ring.post(handle_of(result), slot)
             else:
                 times[slot] = monotonic()
-                words[COMPLETED_AT] = tick()
                 give_back(slot)
             return result
 
@@ -126,7 +125,7 @@ class Calls:
     def message(self, original: Any, kind: int, peer_at: int, posts: bool = False) -> Any:
         """A send or a receive. The tag always follows the peer."""
         ring, groups, handle_of = self.ring, self.groups, self.handle_of
-        memory, words, times, tick = ring.memory, ring.words, ring.times, ring.tick
+        memory, times = ring.memory, ring.times
         take, give_back = ring.free.popleft, ring.free.append
         operation = ring.operation(LIBRARY, original.__name__, kind)
         places = operation.direct
@@ -167,7 +166,6 @@ class Calls:
                 ring.post(handle_of(result), slot)
             else:
                 times[slot] = monotonic()
-                words[COMPLETED_AT] = tick()
                 give_back(slot)
             return result
 

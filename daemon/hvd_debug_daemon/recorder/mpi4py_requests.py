@@ -7,17 +7,7 @@ from time import monotonic
 
 from . import session
 from .disguise import conceal, dress_as, leave_traceback
-from .layout import (
-    BEGAN,
-    COLLECTIVE,
-    COMPLETED_AT,
-    NOTHING,
-    ONE_OF_SEVERAL,
-    POLLED,
-    SEND,
-    STATE,
-    WAITED_ON,
-)
+from .layout import BEGAN, COLLECTIVE, NOTHING, ONE_OF_SEVERAL, POLLED, SEND, STATE, WAITED_ON
 from .mpi4py_calls import LIBRARY, Calls
 from .wrapping import Call, wrap
 
@@ -58,7 +48,7 @@ class Requests:
 
     def wait(self, original: Any) -> Any:
         ring, handle_of, take = self.ring, self.handle_of, self.ring.posted.pop
-        words, times, tick, give_back = ring.words, ring.times, ring.tick, ring.free.append
+        words, times, give_back = ring.words, ring.times, ring.free.append
         untracked = wrap(original, self._wait_for_unknown)
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -78,7 +68,6 @@ class Requests:
                 leave_traceback()
                 raise
             times[slot] = monotonic()
-            words[COMPLETED_AT] = tick()
             give_back(slot)
             return result
 

@@ -12,12 +12,11 @@ import os
 import struct
 from collections import OrderedDict, defaultdict, deque
 from hashlib import blake2b
-from itertools import count
 from time import monotonic
 
 from . import layout, sites
 from .disguise import conceal
-from .layout import BEGAN, COMPLETED_AT, ENDED, NOTHING, POSTED, STATE, TEXT_SIZE, WORD
+from .layout import BEGAN, ENDED, NOTHING, POSTED, STATE, TEXT_SIZE, WORD
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -65,7 +64,6 @@ class Ring:
         self._path: str | None = path
         self._use(_create(path))
         self.free = deque(range(layout.CALLS_AT, layout.GROUPS_AT, layout.CALL_WORDS))
-        self.tick = count(1).__next__
         self.posted: OrderedDict[object, int] = OrderedDict()
         self._failed: deque[int] = deque()
         self._free_groups = deque(range(layout.GROUPS_AT, layout.GROUPS_END, layout.GROUP_WORDS))
@@ -124,7 +122,6 @@ class Ring:
 
     def end(self, slot: int) -> None:
         self.times[slot] = monotonic()  # ENDED is a call's first word
-        self.words[COMPLETED_AT] = self.tick()
         self.free.append(slot)
 
     def end_on_host(self, slot: int) -> None:
