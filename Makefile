@@ -45,7 +45,7 @@ proto: $(CODEGEN)/.done
 check-proto:
 	rm -rf build/proto && mkdir -p build/proto
 	$(MAKE) proto OUT=build/proto
-	diff -r -x '*.proto' -x __pycache__ -x __init__.py -x py.typed -x parts.py build/proto proto
+	diff -r -x '*.proto' -x __pycache__ -x __init__.py -x py.typed -x frames.py -x parts.py build/proto proto
 
 clean:
 	rm -rf .envs build dist

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
+from hvd_debug_proto.frames import innermost_own, source_line
 from hvd_debug_proto.report_pb2 import Frame, RankReport
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
@@ -75,17 +76,8 @@ class Evidence:
 
 def location_of(frames: Sequence[Frame]) -> Location | None:
     """The innermost frame of the user's own code."""
-    frame = next((frame for frame in reversed(frames) if frame.own), None)
-    if frame is None:
-        return None
-    index = frame.line - frame.context_start
-    source = frame.context[index].strip() if 0 <= index < len(frame.context) else ""
-    return Location(frame.file, frame.line, frame.function, source)
-
-
-def below_own_code(frames: Sequence[Frame]) -> Sequence[Frame]:
-    """The library frames that the user's innermost frame has called."""
-    return frames[max((i + 1 for i, frame in enumerate(frames) if frame.own), default=0) :]
+    frame = innermost_own(frames)
+    return frame and Location(frame.file, frame.line, frame.function, source_line(frame))
 
 
 def own_code_mentions(frames: Sequence[Frame], text: str) -> bool:

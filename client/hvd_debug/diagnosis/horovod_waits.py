@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 
+from hvd_debug_proto.frames import below_own_code
 from hvd_debug_proto.report_pb2 import COLLECTIVE, Horovod, Negotiation, ProcessSet, RankReport
 
 from ..ranks import RankSet
-from .evidence import Evidence, below_own_code, own_code_mentions
+from .evidence import Evidence, own_code_mentions
 from .recorded_calls import submission_site
 from .waits import NOBODY, Wait, named_arguments
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from hvd_debug_proto.frames import below_own_code
 from hvd_debug_proto.report_pb2 import Call, Frame, RankReport
 
 from ..verdict import Location
-from .evidence import Evidence, below_own_code, location_of
+from .evidence import Evidence, location_of
 from .victims import is_victims_error
 
 DDP_BACKWARD = "DDP backward"

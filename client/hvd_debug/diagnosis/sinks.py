@@ -14,9 +14,7 @@ from .analysis import Analysis
 from .evidence import location_of
 from .horovod_waits import JOIN
 from .threads import Worker, explaining_worker, main_location
-from .wording import describe_wait, hosts_of, operations_of, strongest, verb, weakest, who
-
-_WAITS_SHOWN = 4
+from .wording import describe_waits, hosts_of, operations_of, strongest, verb, weakest, who
 
 
 def crashed(analysis: Analysis) -> Iterator[Finding]:
@@ -130,7 +128,7 @@ def _holding_up(analysis: Analysis, kind: Kind, ranks: RankSet) -> Finding:
         confidence=strongest(waits),
         summary=f"{who(analysis.evidence, ranks)} {verb(ranks, 'is', 'are')} holding up "
         + named(waiting),
-        evidence=[describe_wait(wait) for wait in waits[:_WAITS_SHOWN]],
+        evidence=describe_waits(waits),
     )
 
 

@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from hvd_debug_proto.frames import below_own_code
 from hvd_debug_proto.report_pb2 import Frame, Process, Thread
 
 from ..verdict import Activity, Location
-from .evidence import Evidence, below_own_code, location_of, own_code_mentions
+from .evidence import Evidence, location_of, own_code_mentions
 
 # Where a thread waits for work that it has handed to another thread or process: file:function.
 # An environment is often named after its framework, so the name alone says nothing.

@@ -11,9 +11,7 @@ from ..ranks import RankSet, named
 from ..verdict import Finding
 from . import advice
 from .analysis import Analysis
-from .wording import describe_wait, operations_of, some, strongest, verb, weakest, who
-
-_WAITS_SHOWN = 4
+from .wording import describe_waits, operations_of, some, strongest, verb, weakest, who
 
 
 def unreported(analysis: Analysis, is_explained: bool) -> Iterator[Finding]:
@@ -42,7 +40,7 @@ def unreported(analysis: Analysis, is_explained: bool) -> Iterator[Finding]:
         confidence="likely" if silent else "possible",
         summary=f"{who(evidence, ranks)} {state}, and no other rank explains why "
         f"{named(waiting)} {verb(waiting, 'waits', 'wait')}",
-        evidence=[describe_wait(wait) for wait in waits[:_WAITS_SHOWN]],
+        evidence=describe_waits(waits),
         advice=list(dict.fromkeys(gap.remedy for gap in gaps if gap.remedy))[:2],
     )
 
@@ -68,7 +66,7 @@ def transport(analysis: Analysis) -> Iterator[Finding]:
         summary=f"no rank is late: {named(waiting)} {verb(waiting, 'is', 'are')} in {what}, "
         "and it does not finish",
         evidence=[
-            *(describe_wait(wait) for wait in waits[:_WAITS_SHOWN]),
+            *describe_waits(waits),
             f"the ranks run on {some(hosts, most=8)}",
         ],
         advice=advice.for_transport(several_hosts=len(hosts) > 1, has_groups=has_groups),

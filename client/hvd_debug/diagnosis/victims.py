@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 
+from hvd_debug_proto.frames import below_own_code
 from hvd_debug_proto.report_pb2 import RankReport
-
-from .evidence import below_own_code
 
 _TIMED_OUT = re.compile(r"timed? ?out|deadline.?exceeded|failed to pass monitoredBarrier", re.I)
 _PEER_LEFT = re.compile(

@@ -10,6 +10,7 @@ from .evidence import Evidence
 from .waits import Wait
 
 CONFIDENCES: tuple[Confidence, ...] = ("certain", "likely", "possible")
+_WAITS_SHOWN = 4
 
 
 def weakest(*confidences: Confidence) -> Confidence:
@@ -45,6 +46,10 @@ def verb(ranks: RankSet, one: str, many: str) -> str:
 
 def operations_of(waits: Iterable[Wait]) -> list[str]:
     return sorted({name for wait in waits for name in wait.operations})
+
+
+def describe_waits(waits: Sequence[Wait]) -> list[str]:
+    return [describe_wait(wait) for wait in waits[:_WAITS_SHOWN]]
 
 
 def describe_wait(wait: Wait) -> str:

@@ -6,9 +6,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from hvd_debug_proto.frames import below_own_code
 from hvd_debug_proto.report_pb2 import Frame
 
-from ..diagnosis.evidence import Evidence, below_own_code
+from ..diagnosis.evidence import Evidence
 from ..ranks import RankSet
 
 _PACKAGE = re.compile(r"/(?:site|dist)-packages/([^/.]+)|([^/]+)\.py$")

@@ -8,11 +8,12 @@ from typing import IO
 
 import click
 
+from hvd_debug_proto.frames import innermost_own, source_line
 from hvd_debug_proto.report_pb2 import Frame
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..diagnosis.differences import describe_difference
-from ..diagnosis.evidence import Evidence, location_of
+from ..diagnosis.evidence import Evidence
 from ..diagnosis.wording import some
 from ..ranks import RankSet, named, ranges
 from ..verdict import Finding, Location, Side, Verdict
@@ -156,7 +157,7 @@ def _branches(
 def _frames(branch: Branch, file: str | None) -> str:
     frames = branch.frames[-_TREE_FRAMES:]
     words = ["…"] if len(frames) < len(branch.frames) else []
-    last_own = next((frame for frame in reversed(frames) if frame.own), None)
+    last_own = innermost_own(frames)
     for frame in frames:
         words.append(_frame(frame, file, with_source=frame is last_own and not branch.children))
         file = frame.file
@@ -168,8 +169,7 @@ def _frame(frame: Frame, file_before: str | None, *, with_source: bool) -> str:
         return f"{library_of(frame)} {frame.function}".strip()
     name = frame.function if frame.file == file_before else os.path.basename(frame.file)
     name = name.replace("<module>", "")
-    location = location_of([frame])
-    source = location.source if with_source and location else ""
+    source = source_line(frame) if with_source else ""
     return f"{name}:{frame.line} {source if len(source) <= 48 else source[:47] + '…'}".rstrip()
 
 

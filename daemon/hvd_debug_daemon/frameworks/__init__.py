@@ -25,6 +25,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
 
+from hvd_debug_proto.frames import below_own_code, innermost_own, source_line
 from hvd_debug_proto.report_pb2 import Frame, StackCall
 
 from ..probes import steps
@@ -71,18 +72,12 @@ def loaded(mapped_files: Iterable[str]) -> list[ModuleType]:
 def recognise(
     frames: Sequence[Frame], frameworks: list[ModuleType], system_call: str = ""
 ) -> StackCall | None:
-    last_own = max((i for i, frame in enumerate(frames) if frame.own), default=-1)
-    own = frames[last_own] if last_own >= 0 else Frame()
+    own = innermost_own(frames) or Frame()
     names = [module.__name__.rpartition(".")[2] for module in frameworks]
-    site = Site(source_line(own), frames[last_own + 1 :], source_line(own, -1), system_call, names)
+    site = Site(source_line(own), below_own_code(frames), source_line(own, -1), system_call, names)
     # A call that only communicates is the surer reading, so its frameworks are asked first.
     calls = (module.recognise(site) for module in sorted(frameworks, key=numbers_itself))
     return next(filter(None, calls), None)
-
-
-def source_line(frame: Frame, offset: int = 0) -> str:
-    index = frame.line + offset - frame.context_start
-    return frame.context[index].strip() if 0 <= index < len(frame.context) else ""
 
 
 @cache

@@ -44,8 +44,13 @@ Place = namedtuple("Place", "rank world_size root")
 
 
 def stat(pid: int) -> Stat:
-    fields = read_proc(pid, "stat").rpartition(")")[2].split()
-    return Stat(fields[0], int(fields[1]), int(fields[19]))
+    fields = stat_fields(pid)
+    return Stat(fields[3], int(fields[4]), int(fields[22]))
+
+
+def stat_fields(pid: int, name: str = "stat") -> list[str]:
+    """Indexed by their numbers in proc(5), from 3. The name before them may hold anything."""
+    return ["", "", "", *read_proc(pid, name).rpartition(")")[2].split()]
 
 
 def read_proc(pid: int, name: str) -> str:

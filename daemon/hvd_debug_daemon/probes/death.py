@@ -11,7 +11,7 @@ import threading
 import time
 from contextlib import suppress
 
-from ..inside.identity import read_proc, stat
+from ..inside.identity import stat, stat_fields
 
 _SYS_PIDFD_OPEN = 434  # conda's Pythons lack os.pidfd_open
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # Linux 6.15
@@ -56,10 +56,10 @@ class Death:
 
     def _zombie_status(self) -> int | None:
         with suppress(OSError, IndexError):
-            fields = read_proc(self._pid, "stat").rpartition(")")[2].split()
+            fields = stat_fields(self._pid)
             # The field reads 0 when we may not see it, so 0 proves nothing.
-            if int(fields[19]) == self._started and int(fields[49]):
-                return int(fields[49])
+            if int(fields[22]) == self._started and int(fields[52]):
+                return int(fields[52])
         return None
 
 

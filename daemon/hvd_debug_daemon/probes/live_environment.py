@@ -24,8 +24,8 @@ _PAGE = 4096
 
 def read(pid: int, files: Mapping[str, int]) -> dict[str, str]:
     """`files` are its mapped files. If its memory cannot be read, those of its start."""
-    fields = identity.read_proc(pid, "stat").rpartition(")")[2].split()
-    stack_top, block = int(fields[25]), range(int(fields[47]), int(fields[48]))
+    fields = identity.stat_fields(pid)
+    stack_top, block = int(fields[28]), range(int(fields[50]), int(fields[51]))
     with suppress(Invalid, PermissionError), Memory(pid) as memory:
         for pointer in _globals_of_libc(memory, files):
             with suppress(Invalid):

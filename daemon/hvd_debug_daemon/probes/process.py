@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..inside.identity import command, read_proc
+from ..inside.identity import command, read_proc, stat_fields
 from . import cgroups
 from .memory import Invalid, Memory
 from .native_protocol import READER
@@ -27,8 +27,8 @@ def status(pid: int, name: str = "status") -> dict[str, str]:
 
 
 def cpu_seconds(pid: int, name: str = "stat") -> float:
-    fields = read_proc(pid, name).rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / _TICKS_PER_S
+    fields = stat_fields(pid, name)
+    return (int(fields[14]) + int(fields[15])) / _TICKS_PER_S
 
 
 def thread_usage(pid: int, tid: int) -> Usage | None:

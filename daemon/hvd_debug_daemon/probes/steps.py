@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from hvd_debug_proto.report_pb2 import Burst, StackCall
 
-from ..inside.identity import read_proc
+from ..inside.identity import read_proc, stat_fields
 from . import syscalls, threads
 from .threads import Sample
 
@@ -93,6 +93,6 @@ def _name(pid: int, tid: int) -> str:
 
 
 def _state(pid: int, tid: int) -> str:
-    with suppress(OSError):
-        return read_proc(pid, f"task/{tid}/stat").rpartition(") ")[2][:1]
+    with suppress(OSError, IndexError):
+        return stat_fields(pid, f"task/{tid}/stat")[3]
     return ""

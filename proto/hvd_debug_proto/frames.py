@@ -1,0 +1,22 @@
+"""What the sidecar and the diagnosis both read from a stack. Frames come outermost first."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .report_pb2 import Frame
+
+
+def innermost_own(frames: Sequence[Frame]) -> Frame | None:
+    return next((frame for frame in reversed(frames) if frame.own), None)
+
+
+def below_own_code(frames: Sequence[Frame]) -> Sequence[Frame]:
+    """The library frames that the user's innermost frame has called."""
+    return frames[max((i + 1 for i, frame in enumerate(frames) if frame.own), default=0) :]
+
+
+def source_line(frame: Frame, offset: int = 0) -> str:
+    """Empty if the line could not be read."""
+    index = frame.line + offset - frame.context_start
+    return frame.context[index].strip() if 0 <= index < len(frame.context) else ""
