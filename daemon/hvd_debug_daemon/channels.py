@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 import os
-import queue
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -36,24 +36,27 @@ _TLS_OPTIONS = [
 ]
 
 
-@dataclass(frozen=True)
-class Route:
+class Route(NamedTuple):
     """How to reach a controller. `dial` may take for ever."""
 
-    dial: Callable[[], grpc.Channel]
+    dial: Callable[[], Awaitable[grpc.aio.Channel]]
     metadata: tuple[tuple[str, str], ...] = ()
 
 
 def to_folder(folder: str) -> grpc.Channel:
-    return grpc.insecure_channel(f"unix:{os.path.join(folder, folders.SOCKET)}", OPTIONS)
+    return grpc.insecure_channel(socket_in(folder), OPTIONS)
 
 
-def to_address(address: str, certificate: str) -> grpc.Channel:
-    """Talks only to the holder of the key behind `certificate`, which is DER in unpadded base64."""
+def socket_in(folder: str) -> str:
+    return f"unix:{os.path.join(folder, folders.SOCKET)}"
+
+
+def tls_arguments(address: str, certificate: str) -> tuple[str, grpc.ChannelCredentials, Any]:
+    """For a channel to the holder of the key behind `certificate` (DER in unpadded base64)."""
     body = "\n".join(textwrap.wrap(certificate + "=" * (-len(certificate) % 4), 64))
     pem = f"-----BEGIN CERTIFICATE-----\n{body}\n-----END CERTIFICATE-----\n"
     target = f"{'ipv6' if address.startswith('[') else 'ipv4'}:{address}"
-    return grpc.secure_channel(target, grpc.ssl_channel_credentials(pem.encode()), _TLS_OPTIONS)
+    return target, grpc.ssl_channel_credentials(pem.encode()), _TLS_OPTIONS
 
 
 def pass_for(certificate: str) -> str:
@@ -72,23 +75,25 @@ def route_to_controller(environment: Mapping[str, str]) -> Route | None:
     # The id covers the host's name: another host may have a folder of the same name.
     is_here = not addresses or folders.job_id(folder) == environment.get(variables.JOB)
     if is_here and folders.belongs_to(folder, os.getuid()):
-        return Route(partial(to_folder, folder))
+        return Route(partial(_dial_folder, folder))
     if addresses:
         return route_over_tls(addresses.split(","), environment.get(variables.CERTIFICATE, ""))
     return None
 
 
-def _first_to_answer(addresses: Sequence[str], certificate: str) -> grpc.Channel:
+async def _dial_folder(folder: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(socket_in(folder), OPTIONS)
+
+
+async def _first_to_answer(addresses: Sequence[str], certificate: str) -> grpc.aio.Channel:
     """All at once: some lead nowhere, and some, like Docker's bridge, to this very host."""
-    if len(addresses) == 1:
-        return to_address(addresses[0], certificate)
-    channels = [to_address(address, certificate) for address in addresses]
-    attempts = {grpc.channel_ready_future(channel): channel for channel in channels}
-    ready: queue.SimpleQueue[grpc.Future[None]] = queue.SimpleQueue()
-    for attempt in attempts:
-        attempt.add_done_callback(ready.put)
-    winner = attempts.pop(ready.get())
+    channels = [grpc.aio.secure_channel(*tls_arguments(one, certificate)) for one in addresses]
+    if len(channels) == 1:
+        return channels[0]
+    attempts = {asyncio.ensure_future(channel.channel_ready()): channel for channel in channels}
+    ready, _ = await asyncio.wait(attempts, return_when=asyncio.FIRST_COMPLETED)
+    winner = attempts.pop(ready.pop())
     for attempt, channel in attempts.items():
         attempt.cancel()
-        channel.close()
+        await channel.close(None)
     return winner

@@ -13,6 +13,8 @@ from hvd_debug_proto import parts, service_pb2_grpc
 from hvd_debug_proto.report_pb2 import RankReport
 from hvd_debug_proto.service_pb2 import Depth, ReportRequest
 
+from . import channels
+
 MAX_REQUEST_BYTES = 1 << 20
 MAX_REQUESTS_PER_S = 20
 _MAX_CALLERS = 16
@@ -39,13 +41,13 @@ class SidecarService(service_pb2_grpc.SidecarServicer):
         time.sleep(turn - now)
 
 
-def serve(service: SidecarService, socket: str) -> grpc.Server:
-    server = grpc.server(
+async def serve(service: SidecarService, folder: str) -> grpc.aio.Server:
+    server = grpc.aio.server(
         ThreadPoolExecutor(_MAX_CALLERS),
         options=[("grpc.max_receive_message_length", MAX_REQUEST_BYTES)],
         maximum_concurrent_rpcs=_MAX_CALLERS,
     )
     service_pb2_grpc.add_SidecarServicer_to_server(service, server)
-    server.add_insecure_port(f"unix:{socket}")
-    server.start()
+    server.add_insecure_port(channels.socket_in(folder))
+    await server.start()
     return server

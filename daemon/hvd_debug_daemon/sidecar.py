@@ -6,12 +6,13 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import wait
 from pathlib import Path
 
 from hvd_debug_proto.service_pb2 import COUNTERS, Hello, ReportRequest, SidecarMessage
 
-from . import channels, housekeeping, termination, threshold
-from .inside import folders, variables
+from . import channels, event_loop, housekeeping, termination, threshold
+from .inside import variables
 from .rank import Rank, identify
 from .service import SidecarService, serve
 from .uplink import Uplink
@@ -20,6 +21,7 @@ _TICK_S = 1.0
 _WORKING_TICK_S = 3.0
 _LINGER_S = 2.0
 _LAST_REPORT_S = 1.5
+_STOP_S = 0.2
 
 
 def live(folder: str, number: int, world_size: int, root: int) -> None:
@@ -43,7 +45,7 @@ def live(folder: str, number: int, world_size: int, root: int) -> None:
 
     route = channels.route_to_controller(os.environ)
     uplink = Uplink(route, hello, service.GetReport, on_notice) if route else None
-    server = serve(service, os.path.join(folder, folders.SOCKET))
+    server = event_loop.start(serve(service, folder)).result()
     housekeeping.sweep(os.path.dirname(folder))
     _watch(rank, uplink, hello.stall_after_s)
     if uplink:
@@ -51,7 +53,7 @@ def live(folder: str, number: int, world_size: int, root: int) -> None:
         uplink.wait_until_closed(_LAST_REPORT_S)
     if ending.ident:
         ending.join()  # the rank's workers may outlive it
-    server.stop(None)
+    wait([event_loop.start(server.stop(None))], _STOP_S)
 
 
 def _watch(rank: Rank, uplink: Uplink | None, stall_after_s: float) -> None:

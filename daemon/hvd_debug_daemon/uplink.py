@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
-import queue
-import threading
-import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import grpc
 
@@ -15,7 +16,11 @@ from hvd_debug_proto.report_pb2 import Identity, RankReport
 from hvd_debug_proto.service_pb2 import Hello, ReportRequest, SidecarMessage
 from hvd_debug_proto.service_pb2_grpc import ControllerStub
 
+from . import event_loop
+from .background import in_background
 from .channels import Route
+
+T = TypeVar("T")
 
 # In the controller's initial metadata, which a refused caller does not get.
 ADMITTED = "hvd-debug-admitted"
@@ -24,7 +29,10 @@ _LONGEST_PAUSE_S = 30.0
 
 
 class Uplink:
-    """`report` may return None, which leaves the request unanswered."""
+    """`report` may take its time, and may return None, which leaves the request unanswered.
+
+    `on_notice` must not block. The public methods are for any thread but the event loop's.
+    """
 
     def __init__(
         self,
@@ -38,15 +46,10 @@ class Uplink:
         self._hello = Hello(sender=os.urandom(16))
         self._hello.MergeFrom(hello)
         self._is_closing = False
-        self._requests: queue.Queue[ReportRequest] = queue.Queue(_BACKLOG)
-        self._open_outbox()
-        self._thread = threading.Thread(target=self._stay_attached, daemon=True)
-        self._thread.start()
-        threading.Thread(target=self._answer, daemon=True).start()
+        self._life = event_loop.start(self._open()).result()
 
     def send(self, message: SidecarMessage | None) -> None:
-        with suppress(queue.Full):  # the controller is stopped or gone
-            self._outbox.put_nowait(message)
+        event_loop.get().call_soon_threadsafe(lambda: _offer(self._outbox, message))
 
     def identify(self, identity: Identity) -> None:
         if identity != self._hello.identity:
@@ -60,43 +63,64 @@ class Uplink:
         self.send(None)
 
     def wait_until_closed(self, seconds: float) -> None:
-        self._thread.join(seconds)
+        wait([self._life], seconds)
+
+    async def _open(self) -> Future[None]:
+        """Up to Python 3.9 a queue belongs to the loop on which it was made."""
+        self._requests: asyncio.Queue[ReportRequest] = asyncio.Queue(_BACKLOG)
+        self._open_outbox()
+        return event_loop.start(self._stay_attached())
 
     def _open_outbox(self) -> None:
-        outbox: queue.Queue[SidecarMessage | None] = queue.Queue(_BACKLOG)
-        outbox.put(SidecarMessage(hello=self._hello))
-        self._outbox = outbox
+        self._outbox: asyncio.Queue[SidecarMessage | None] = asyncio.Queue(_BACKLOG)
+        self._outbox.put_nowait(SidecarMessage(hello=self._hello))
 
-    def _stay_attached(self) -> None:
+    async def _stay_attached(self) -> None:
         """A link that comes back, or another interface, brings the rank back into view."""
+        answering = asyncio.ensure_future(self._answer())
         pause_s = 1.0
         while True:
-            with self._route.dial() as channel, suppress(grpc.RpcError):
-                self._attach(channel)
+            async with await self._route.dial() as channel:
+                await self._attach(channel)
             pause_s = 1.0 if self.is_connected else min(2 * pause_s, _LONGEST_PAUSE_S)
             self.is_connected = False
             if self._is_closing:
+                answering.cancel()
                 return
-            self.send(None)  # frees gRPC's thread that reads the old outbox
             self._open_outbox()
-            time.sleep(pause_s)
+            await asyncio.sleep(pause_s)
 
-    def _attach(self, channel: grpc.Channel) -> None:
-        requests = ControllerStub(channel).Attach(
-            iter(self._outbox.get, None), metadata=self._route.metadata, wait_for_ready=True
-        )
-        self.is_connected = any(key == ADMITTED for key, _ in requests.initial_metadata() or ())
-        for request in requests:
+    async def _attach(self, channel: grpc.aio.Channel) -> None:
+        stub: Any = ControllerStub(channel)  # its types know nothing of `write`
+        call = stub.Attach(metadata=self._route.metadata, wait_for_ready=True)
+        writing = asyncio.ensure_future(self._write(call))
+        # A broken stream ends in one of several errors, or in a cancellation.
+        await asyncio.gather(self._read(call), return_exceptions=True)
+        writing.cancel()
+
+    async def _write(self, call: Any) -> None:
+        while (message := await self._outbox.get()) is not None:
+            await call.write(message)
+        await call.done_writing()
+
+    async def _read(self, call: Any) -> None:
+        self.is_connected = ADMITTED in await call.initial_metadata()
+        async for request in call:
             if request.HasField("notice"):
                 self._on_notice(request)
             else:
-                with suppress(queue.Full):
-                    self._requests.put_nowait(request)
+                _offer(self._requests, request)
             # At once, so that a busy host is not taken for one that is down.
-            self.send(SidecarMessage(answers=request.id))
+            _offer(self._outbox, SidecarMessage(answers=request.id))
 
-    def _answer(self) -> None:
+    async def _answer(self) -> None:
         while True:
-            request = self._requests.get()
-            if (report := self._report(request)) is not None:
-                self.send(SidecarMessage(report=report, answers=request.id))
+            request = await self._requests.get()
+            report = await asyncio.wrap_future(in_background(partial(self._report, request)))
+            if report is not None:
+                _offer(self._outbox, SidecarMessage(report=report, answers=request.id))
+
+
+def _offer(queue: asyncio.Queue[T], item: T) -> None:
+    with suppress(asyncio.QueueFull):  # the other end is stopped or gone
+        queue.put_nowait(item)

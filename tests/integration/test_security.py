@@ -15,10 +15,10 @@ import grpc
 import psutil
 import pytest
 
-from hvd_debug.controller.sources import in_background
 from hvd_debug.run import gate
 from hvd_debug.run.port import reserve
 from hvd_debug_daemon import channels
+from hvd_debug_daemon.background import in_background
 from hvd_debug_daemon.uplink import ADMITTED
 from hvd_debug_proto import parts
 from hvd_debug_proto.report_pb2 import STARTUP, Identity, RankReport
@@ -35,7 +35,8 @@ from hvd_debug_daemon import channels
 from hvd_debug_proto.service_pb2 import *
 from hvd_debug_proto.service_pb2_grpc import *
 address, certificate, controller, sidecar = sys.argv[1:]
-attach = lambda: next(ControllerStub(channels.to_address(address, certificate)).Attach(
+tls = lambda: grpc.secure_channel(*channels.tls_arguments(address, certificate))
+attach = lambda: next(ControllerStub(tls()).Attach(
     iter([SidecarMessage(hello=Hello(sender=bytes(16)))]),
     metadata=[(channels.PASS, channels.pass_for(certificate))]))
 snapshot = lambda: ControllerStub(channels.to_folder(controller)).GetSnapshot(SnapshotRequest())
@@ -68,7 +69,8 @@ class Target:
         return [(channels.PASS, channels.pass_for(self.certificate))]
 
     def channel(self, certificate=None):
-        return channels.to_address(f"127.0.0.1:{self.port}", certificate or self.certificate)
+        address, trusted = f"127.0.0.1:{self.port}", certificate or self.certificate
+        return grpc.secure_channel(*channels.tls_arguments(address, trusted))
 
     def look(self):
         with channels.to_folder(self.variables["HVD_DEBUG_CONTROLLER"]) as channel:

@@ -8,13 +8,13 @@ from dataclasses import replace
 import pytest
 
 from hvd_debug.controller import elastic
-from hvd_debug.controller.sources import in_background
 from hvd_debug.errors import HvdDebugError
 from hvd_debug.run import claims, gate, openmpi, spread
 from hvd_debug.run.meeting import Meeting, meeting_at
 from hvd_debug.run.port import reserve
 from hvd_debug.run.roster import Roster
 from hvd_debug_daemon import channels
+from hvd_debug_daemon.background import in_background
 from hvd_debug_daemon.inside import rendezvous
 from hvd_debug_proto import parts
 from hvd_debug_proto.report_pb2 import Horovod, Identity, RankReport

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import threading
-from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol
 
+from hvd_debug_daemon.background import in_background
 from hvd_debug_daemon.inside import folders
 from hvd_debug_daemon.rank import Rank, identify
 from hvd_debug_proto.report_pb2 import Identity, RankReport
@@ -17,7 +16,6 @@ from hvd_debug_proto.service_pb2 import ReportRequest
 
 from ..discovery import RankProcess
 
-T = TypeVar("T")
 ANSWER_S = 15.0
 
 
@@ -76,17 +74,3 @@ class LocalRank:
             raise NoAnswer(f"its sidecar failed ({error.code().name})") from None
         report.identity.job = self.identity.job
         return report
-
-
-def in_background(work: Callable[[], T]) -> Future[T]:
-    """On a daemon thread, unlike an executor's, so that a stuck read cannot hold up our exit."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:  # noqa: BLE001
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future

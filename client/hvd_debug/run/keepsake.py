@@ -10,12 +10,12 @@ import math
 import time
 from concurrent.futures import Future
 
+from hvd_debug_daemon.background import in_background
 from hvd_debug_proto.service_pb2 import STACKS
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..controller.connect import Look
 from ..controller.observe import Observation
-from ..controller.sources import in_background
 
 _PERIOD_S = 60.0
 _JUST_NOW_S = 3.0

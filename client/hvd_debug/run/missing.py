@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
+from hvd_debug_daemon.background import in_background
 from hvd_debug_daemon.inside import attach
 from hvd_debug_proto.report_pb2 import Gap
 from hvd_debug_proto.snapshot_pb2 import Absence
 
-from ..controller.sources import in_background
 from ..errors import HvdDebugError
 from ..remote.hosts import CONNECT_S, host_names, ssh_command
 from . import spread

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
 
+from hvd_debug_daemon.background import in_background
 from hvd_debug_daemon.channels import Route
 from hvd_debug_daemon.uplink import Uplink
 from hvd_debug_proto.report_pb2 import RankReport
 from hvd_debug_proto.service_pb2 import COUNTERS, ReportRequest, SidecarMessage
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from ..controller.sources import ANSWER_S, in_background
+from ..controller.sources import ANSWER_S
 from ..errors import HvdDebugError
 from ..privacy import redact
 from .announce import say

@@ -7,10 +7,11 @@ from collections import defaultdict
 from concurrent.futures import Future
 
 from hvd_debug_daemon import threshold
+from hvd_debug_daemon.background import in_background
 from hvd_debug_daemon.inside import rendezvous
 from hvd_debug_proto.service_pb2 import Hello
 
-from ..controller.sources import LocalRank, in_background
+from ..controller.sources import LocalRank
 from ..discovery import RankProcess, find_jobs
 from .member import Member
 

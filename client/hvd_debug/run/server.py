@@ -6,24 +6,21 @@ The Unix socket serves all of it. The port for other hosts is a second server wi
 from __future__ import annotations
 
 import asyncio
-import logging
-import os
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import grpc
 
-from hvd_debug_daemon.channels import MAX_REPLY_BYTES, PING_MS
-from hvd_debug_daemon.inside import folders
+from hvd_debug_daemon import event_loop
+from hvd_debug_daemon.background import in_background
+from hvd_debug_daemon.channels import MAX_REPLY_BYTES, PING_MS, socket_in
 from hvd_debug_daemon.uplink import ADMITTED
 from hvd_debug_proto import service_pb2_grpc
 from hvd_debug_proto.service_pb2 import ReportRequest, SidecarMessage, SnapshotRequest
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..controller.connect import Look
-from ..controller.sources import in_background
 from . import gate
 from .gate import Gate, Refused
 from .member import Member
@@ -128,16 +125,16 @@ async def _write(outbox: asyncio.Queue[ReportRequest], context: Any) -> None:
 
 
 def serve(roster: Roster, look: Look, folder: str) -> Future[None]:
-    """Serves on a thread of its own. The future ends only if the server fails."""
+    """The future ends only if the server fails."""
 
     async def main() -> None:
         server = grpc.aio.server(options=[("grpc.max_receive_message_length", MAX_REPLY_BYTES)])
         service_pb2_grpc.add_ControllerServicer_to_server(_ForThisHost(roster, look), server)
-        server.add_insecure_port(f"unix:{os.path.join(folder, folders.SOCKET)}")
+        server.add_insecure_port(socket_in(folder))
         await server.start()
         await server.wait_for_termination()
 
-    return asyncio.run_coroutine_threadsafe(main(), _loop())
+    return event_loop.start(main())
 
 
 def serve_other_hosts(roster: Roster, port: Port) -> Future[None]:
@@ -149,14 +146,4 @@ def serve_other_hosts(roster: Roster, port: Port) -> Future[None]:
         await server.start()
         await server.wait_for_termination()
 
-    return asyncio.run_coroutine_threadsafe(main(), _loop())
-
-
-@cache
-def _loop() -> asyncio.AbstractEventLoop:
-    """One for the process, as gRPC wants. A caller's broken stream is no news for the user."""
-    loop = asyncio.new_event_loop()
-    loop.set_exception_handler(lambda *_: None)
-    logging.getLogger("grpc").addHandler(logging.NullHandler())
-    in_background(loop.run_forever)
-    return loop
+    return event_loop.start(main())

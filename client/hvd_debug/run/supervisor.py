@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from hvd_debug_daemon import housekeeping, threshold
+from hvd_debug_daemon.background import in_background
 from hvd_debug_daemon.inside import folders
 from hvd_debug_proto.service_pb2 import STACKS, Depth, ReportRequest
 from hvd_debug_proto.snapshot_pb2 import Job, Snapshot
@@ -22,7 +23,6 @@ from ..api import SNAPSHOT_STALL_AFTER_S
 from ..controller import elastic
 from ..controller.observe import examine
 from ..controller.poll import poll
-from ..controller.sources import in_background
 from ..diagnosis.logged import diagnose_output
 from . import claims, launch, spread
 from .abort import abort
@@ -193,7 +193,7 @@ class _Supervisor:
         time.sleep(_NOTICE_S if sends else 0)
 
     def _on_notice(self, notice: ReportRequest) -> None:
-        """From the `run` that leads, once for each of our ranks, on their threads."""
+        """From the `run` that leads, once for each of our ranks, on the event loop."""
         leader = f"the `hvd-debug run` on {self._peers.meeting and self._peers.meeting.host}"
         if notice.reported:
             self._leader_reported.set()

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, TimeoutError
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from ..background import in_background
 from .errors import Unreadable, denied
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ class Prober:
     """
 
     def __init__(self) -> None:
-        self._stuck: dict[str, threading.Thread] = {}
+        self._stuck: dict[str, Future[Any]] = {}
 
     def run(self, what: str, pid: int, probe: Callable[[], T], seconds: float) -> T:
         """The probe's result. Every failure becomes `Unreadable`."""
@@ -26,26 +26,20 @@ class Prober:
             "the read blocks in the kernel",
             "Look for a hung file system or driver in `dmesg` on that host.",
         )
-        if what in self._stuck and self._stuck[what].is_alive():
+        if what in self._stuck and not self._stuck[what].done():
             raise late
-        result: Future[T] = Future()
-
-        def work() -> None:
-            try:
-                result.set_result(probe())
-            except Exception as error:  # noqa: BLE001
-                result.set_exception(_explain(error, pid))
-
-        thread = threading.Thread(target=work, daemon=True)
-        thread.start()
+        result = in_background(probe)
         try:
-            return result.result(seconds)
+            error = result.exception(seconds)
         except TimeoutError:
-            self._stuck[what] = thread
+            self._stuck[what] = result
             raise late from None
+        if error:
+            raise _explain(error, pid)
+        return result.result()
 
 
-def _explain(error: Exception, pid: int) -> Unreadable:
+def _explain(error: BaseException, pid: int) -> Unreadable:
     if isinstance(error, Unreadable):
         return error
     if isinstance(error, PermissionError):
