@@ -1,13 +1,18 @@
 """`python -m hvd_debug_daemon FOLDER RANK WORLD_SIZE ROOT_PID`, as started by `inside.attach`."""
 
+import gc
 import os
 import shutil
 import sys
 
 folder = sys.argv[1]
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # its handlers would stall each start of py-spy
 try:
+    gc.disable()  # imports make no garbage, and the rank is starting on the same cores
     from .sidecar import live
 
+    gc.freeze()
+    gc.enable()
     live(folder, *map(int, sys.argv[2:]))
 finally:
     shutil.rmtree(folder, ignore_errors=True)

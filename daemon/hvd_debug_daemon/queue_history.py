@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
-
 from hvd_debug_proto.parts import add_members, add_names
 from hvd_debug_proto.report_pb2 import (
     Arguments,
@@ -98,7 +96,7 @@ def _submissions(negotiation: horovod_state.Negotiation, parts: Parts) -> list[S
     for rank, request in sorted(negotiation.requests.items()):
         alike.setdefault(request, []).append(rank)
     return [
-        Submission(ranks=add_members(parts, ranks), arguments=Arguments(**asdict(request)))
+        Submission(ranks=add_members(parts, ranks), arguments=Arguments(**request._asdict()))
         for request, ranks in alike.items()
     ]
 
@@ -136,6 +134,8 @@ def _completed(before: horovod_state.State, after: horovod_state.State) -> bool:
         if new is None or _set_completed(old, new):
             return True
         submitted += len(new.pending) - len(old.pending)
+    if before.handles is None or after.handles is None:
+        return False
     return after.handles - before.handles > submitted
 
 

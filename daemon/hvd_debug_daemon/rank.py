@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import pwd
-import socket
 import threading
 import time
 from pathlib import Path
@@ -17,18 +15,6 @@ from .probes.death import Death
 from .reader import RankReader
 
 _SEARCH_S = 5.0
-
-
-def user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
-
-
-def identify(rank: int, world_size: int, job: str, uid: int) -> Identity:
-    host = socket.gethostname()
-    return Identity(rank=rank, world_size=world_size, host=host, job=job, user=user_name(uid))
 
 
 class Rank:

@@ -39,7 +39,7 @@ class RankReader:
         self._lock = threading.Lock()
         self._prober = Prober()
         self._gaps: dict[str, Gap] = {}
-        self._watched_since = self._read_at = time.monotonic()
+        self._watched_since = self._read_at = self._counters_read_at = time.monotonic()
         self._progress_at: float | None = None
         self._slack_s = 0.0
         self._counted_at = self._watched_since  # the last progress that a counter showed
@@ -76,9 +76,10 @@ class RankReader:
         counter shows, and they are the evidence that is left if the job is killed.
         """
         with self._lock:
-            self._read_counters(requests=False)
-            now = time.monotonic()
-            last, period_s = self._read_at, min(stall_after_s / 4, _IDLE_PERIOD_S)
+            period_s = min(stall_after_s / 4, _IDLE_PERIOD_S)
+            if not self._is_flowing(period_s):
+                self._read_counters(requests=False)
+            now, last = time.monotonic(), self._read_at
             is_idle = now - self._counted_at >= min(4.0, stall_after_s / 3)
             if is_idle and (last <= self._counted_at or now - last >= period_s):
                 self._read_details()
@@ -124,7 +125,21 @@ class RankReader:
         else:
             self._gaps.pop(what, None)
 
+    def _is_flowing(self, period_s: float) -> bool:
+        """Horovod completes operations. Once in a period all is read, as one may be left behind."""
+        state, before = self._queues.state, self._counted_at
+        is_due = time.monotonic() - self._counters_read_at >= period_s
+        if state and not is_due and self._waiting_s() < _JUST_NOW_S and "queue" not in self._gaps:
+            self._probe("queue", lambda: self._glance(state))
+        return self._counted_at > before
+
+    def _glance(self, known: State) -> None:
+        with Memory(self.pid) as memory:
+            if state := horovod.glance(memory, known):
+                self._note(state)
+
     def _read_counters(self, *, requests: bool) -> None:
+        self._counters_read_at = time.monotonic()
         self._probe("queue", lambda: self._read_queues(requests))
         if self._folder:
             self._probe("recording", self._read_pulse)
@@ -159,6 +174,9 @@ class RankReader:
             self._count_progress(time.monotonic())
             return
         self._take_numbers_from(state)
+        self._note(state)
+
+    def _note(self, state: State) -> None:
         before, now = self._queues.read_at, time.monotonic()
         if self._queues.update(state, now):
             self._count_progress(now, slack_s=now - before)

@@ -13,12 +13,13 @@ from hvd_debug_proto.service_pb2 import COUNTERS, Hello, ReportRequest, SidecarM
 
 from . import channels, event_loop, housekeeping, termination, threshold
 from .inside import variables
-from .rank import Rank, identify
+from .naming import identify
+from .rank import Rank
 from .service import SidecarService, serve
 from .uplink import Uplink
 
 _TICK_S = 1.0
-_WORKING_TICK_S = 3.0
+_WORKING_TICK_S = 2.0
 _LINGER_S = 2.0
 _LAST_REPORT_S = 1.5
 _STOP_S = 0.2
@@ -78,7 +79,7 @@ def _watch(rank: Rank, uplink: Uplink | None, stall_after_s: float) -> None:
         if uplink and (is_waiting or was_waiting):
             uplink.send(SidecarMessage(waiting_s=waiting_s if is_waiting else 0.0))
         was_waiting = is_waiting
-        # A wait carries its own start time, so noticing it late costs nothing.
+        # A wait is noticed within two ticks, and most carry their own start time.
         period_s = _WORKING_TICK_S if rank.is_working else _TICK_S
-        if rank.wait_for_end(min(period_s, stall_after_s / 4)):
+        if rank.wait_for_end(min(period_s, stall_after_s / 8)):
             return

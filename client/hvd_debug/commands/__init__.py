@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 from importlib import import_module
 
 import click
@@ -22,6 +24,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS + _HIDDEN:
             return None
+        _spare_the_collector()
         command: click.Command = import_module(f"{__name__}.{cmd_name}").command
         return command
 
@@ -33,6 +36,12 @@ class _Commands(click.Group):
 
             lines = map(printable, [str(error), *error.choices])
             raise click.ClickException("\n".join(lines)) from None
+
+
+def _spare_the_collector() -> None:
+    """A quarter of a short command's time would go to searching live objects for garbage."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -6,15 +6,18 @@ import os
 from concurrent.futures import Future
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from hvd_debug_daemon.background import in_background
 from hvd_debug_daemon.inside import folders
-from hvd_debug_daemon.rank import Rank, identify
+from hvd_debug_daemon.naming import identify
 from hvd_debug_proto.report_pb2 import Identity, RankReport
 from hvd_debug_proto.service_pb2 import ReportRequest
 
 from ..discovery import RankProcess
+
+if TYPE_CHECKING:
+    from hvd_debug_daemon.rank import Rank
 
 ANSWER_S = 15.0
 
@@ -48,6 +51,8 @@ class LocalRank:
 
     @cached_property
     def rank(self) -> Rank:
+        from hvd_debug_daemon.rank import Rank  # a job with sidecars never needs the probes
+
         folder = Path(self._process.folder) if self._process.folder else None
         return Rank(self._process.root, self._process.started, self.identity, folder)
 

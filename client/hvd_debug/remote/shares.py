@@ -12,7 +12,7 @@ from hashlib import blake2b
 import psutil
 
 from hvd_debug_daemon.inside import identity
-from hvd_debug_daemon.rank import user_name
+from hvd_debug_daemon.naming import user_name
 from hvd_debug_proto.agent_pb2 import JobShare
 
 from ..discovery import Job, RankProcess, ancestors

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from hvd_debug_daemon.rank import user_name
+from hvd_debug_daemon.naming import user_name
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..privacy import redact

@@ -82,6 +82,24 @@ def read(memory: Memory, extensions: list[int], *, requests: bool) -> State:
     )
 
 
+def glance(memory: Memory, known: State) -> State | None:
+    """If operations have completed since `known`, a state that shows no more than that.
+
+    It costs one word for each process set, however many tensors the model has.
+    """
+    try:
+        heads = {number: memory.word(one.cache_head_at) for number, one in known.sets.items()}
+    except Invalid:
+        return None
+    if all(heads[number] == one.cache_head for number, one in known.sets.items()):
+        return None
+    sets = {
+        number: one._replace(pending={}, negotiations={}, cache_head=heads[number])
+        for number, one in known.sets.items()
+    }
+    return State(known.phase, sets)
+
+
 def _state(memory: Memory, image: Image, requests: bool) -> State:
     maps = list(memory.maps_between(max(image.data, image.end - _TAIL), image.end))
     table = next((address for address in maps if _is_set_table(memory, address)), None)
@@ -206,12 +224,12 @@ def _queues(
     )
 
 
-def _cache_use(memory: Memory, cache: int) -> tuple[int, int]:
-    """The head of its list, and the size of its map: with old strings a list keeps no size."""
+def _cache_use(memory: Memory, cache: int) -> tuple[int, int, int]:
+    """The size is that of its map, since with old strings a list keeps none."""
     names = next(memory.maps_between(cache, cache + 2 * MAP_SIZE), None)
     if names is None:
         raise Invalid
-    return memory.word(cache + 8), memory.word(names + 24)
+    return memory.word(cache + 8), memory.word(names + 24), cache + 8
 
 
 def _requests(memory: Memory, item: _Item) -> range:

@@ -2,34 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from hvd_debug_proto.report_pb2 import Horovod
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     # Addresses that stay fixed while it is pending, and often differ when its name comes again.
     instance: tuple[int, ...]
     started: float | None  # by the stall inspector, on time.monotonic()
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     shape: str
     dtype: str
     device: str
     root: int | None
 
 
-@dataclass(frozen=True)
-class Negotiation:
+class Negotiation(NamedTuple):
     started: float
     requests: dict[int, Request]  # by global rank
 
 
-@dataclass(frozen=True)
-class ProcessSet:
+class ProcessSet(NamedTuple):
     rank: int
     members: tuple[int, ...]
     pending: dict[str, Entry]
@@ -38,11 +35,11 @@ class ProcessSet:
     # The response cache's most recently used entry, which is reallocated at each use, and its size.
     cache_head: int
     cache_size: int
+    cache_head_at: int
 
 
-@dataclass(frozen=True)
-class State:
+class State(NamedTuple):
     phase: Horovod.Phase.ValueType
-    sets: dict[int, ProcessSet] = field(default_factory=dict)
+    sets: Mapping[int, ProcessSet] = {}
     cycle_started: float | None = None
-    handles: int = 0  # grows with each PyTorch operation that is submitted
+    handles: int | None = None  # grows with each PyTorch operation that is submitted

@@ -105,6 +105,8 @@ def _run(verb: str, pid: int, *options: str, keep: list[int] | None = None) -> s
             errors="replace",
             timeout=_TIMEOUT_S,
             pass_fds=keep or (),
+            # Linux shares the CPU out by session, and waiting ranks often spin on every core.
+            start_new_session=True,
             env={**os.environ, "RUST_BACKTRACE": "0"},
         )
     except subprocess.TimeoutExpired:
