@@ -72,8 +72,8 @@ def find_jobs() -> list[Job]:
     trees: dict[int, list[int]] = {}
     ranks: dict[int, RankProcess] = {}
     jobs: dict[str, Job] = {}
-    for pid in sorted(stats, key=lambda pid: (stats[pid].started, pid)):
-        found = _inspect(pid, stats[pid])
+    for pid, stat in stats.items():
+        found = _inspect(pid, stat)
         if isinstance(found, Job):
             jobs.setdefault(found.id, found)
         elif found:
@@ -163,10 +163,7 @@ def _jobs_of_process(jobs: list[Job], pid: int) -> list[Job]:
 
 
 def _processes() -> dict[int, identity.Stat]:
-    stats = {}
-    for name in filter(str.isdecimal, os.listdir("/proc")):
-        with suppress(OSError, IndexError):
-            stats[int(name)] = identity.stat(int(name))
+    stats = rank_process.processes()
     return {pid: stat for pid, stat in stats.items() if stat.state != "Z" and pid != os.getpid()}
 
 

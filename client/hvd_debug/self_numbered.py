@@ -11,8 +11,6 @@ from functools import partial
 from ipaddress import ip_address
 from types import ModuleType
 
-import psutil
-
 from hvd_debug_daemon import frameworks, rank_process
 from hvd_debug_daemon.frameworks import Membership
 from hvd_debug_daemon.inside import folders, identity, variables
@@ -102,8 +100,7 @@ def _candidates(stats: Mapping[int, identity.Stat]) -> Iterator[Candidate]:
 
 
 def _candidate(pid: int, stat: identity.Stat) -> Candidate | None:
-    place = identity.place_of(pid)
-    if identity.is_launcher(pid) or (place and place.world_size > 1):
+    if identity.is_launcher(pid) or ((place := identity.place_of(pid)) and place.world_size > 1):
         return None
     files, environment = mapped_files(pid), identity.environment(pid)
     uid = os.stat(f"/proc/{pid}").st_uid
@@ -145,6 +142,8 @@ def _is_all_here(workers: list[tuple[Membership, Candidate]]) -> bool:
     if len(addresses) == workers[0][0].world_size and hosts == {socket.gethostname()}:
         return True
     if not hosts:
+        import psutil  # slow to load
+
         with suppress(psutil.Error):
             for _, one in workers:
                 connections = psutil.Process(one.pid).net_connections("tcp")

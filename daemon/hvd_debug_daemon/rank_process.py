@@ -6,11 +6,9 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-import psutil
-
 from . import frameworks
 from .inside import identity
-from .probes import process
+from .probes import process, shared
 from .probes.interpreter import INTERPRETER
 from .probes.memory import mapped_files
 
@@ -31,13 +29,22 @@ def is_python(pid: int) -> bool:
     return bool(INTERPRETER.search(program))
 
 
+def processes() -> dict[int, identity.Stat]:
+    """All on this host, oldest first."""
+    stats = {}
+    for name in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError, IndexError):
+            stats[int(name)] = identity.stat(int(name))
+    return dict(sorted(stats.items(), key=lambda item: (item[1].started, item[0])))
+
+
 def descendants(pid: int) -> list[int]:
     """Oldest first."""
-    try:
-        children = psutil.Process(pid).children(recursive=True)
-        return [child.pid for child in sorted(children, key=psutil.Process.create_time)]
-    except psutil.Error:
-        return []
+    stats = shared.once("processes", processes)
+    family = {pid}
+    while below := {p for p, stat in stats.items() if stat.parent in family} - family:
+        family |= below
+    return [p for p in stats if p in family and p != pid]
 
 
 def choose(pids: list[int]) -> Candidate | None:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from datetime import datetime, timezone
 
+from hvd_debug_daemon.probes import shared
 from hvd_debug_proto import parts
 from hvd_debug_proto.report_pb2 import Gap, RankReport
 from hvd_debug_proto.service_pb2 import ACTIVITY, COUNTERS, NATIVE, Depth, ReportRequest
@@ -46,10 +47,11 @@ def poll(
         close = ReportRequest(depth=NATIVE if depth == NATIVE else ACTIVITY, known_parts=known)
         return {s.ask(close if s.identity.rank in suspects else usual): s for s in some}
 
-    asked, known = _scout(ask(sources[:_SCOUTS] if len(sources) > _SCOUT_ABOVE else ()))
-    asked.update(ask(sources[len(asked) :], known))
     grace_s = _GRACE_S + (_ACTIVITY_S if suspects or depth == ACTIVITY else 0)
-    silent = _collect(asked, snapshot, grace_s)
+    with shared.one_look():
+        asked, known = _scout(ask(sources[:_SCOUTS] if len(sources) > _SCOUT_ABOVE else ()))
+        asked.update(ask(sources[len(asked) :], known))
+        silent = _collect(asked, snapshot, grace_s)
     again = [source for source in silent if source.try_another_way()]
     for source in again:
         del silent[source]

@@ -54,7 +54,7 @@ def stat_fields(pid: int, name: str = "stat") -> list[str]:
 
 
 def read_proc(pid: int, name: str) -> str:
-    with open(f"/proc/{pid}/{name}", "rb") as file:
+    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
         return file.read().decode(errors="replace")
 
 

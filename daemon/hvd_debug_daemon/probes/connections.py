@@ -6,12 +6,12 @@ import ipaddress
 import os
 import struct
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 
 from hvd_debug_proto.surroundings_pb2 import Connection
 
 from ..inside.identity import read_proc
+from . import shared
 
 _ESTABLISHED, _SYN_SENT = "01", "02"
 _MAX_CONNECTIONS = 64
@@ -25,8 +25,11 @@ class ConnectionHistory:
 
     def read(self, pid: int, interfaces: dict[str, str]) -> list[Connection]:
         """`interfaces` gives the name for each of this host's addresses."""
-        now, before, self._since = time.monotonic(), self._since, {}
-        found = list(_backed_up(pid))[:_MAX_CONNECTIONS]
+        now, rows = shared.once(os.readlink(f"/proc/{pid}/ns/net"), lambda: _backed_up(pid))
+        before, self._since = self._since, {}
+        files = _files(pid) if rows else set()
+        found = [_connection(row) for row in rows if f"socket:[{row[9]}]" in files]
+        del found[_MAX_CONNECTIONS:]
         for connection in found:
             key = connection.SerializeToString()
             self._since[key] = before.get(key, now)
@@ -35,27 +38,40 @@ class ConnectionHistory:
         return found
 
 
-def _backed_up(pid: int) -> Iterator[Connection]:
-    sockets = set()
+def _files(pid: int) -> set[str]:
+    files = set()
     for fd in os.listdir(f"/proc/{pid}/fd"):
         with suppress(OSError):
-            sockets.add(os.readlink(f"/proc/{pid}/fd/{fd}"))
+            files.add(os.readlink(f"/proc/{pid}/fd/{fd}"))
+    return files
+
+
+def _backed_up(pid: int) -> tuple[float, list[list[str]]]:
+    """When, and the kernel's rows for them, in the whole of the process's network namespace."""
+    rows = []
     for table in ("net/tcp", "net/tcp6"):
         with suppress(FileNotFoundError):
             for row in map(str.split, read_proc(pid, table).splitlines()[1:]):
-                unsent, unread = (int(size, 16) for size in row[4].split(":"))
-                is_stuck = row[3] == _SYN_SENT or (row[3] == _ESTABLISHED and (unsent or unread))
-                if is_stuck and f"socket:[{row[9]}]" in sockets:
-                    local, peer = _endpoint(row[1]), _endpoint(row[2])
-                    yield Connection(
-                        local_address=local[0],
-                        local_port=local[1],
-                        peer_address=peer[0],
-                        peer_port=peer[1],
-                        connecting=row[3] == _SYN_SENT,
-                        unsent_bytes=unsent,
-                        unread_bytes=unread,
-                    )
+                if row[3] == _SYN_SENT or (row[3] == _ESTABLISHED and any(_queued(row))):
+                    rows.append(row)
+    return time.monotonic(), rows
+
+
+def _queued(row: list[str]) -> list[int]:
+    return [int(size, 16) for size in row[4].split(":")]
+
+
+def _connection(row: list[str]) -> Connection:
+    local, peer, (unsent, unread) = _endpoint(row[1]), _endpoint(row[2]), _queued(row)
+    return Connection(
+        local_address=local[0],
+        local_port=local[1],
+        peer_address=peer[0],
+        peer_port=peer[1],
+        connecting=row[3] == _SYN_SENT,
+        unsent_bytes=unsent,
+        unread_bytes=unread,
+    )
 
 
 def _endpoint(text: str) -> tuple[str, int]:

@@ -10,7 +10,8 @@ import psutil
 
 from hvd_debug_proto.surroundings_pb2 import Interface, Surroundings, Usage
 
-from . import cgroups, process
+from ..inside.identity import read_proc
+from . import cgroups, process, shared
 
 _MAX_INTERFACES = 32
 
@@ -19,8 +20,8 @@ def read(pid: int) -> Surroundings:
     found = Surroundings(
         cpus=os.cpu_count() or 0,
         affinity=process.status(pid).get("Cpus_allowed_list", ""),
-        interfaces=_interfaces()[:_MAX_INTERFACES],
-        cgroup_memory=cgroups.memory(pid),
+        interfaces=shared.once("interfaces", _interfaces)[:_MAX_INTERFACES],
+        cgroup_memory=shared.once(read_proc(pid, "cgroup"), lambda: cgroups.memory(pid)),
     )
     with suppress(OSError):
         disk = psutil.disk_usage(f"/proc/{pid}/root/dev/shm")

@@ -37,10 +37,9 @@ class Image(NamedTuple):
 def mapped_files(pid: int) -> dict[str, int]:
     """The path of each mapped file, with the address of its first byte."""
     files: dict[str, int] = {}
-    for line in read_proc(pid, "maps").splitlines():
-        fields = line.split(None, 5)
-        if len(fields) == 6 and fields[2] == "00000000":
-            files.setdefault(fields[5].removesuffix(" (deleted)"), int(line.split("-")[0], 16))
+    for line in read_proc(pid, "maps").split("\n"):
+        if " 00000000 " in line and (at := line.find("/")) > 0:  # at offset 0, and with a path
+            files.setdefault(line[at:].removesuffix(" (deleted)"), int(line[: line.find("-")], 16))
     return files
 
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import platform
-
-import psutil
+from contextlib import suppress
 
 from hvd_debug_proto.report_pb2 import SystemCall
 
@@ -64,7 +62,7 @@ _CALLS = {
     "statx": (332, 291, "path at"),
     "clone3": (435, 435, ""),
 }
-_COLUMN = {"x86_64": 0, "aarch64": 1}.get(platform.machine())
+_COLUMN = {"x86_64": 0, "aarch64": 1}.get(os.uname().machine)
 _BY_NUMBER = {} if _COLUMN is None else {row[_COLUMN]: name for name, row in _CALLS.items()}
 _PAGE = 4096
 
@@ -81,7 +79,7 @@ def blocking_call(pid: int, tid: int) -> SystemCall | None:
         return SystemCall(name=f"syscall {number}")
     try:
         target = _target(pid, _CALLS[name][2], [int(argument, 16) for argument in arguments])
-    except (OSError, Invalid, psutil.Error):
+    except (OSError, Invalid):
         target = ""
     return SystemCall(name=name, target=target)
 
@@ -102,11 +100,17 @@ def _target(pid: int, kind: str, arguments: list[int]) -> str:
 
 def _file(pid: int, fd: int) -> str:
     name = _link(pid, f"fd/{fd}")
-    if name.startswith("socket:"):
+    return (name.startswith("socket:") and _peer(pid, fd)) or name
+
+
+def _peer(pid: int, fd: int) -> str:
+    import psutil  # slow to load, and discovery loads this module
+
+    with suppress(psutil.Error):
         for connection in psutil.Process(pid).net_connections("inet"):
             if connection.fd == fd and (address := connection.raddr or connection.laddr):
                 return f"{address.ip}:{address.port}"
-    return name
+    return ""
 
 
 def _link(pid: int, name: str) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import platform
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -36,7 +35,7 @@ def read(pid: int, mapped_files: Iterable[str]) -> dict[str, str]:
 
 
 def _operating_system(root: str) -> str:
-    kernel = f"Linux {platform.release()} {platform.machine()}"
+    kernel = f"Linux {os.uname().release} {os.uname().machine}"
     try:
         release = Path(root, "etc/os-release").read_text(errors="replace")
     except OSError:
