@@ -1,17 +1,21 @@
-"""The Python interface: take a snapshot, open a bundle. docs/automation.md describes it."""
+"""The Python interface: take a snapshot, open a bundle. docs/automation.md describes it.
+
+The diagnosis is loaded late, so that it loads while the ranks answer.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from hvd_debug_proto.snapshot_pb2 import Snapshot
-
-from .diagnosis import diagnose
-from .privacy import redact
-from .verdict import Verdict
 from .version import VERSION
+
+if TYPE_CHECKING:
+    from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+    from .verdict import Verdict
 
 SNAPSHOT_STALL_AFTER_S = 5.0
 
@@ -20,6 +24,9 @@ class Diagnosis:
     """A verdict with the evidence for it. Secrets have been taken out of both."""
 
     def __init__(self, snapshot: Snapshot, *, anonymize: bool = False) -> None:
+        from .diagnosis import diagnose
+        from .privacy import redact
+
         redacted = redact(snapshot, anonymize=anonymize)
         self.snapshot: Snapshot = redacted.snapshot
         self.snapshot.version = self.snapshot.version or VERSION
@@ -47,10 +54,13 @@ def take_snapshot(
     `job` may also name a Slurm job or an MPIJob, and `hosts` are reached through ssh.
     While the verdict is open, `on_waiting` is told how many more seconds it may take.
     """
-    from .controller.connect import connect
-    from .controller.observe import observe
+    from .controller.connect import begun, connect
 
     with connect(pid, job, hosts.split(",") if isinstance(hosts, str) else hosts) as look:
+        look = begun(look)
+        from . import privacy  # noqa: F401
+        from .controller.observe import observe
+
         seen = observe(look, stall_after, on_waiting)
     return Diagnosis(seen.snapshot, anonymize=anonymize)
 

@@ -45,7 +45,7 @@ class Circumstances:
         self._probe("scripts", read_scripts)
         self._probe("host", read_host)
 
-    def read_devices(self, mapped_files: list[str], *, is_waiting: bool) -> None:
+    def read_devices(self, mapped_files: list[str], *, connections: bool) -> None:
         """These cost more, and are read only for a report."""
 
         def read_gpus() -> None:
@@ -53,7 +53,7 @@ class Circumstances:
 
         def read_connections() -> None:
             names = {i.address: i.name for i in self._host.interfaces} if self._host else {}
-            self._connections = self._history.read(self._pid, names) if is_waiting else []
+            self._connections = self._history.read(self._pid, names) if connections else []
 
         self._probe("gpus", read_gpus)
         self._probe("connections", read_connections)

@@ -58,6 +58,11 @@ class QueueHistory:
                 moments.append(self._unchanged_since[number])
         return self._age(min(moments))
 
+    def awaits_a_peer(self) -> bool:
+        """Negotiation with all ranks has gone on during the wait, so the links carry data."""
+        cycle_started = self.state and self.state.cycle_started
+        return bool(cycle_started) and self._age(cycle_started) < self.waiting_s() / 2
+
     def message(self, parts: Parts) -> Horovod | None:
         if self.state is None:
             return None

@@ -90,7 +90,7 @@ class RankReader:
         with self._lock:
             if depth in (STACKS, ACTIVITY):
                 self._read_counters(requests=False)
-                if depth == STACKS and self._is_in_the_same_call():
+                if depth == STACKS and self._has_the_same_stacks():
                     self._probe("process", self._read_process)
                 else:
                     self._read_details()
@@ -99,7 +99,8 @@ class RankReader:
             if depth == NATIVE and self._native_at <= (self._progress_at or 0.0):
                 self._probe("native stacks", self._read_native, _PY_SPY_S)
             self._read_counters(requests=True)
-            self._circumstances.read_devices(list(self._files), is_waiting=self._waiting_s() > 0.5)
+            may_be_cut_off = self._waiting_s() > 0.5 and not self._queues.awaits_a_peer()
+            self._circumstances.read_devices(list(self._files), connections=may_be_cut_off)
             return self._message()
 
     def _waiting_s(self) -> float:
@@ -108,11 +109,15 @@ class RankReader:
     def _counted_wait_s(self) -> float:
         return max(self._queues.waiting_s(), self._pulse.waiting_s if self._pulse else 0.0)
 
-    def _is_in_the_same_call(self) -> bool:
-        """Recent stacks show it in a wait that still lasts, so py-spy would show nothing new."""
+    def _has_the_same_stacks(self) -> bool:
+        """As at a recent read: it is in a wait that still lasts, or has not run since."""
         age_s = time.monotonic() - self._read_at
-        is_in_call = self._stacks.is_waiting
-        return is_in_call and age_s < min(self._counted_wait_s(), _IDLE_PERIOD_S + 2)
+        if age_s >= _IDLE_PERIOD_S + 2:
+            return False
+        if self._stacks.message() is not None:
+            return self._stacks.is_waiting and age_s < self._counted_wait_s()
+        is_all_known = not self._children and not self._gaps
+        return is_all_known and threads.have_slept(self.pid, self._threads)
 
     def _probe(self, what: str, probe: Callable[[], None], seconds: float = _READ_S) -> None:
         if not self.alive:

@@ -6,14 +6,16 @@ import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from hvd_debug_proto.snapshot_pb2 import Snapshot
-
 from ..reports.plain import printable
-from ..verdict import Verdict
+
+if TYPE_CHECKING:
+    from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+    from ..verdict import Verdict
 
 EXIT_HUNG = 3
 

@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 import click
 
 from ..api import Diagnosis, take_snapshot
-from ..diagnosis.analysis import Analysis
 from ..errors import HvdDebugError
 from ..reports.plain import printable
 from .delivery import deliver, say_removed
@@ -59,6 +58,8 @@ def _progress() -> Callable[[float], None]:
 
 
 def _fail_if_blind(found: Diagnosis) -> None:
+    from ..diagnosis.analysis import Analysis
+
     if found.verdict.status == "unknown" and not Analysis(found.snapshot).readable:
         gaps = sorted(found.verdict.unseen, key=lambda gap: gap.what != "stacks")
         if gaps:

@@ -6,14 +6,17 @@ from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
+from hvd_debug_daemon.background import in_background
 from hvd_debug_proto import snapshot_pb2
-from hvd_debug_proto.service_pb2 import Depth, SnapshotRequest
+from hvd_debug_proto.service_pb2 import STACKS, Depth, SnapshotRequest
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..discovery import Job, find_jobs, select_job
 from ..errors import HvdDebugError
 from .poll import poll
 from .sources import ANSWER_S, LocalRank
+
+_CONNECT_MS = 2000
 
 
 class Look(Protocol):
@@ -41,6 +44,16 @@ def connect(
     return nullcontext(_from_here(select_job(pid, job)))
 
 
+def begun(look: Look) -> Look:
+    """The same, with a first look at depth STACKS already under way."""
+    first = [in_background(lambda: look(STACKS))]
+
+    def again(depth: Depth.ValueType, suspects: Collection[int] = ()) -> Snapshot:
+        return first.pop().result() if first and depth == STACKS else look(depth, suspects)
+
+    return again
+
+
 def _from_here(job: Job) -> Look:
     """Through the job's `run`, which knows the other hosts too; or else rank by rank."""
     sources = [LocalRank(process, job.id) for process in job.ranks]
@@ -65,10 +78,11 @@ def _ask_run(folder: str, request: SnapshotRequest) -> Snapshot | None:
     from hvd_debug_daemon import channels
     from hvd_debug_proto.service_pb2_grpc import ControllerStub
 
-    with channels.to_folder(folder) as channel:
+    # This option is gRPC's time-out for connecting. `run` may be stopped.
+    options = [*channels.OPTIONS, ("grpc.min_reconnect_backoff_ms", _CONNECT_MS)]
+    with grpc.insecure_channel(channels.socket_in(folder), options) as channel:
         try:
-            grpc.channel_ready_future(channel).result(timeout=2)  # it may be stopped, or dead
             snapshot: Snapshot = ControllerStub(channel).GetSnapshot(request, timeout=2 * ANSWER_S)
-        except (grpc.RpcError, grpc.FutureTimeoutError):
+        except grpc.RpcError:
             return None
     return snapshot

@@ -76,5 +76,16 @@ def carry_sleep(before: list[Sample], after: list[Sample]) -> None:
     earlier = {sample.tid: sample for sample in before}
     for sample in after:
         old = earlier.get(sample.tid)
-        if old and sample.usage and sample.usage.state != "R" and old.usage == sample.usage:
+        if old and _is_unchanged(old.usage, sample.usage):
             sample.asleep_since = old.asleep_since
+
+
+def have_slept(pid: int, samples: list[Sample]) -> bool:
+    """There are some, and none has run since it was read."""
+    return bool(samples) and all(
+        _is_unchanged(sample.usage, process.thread_usage(pid, sample.tid)) for sample in samples
+    )
+
+
+def _is_unchanged(before: Usage | None, after: Usage | None) -> bool:
+    return after is not None and after.state != "R" and before == after
