@@ -2,8 +2,11 @@
 
 import statistics
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
+
+import psutil
 
 from tests.harness import Job
 
@@ -37,3 +40,12 @@ def started(command, env=None):
 
 def launch(np, case, *arguments):
     return ["mpirun", "-np", np, "python", JOB, case, *arguments]
+
+
+def supervisor_of(job):
+    return min(psutil.Process(job.pid).children(), key=lambda p: (p.create_time(), p.pid))
+
+
+def cpu_seconds(process):
+    """With its children's. Its own are exact, from the clock that clock_getcpuclockid(3) gives."""
+    return time.clock_gettime(~process.pid << 3 | 2) + sum(process.cpu_times()[2:4])

@@ -61,11 +61,11 @@ def starts():
     Path(f"result{hvd.rank()}").write_text(str(time.monotonic()))
 
 
-def hangs():
+def hangs(layers=2):
     import horovod.torch as hvd
 
     hvd.init()
-    step = torch_step(hvd, layers=2)
+    step = torch_step(hvd, int(layers))
     for number in range(10):
         if number == 5 and hvd.rank() == 1:
             Path("began").write_text(str(time.monotonic()))

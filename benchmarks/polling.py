@@ -1,84 +1,96 @@
-"""One look at many ranks: real sidecar streams that serve recorded reports, many to a process.
+"""One look at many sidecars by a real `run`, which starts with a soft limit of 1,024 files.
 
-Each is a connection, so the controller raises its soft limit on files, as it does under `run`.
-One rank in a hundred is in a process that is stopped once all the connections are warm.
+They serve the report of a real rank that waits on 500 tensors. One in a hundred is stopped once
+all the connections are warm.
 """
 
-import multiprocessing
 import os
-import resource
 import signal
+import sys
 import tempfile
 import time
+from collections import defaultdict
+from pathlib import Path
 
-import grpc
+import psutil
 
-from benchmarks.common import spread
-from hvd_debug.controller.poll import poll
-from hvd_debug.run.roster import Roster
-from hvd_debug.run.server import serve
+from benchmarks.common import cpu_seconds, launch, spread, started, supervisor_of
+from hvd_debug import take_snapshot
 from hvd_debug_daemon import channels
 from hvd_debug_daemon.inside import folders
-from hvd_debug_daemon.service import SidecarService
-from hvd_debug_daemon.uplink import Uplink
-from hvd_debug_proto.service_pb2 import STACKS, Hello
-from hvd_debug_proto.snapshot_pb2 import Job
-from tests.builders import lagging_job
-from tests.harness import until
+from hvd_debug_proto import parts
+from hvd_debug_proto.service_pb2 import SnapshotRequest
+from hvd_debug_proto.service_pb2_grpc import ControllerStub
+from tests.harness import HVD_DEBUG, ROOT, until
 
-PROCESSES = 4
+SIZES = (128, 1024)
 ROUNDS = 3
+IDLE_S = 5
 
 
-def sidecars(folder, size, ranks):
-    snapshot = lagging_job(size, tensors=500)
-    socket = f"unix:{os.path.join(folder, folders.SOCKET)}"
-    own_connection = [*channels.OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
-    route = channels.Route(lambda: grpc.insecure_channel(socket, own_connection))
-    for rank in ranks:
-        recorded = snapshot.reports[rank]
-        recorded.parts.CopyFrom(snapshot.parts)
-        service = SidecarService(lambda _, r=recorded: type(r).FromString(r.SerializeToString()))
-        Uplink(
-            route, Hello(identity=recorded.identity, root_pid=rank + 1), service.GetReport, print
-        )
-    signal.pause()
+def record():
+    with started([HVD_DEBUG, "run", "--", *launch(3, "hangs", 250)]) as job:
+        job.hang()
+        snapshot = take_snapshot(pid=job.pid).snapshot
+    report = next(report for report in snapshot.reports if report.identity.rank == 2)
+    used = report.SerializeToString()
+    report.parts.CopyFrom(snapshot.parts)
+    parts.leave_out(report.parts, [k for k in parts.keys(report.parts) if k.encode() not in used])
+    return report
 
 
-def look(size):
-    """Seconds for a look that everyone answers, and for the first that some do not."""
+def loopback_bytes():
+    return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+
+
+def measure(file, size, route):
     silent = size // 100
-    shares = [
-        range(size - silent, size),
-        *(range(n, size - silent, PROCESSES) for n in range(PROCESSES)),
-    ]
-    with tempfile.TemporaryDirectory() as folder:
-        roster = Roster("benchmark")
-        serve(roster, None, folder)
-        spawn = multiprocessing.get_context("spawn")
-        hosts = [spawn.Process(target=sidecars, args=(folder, size, share)) for share in shares]
+    # Under a shell, `run` expects other hosts and opens its port.
+    job = ["sh", "-c", '"$@"', "sh", sys.executable, "-m", "benchmarks.stand_ins"]
+    run = ["prlimit", "--nofile=1024:", HVD_DEBUG, "run", "--", *job, file, size, silent, route]
+    with started(run, {"PYTHONPATH": str(ROOT)}) as job:
+        controller = supervisor_of(job.armed())
+        stub = ControllerStub(channels.to_folder(folders.folder_of(job.pid, job.env)))
 
-        def seconds(absent):
+        def look():
             start = time.perf_counter()
-            snapshot = poll(roster.members(), Job(world_size=size), STACKS)
-            assert (len(snapshot.reports), len(snapshot.absences)) == (size - absent, absent)
-            return time.perf_counter() - start
+            snapshot = stub.GetSnapshot(SnapshotRequest(), wait_for_ready=True)
+            return len(snapshot.reports), time.perf_counter() - start
 
-        try:
-            for host in hosts:
-                host.start()
-            until(lambda: len(roster.everyone()) == size)
-            whole = min(seconds(0), seconds(0))
-            os.kill(hosts[0].pid, signal.SIGSTOP)
-            return whole, seconds(silent)
-        finally:
-            for host in hosts:
-                host.kill()
+        until(lambda: time.sleep(1) or look()[0] == size)
+        before = cpu_seconds(controller)
+        time.sleep(IDLE_S)
+        idle, sent = cpu_seconds(controller), loopback_bytes()
+        (count, whole), cpu = look(), cpu_seconds(controller) - idle
+        sent = loopback_bytes() - sent
+        os.kill(int((job.folder / "silent").read_text()), signal.SIGSTOP)
+        fewer, partial = look()
+        assert (count, fewer) == (size, size - silent)
+        return {
+            ("a look", "s"): whole,
+            ("with 1% silent", "s"): partial,
+            ("the controller's CPU for a look", "s"): cpu,
+            ("its CPU between looks", "%"): 100 * (idle - before) / IDLE_S,
+            ("its memory", "MB"): controller.memory_info().rss / 1e6,
+            **({("on the wire, a rank", "kB"): sent / size / 1e3} if route == "tls" else {}),
+        }
+
+
+def main():
+    report, results = record(), defaultdict(lambda: defaultdict(list))
+    with tempfile.TemporaryDirectory() as folder:
+        for size in SIZES:
+            report.horovod.process_sets[0].members = parts.add_members(report.parts, range(size))
+            Path(folder, str(size)).write_bytes(report.SerializeToString())
+        print(f"a whole report has {report.ByteSize() / 1e3:.1f} kB")
+        for case in [(size, route) for route in ("socket", "tls") for size in SIZES] * ROUNDS:
+            for name, value in measure(Path(folder, str(case[0])), *case).items():
+                results[case][name].append(value)
+    for (size, route), found in results.items():
+        print(f"{size} sidecars, {route}:")
+        for (name, unit), values in found.items():
+            print(f"  {name}: {spread(values, unit)}")
 
 
 if __name__ == "__main__":
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    for size in (128, 1024):
-        whole, partial = zip(*(look(size) for _ in range(ROUNDS)))
-        print(f"polling {size} sidecars: {spread(whole)}; with 1% silent {spread(partial)}")
+    main()

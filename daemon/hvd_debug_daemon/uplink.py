@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 import grpc
 
+from hvd_debug_proto import parts
 from hvd_debug_proto.report_pb2 import Identity, RankReport
-from hvd_debug_proto.service_pb2 import Hello, ReportRequest, SidecarMessage
+from hvd_debug_proto.service_pb2 import Hello, Offer, ReportRequest, SidecarMessage
 from hvd_debug_proto.service_pb2_grpc import ControllerStub
 
 from . import event_loop
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 # In the controller's initial metadata, which a refused caller does not get.
 ADMITTED = "hvd-debug-admitted"
+MAX_OFFERED_KEYS = 64
 _BACKLOG = 32
 _LONGEST_PAUSE_S = 30.0
 
@@ -46,10 +48,11 @@ class Uplink:
         self._hello = Hello(sender=os.urandom(16))
         self._hello.MergeFrom(hello)
         self._is_closing = False
+        self._offered: dict[int, RankReport] = {}
         self._life = event_loop.start(self._open()).result()
 
     def send(self, message: SidecarMessage | None) -> None:
-        event_loop.get().call_soon_threadsafe(lambda: _offer(self._outbox, message))
+        event_loop.get().call_soon_threadsafe(lambda: _put(self._outbox, message))
 
     def identify(self, identity: Identity) -> None:
         if identity != self._hello.identity:
@@ -108,19 +111,33 @@ class Uplink:
         async for request in call:
             if request.HasField("notice"):
                 self._on_notice(request)
+            elif request.step == ReportRequest.ACCEPT:
+                self._hand_over(request)
             else:
-                _offer(self._requests, request)
-            # At once, so that a busy host is not taken for one that is down.
-            _offer(self._outbox, SidecarMessage(answers=request.id))
+                _put(self._requests, request)
+                # At once, so that a busy host is not taken for one that is down.
+                _put(self._outbox, SidecarMessage(answers=request.id))
 
     async def _answer(self) -> None:
         while True:
             request = await self._requests.get()
             report = await asyncio.wrap_future(in_background(partial(self._report, request)))
             if report is not None:
-                _offer(self._outbox, SidecarMessage(report=report, answers=request.id))
+                _put(self._outbox, self._reply(request, report))
+
+    def _reply(self, request: ReportRequest, report: RankReport) -> SidecarMessage:
+        if request.step != ReportRequest.OFFER:
+            return SidecarMessage(report=report, answers=request.id)
+        self._offered = dict([*self._offered.items(), (request.id, report)][-_BACKLOG:])
+        keys = parts.keys(report.parts)[-MAX_OFFERED_KEYS:]  # the environment comes last
+        return SidecarMessage(offer=Offer(keys=keys), answers=request.id)
+
+    def _hand_over(self, request: ReportRequest) -> None:
+        if (report := self._offered.pop(request.id, None)) is not None:
+            parts.leave_out(report.parts, request.known_parts)
+            _put(self._outbox, SidecarMessage(report=report, answers=request.id))
 
 
-def _offer(queue: asyncio.Queue[T], item: T) -> None:
+def _put(queue: asyncio.Queue[T], item: T) -> None:
     with suppress(asyncio.QueueFull):  # the other end is stopped or gone
         queue.put_nowait(item)

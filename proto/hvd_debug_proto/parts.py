@@ -39,8 +39,9 @@ def leave_out(parts: Parts, known: Iterable[str]) -> None:
 
 
 def key_of(body: Message) -> str:
-    content = body.DESCRIPTOR.name.encode() + body.SerializeToString(deterministic=True)
-    return blake2b(content, digest_size=10).hexdigest()
+    """It begins with the first letter of the body's table."""
+    digest = blake2b(body.SerializeToString(deterministic=True), digest_size=10)
+    return body.DESCRIPTOR.name[0].lower() + digest.hexdigest()
 
 
 def _add(table: Any, body: Message) -> str:

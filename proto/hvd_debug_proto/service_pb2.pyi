@@ -54,9 +54,29 @@ global___Depth = Depth
 class ReportRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    class _Step:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _StepEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[ReportRequest._Step.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        AT_ONCE: ReportRequest._Step.ValueType  # 0
+        OFFER: ReportRequest._Step.ValueType  # 1
+        ACCEPT: ReportRequest._Step.ValueType  # 2
+
+    class Step(_Step, metaclass=_StepEnumTypeWrapper):
+        """On `Attach`, for a sidecar that may not be told other ranks' keys. It answers OFFER with the
+        keys of its report. ACCEPT, with the same id, names those that are known, and gets the report.
+        """
+
+    AT_ONCE: ReportRequest.Step.ValueType  # 0
+    OFFER: ReportRequest.Step.ValueType  # 1
+    ACCEPT: ReportRequest.Step.ValueType  # 2
+
     DEPTH_FIELD_NUMBER: builtins.int
     KNOWN_PARTS_FIELD_NUMBER: builtins.int
     ID_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
     ABORTING_FIELD_NUMBER: builtins.int
     REPORTED_FIELD_NUMBER: builtins.int
     depth: global___Depth.ValueType
@@ -65,6 +85,7 @@ class ReportRequest(google.protobuf.message.Message):
         """Keys whose bodies the caller already holds; they are left out of `RankReport.parts`."""
     id: builtins.int
     """Echoed in `SidecarMessage.answers`."""
+    step: global___ReportRequest.Step.ValueType
     aborting: builtins.bool
     """The controller is ending the job. Obeyed only where the user gave --on-hang abort."""
     reported: builtins.str
@@ -75,11 +96,12 @@ class ReportRequest(google.protobuf.message.Message):
         depth: global___Depth.ValueType = ...,
         known_parts: collections.abc.Iterable[builtins.str] | None = ...,
         id: builtins.int = ...,
+        step: global___ReportRequest.Step.ValueType = ...,
         aborting: builtins.bool = ...,
         reported: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["aborting", b"aborting", "notice", b"notice", "reported", b"reported"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["aborting", b"aborting", "depth", b"depth", "id", b"id", "known_parts", b"known_parts", "notice", b"notice", "reported", b"reported"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["aborting", b"aborting", "depth", b"depth", "id", b"id", "known_parts", b"known_parts", "notice", b"notice", "reported", b"reported", "step", b"step"]) -> None: ...
     def WhichOneof(self, oneof_group: typing_extensions.Literal["notice", b"notice"]) -> typing_extensions.Literal["aborting", "reported"] | None: ...
 
 global___ReportRequest = ReportRequest
@@ -112,6 +134,7 @@ class SidecarMessage(google.protobuf.message.Message):
     WAITING_S_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
     LAST_REPORT_FIELD_NUMBER: builtins.int
+    OFFER_FIELD_NUMBER: builtins.int
     ANSWERS_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello:
@@ -122,8 +145,10 @@ class SidecarMessage(google.protobuf.message.Message):
     def report(self) -> hvd_debug_proto.report_pb2.RankReport: ...
     @property
     def last_report(self) -> hvd_debug_proto.report_pb2.RankReport: ...
+    @property
+    def offer(self) -> global___Offer: ...
     answers: builtins.int
-    """The request that `report` answers. With no body: that request is being worked on."""
+    """The request that `report` or `offer` answers. With no body: that request is being worked on."""
     def __init__(
         self,
         *,
@@ -131,13 +156,31 @@ class SidecarMessage(google.protobuf.message.Message):
         waiting_s: builtins.float = ...,
         report: hvd_debug_proto.report_pb2.RankReport | None = ...,
         last_report: hvd_debug_proto.report_pb2.RankReport | None = ...,
+        offer: global___Offer | None = ...,
         answers: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["body", b"body", "hello", b"hello", "last_report", b"last_report", "report", b"report", "waiting_s", b"waiting_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["answers", b"answers", "body", b"body", "hello", b"hello", "last_report", b"last_report", "report", b"report", "waiting_s", b"waiting_s"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["body", b"body"]) -> typing_extensions.Literal["hello", "waiting_s", "report", "last_report"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["body", b"body", "hello", b"hello", "last_report", b"last_report", "offer", b"offer", "report", b"report", "waiting_s", b"waiting_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["answers", b"answers", "body", b"body", "hello", b"hello", "last_report", b"last_report", "offer", b"offer", "report", b"report", "waiting_s", b"waiting_s"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["body", b"body"]) -> typing_extensions.Literal["hello", "waiting_s", "report", "last_report", "offer"] | None: ...
 
 global___SidecarMessage = SidecarMessage
+
+@typing_extensions.final
+class Offer(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: builtins.int
+    @property
+    def keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """At most 64."""
+    def __init__(
+        self,
+        *,
+        keys: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["keys", b"keys"]) -> None: ...
+
+global___Offer = Offer
 
 @typing_extensions.final
 class Hello(google.protobuf.message.Message):

@@ -11,14 +11,15 @@ from hvd_debug.controller import elastic
 from hvd_debug.errors import HvdDebugError
 from hvd_debug.run import claims, gate, openmpi, spread
 from hvd_debug.run.meeting import Meeting, meeting_at
+from hvd_debug.run.member import Member
 from hvd_debug.run.port import reserve
 from hvd_debug.run.roster import Roster
 from hvd_debug_daemon import channels
 from hvd_debug_daemon.background import in_background
 from hvd_debug_daemon.inside import rendezvous
 from hvd_debug_proto import parts
-from hvd_debug_proto.report_pb2 import Horovod, Identity, RankReport
-from hvd_debug_proto.service_pb2 import Hello, ReportRequest, SidecarMessage
+from hvd_debug_proto.report_pb2 import Horovod, Identity, Parts, RankReport
+from hvd_debug_proto.service_pb2 import Hello, Offer, ReportRequest, SidecarMessage
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 LIST = "OMPI_MCA_mca_base_env_list"
@@ -188,3 +189,26 @@ def test_a_reset_shows_no_wait_unless_a_worker_stays_out_of_it():
     assert "resetting" in snapshot.absences[0].gap.why
     assert not settled((0, 2, "new"), (1, 2, "new"))[0]  # their training was too short to be seen
     assert settled((0, 2, "resets"), (1, 2, "stuck"))[0] == [(0, 2), (1, 2)]
+
+
+def test_a_claimant_may_leave_out_only_the_parts_that_it_offered_and_we_hold():
+    held, requests = Parts(), []
+    ours, secret = (parts.add_variables(held, {"TOKEN": value}) for value in "ab")
+    stack = parts.add_stack(held, [])
+    member = Member(Hello(), "192.0.2.1", lambda _: None)
+    member.connect(requests.append)
+    member.ask(ReportRequest(known_parts=[ours, secret, stack]))
+    for keys in ([ours, stack, "unknown"], [ours, stack, secret]):
+        member.receive(SidecarMessage(offer=Offer(keys=keys), answers=requests[0].id))
+    assert [set(request.known_parts) for request in requests] == [set(), *[{ours, stack}] * 2]
+
+    known = member.known_parts(requests[0].id)
+    gate.make_sound(SidecarMessage(report=RankReport(environment=ours)), known)
+    for refused in (
+        SidecarMessage(report=RankReport(environment=secret)),
+        SidecarMessage(report=RankReport(environment=stack)),
+        SidecarMessage(last_report=RankReport(environment=ours)),
+        SidecarMessage(offer=Offer(keys=map(str, range(65)))),
+    ):
+        with pytest.raises(gate.Refused):
+            gate.make_sound(refused, known)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import chain
 from operator import attrgetter
 from typing import Any
 
 from google.protobuf.message import Message
 
-from hvd_debug_proto.report_pb2 import Parts
+from hvd_debug_proto.report_pb2 import RankReport
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..ranks import MAX_RANKS
@@ -36,30 +36,38 @@ class Unsound(Exception):
 
 
 def check(snapshot: Snapshot) -> None:
-    _check_fields([snapshot], snapshot.parts)
+    _check_fields([snapshot], lambda table, key: key in getattr(snapshot.parts, table))
     groups = [members.ranks for members in snapshot.parts.members.values()]
     ranks = [report.identity.rank for report in snapshot.reports]
     if sum(ranks) + sum(max(group, default=0) for group in groups) > MOST_RANK_BITS:
         raise Unsound("it has too many ranks and groups")
 
 
-def _check_fields(messages: list[Any], parts: Parts) -> None:
+def check_report(report: RankReport, known_parts: Collection[str]) -> None:
+    def has(table: str, key: str) -> bool:
+        return key in getattr(report.parts, table) or (key in known_parts and key[0] == table[0])
+
+    _check_fields([report], has)
+
+
+def _check_fields(messages: list[Any], has_part: Callable[[str, str], bool]) -> None:
     """Goes by each field's name and type, so fields that are added later are checked too."""
     if not messages:
         return
     schema = messages[0].DESCRIPTOR
-    for field in schema.fields:
+    is_one = len(messages) == 1  # then the unset fields, which are sound, are quick to pass over
+    for field in [field for field, _ in messages[0].ListFields()] if is_one else schema.fields:
         name = f"{schema.name}.{field.name}"
         if field.type == field.TYPE_MESSAGE:
             inner = list(_values(messages, field.name))
             if inner and isinstance(inner[0], Message):
-                _check_fields(inner, parts)
+                _check_fields(inner, has_part)
         elif field.type in (field.TYPE_DOUBLE, field.TYPE_FLOAT):
             if not all(abs(value) < _LARGEST_MEASURE for value in _values(messages, field.name)):
                 raise Unsound(f"{name} is not a finite number of a likely size")
         elif name in _KEYS:
-            table = getattr(parts, _KEYS[name])
-            if any(key and key not in table for key in set(_values(messages, field.name))):
+            keys = set(_values(messages, field.name)) - {""}
+            if not all(has_part(_KEYS[name], key) for key in keys):
                 raise Unsound(f"{name} refers to a part that is missing")
         elif field.type == field.TYPE_INT32 and _counts_ranks(field.name):
             numbers = set(_values(messages, field.name))

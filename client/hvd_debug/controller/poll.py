@@ -22,7 +22,7 @@ _DIRECT_S = 40.0
 _RECHECK_S = 0.25
 _SCOUTS = 4
 _SCOUT_ABOVE = 32  # ranks
-_MAX_KNOWN_PARTS = 256
+_MAX_KNOWN_PARTS = 64  # of each scout
 
 _Asked = dict["Future[RankReport]", Source]
 
@@ -61,17 +61,18 @@ def poll(
 
 
 def _scout(asked: _Asked) -> tuple[_Asked, list[str]]:
-    """What the first answer holds, the other ranks need not send."""
-    answered = wait(asked, _GRACE_S, FIRST_COMPLETED).done
-    first = next((future.result() for future in answered if not future.exception()), None)
-    return asked, parts.keys(first.parts)[:_MAX_KNOWN_PARTS] if first else []
+    """What the first answers hold, the other ranks need not send. One alone may be the odd one."""
+    wait(asked, _GRACE_S, FIRST_COMPLETED)
+    answers = [f.result() for f in wait(asked, _RECHECK_S).done if not f.exception()]
+    keys = {key for answer in answers for key in parts.keys(answer.parts)[-_MAX_KNOWN_PARTS:]}
+    return asked, sorted(keys)
 
 
 def _collect(asked: _Asked, snapshot: Snapshot, grace_s: float) -> dict[Source, str]:
     """Returns the sources that gave no report, each with the reason.
 
-    However many are silent, they cost one deadline: `grace_s` after the last answer, or longer
-    when the answers themselves were slow to come, as on an overloaded host. A source that has
+    However many are silent, they cost one deadline: `grace_s`, or half as long again as the last
+    answer took, since the hosts or we ourselves may be overloaded. A source that has
     said that it is at work (its future is running) is not silent, and gets all of ANSWER_S.
     """
     answers: queue.SimpleQueue[Future[RankReport]] = queue.SimpleQueue()
@@ -99,7 +100,7 @@ def _collect(asked: _Asked, snapshot: Snapshot, grace_s: float) -> dict[Source, 
         snapshot.reports.append(future.result())
         snapshot.reports[-1].ClearField("parts")
         now = time.monotonic()
-        deadline = min(now + max(grace_s, now - start), start + ANSWER_S)
+        deadline = min(max(start + grace_s, now + (now - start) / 2), start + ANSWER_S)
     return {**silent, **dict.fromkeys(left.values(), "it did not answer in time")}
 
 

@@ -6,10 +6,9 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import lru_cache, partial
-from hashlib import blake2b
 from typing import Any
 
-from hvd_debug_proto.parts import keys
+from hvd_debug_proto.parts import key_of, keys
 from hvd_debug_proto.report_pb2 import Parts
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
@@ -149,9 +148,7 @@ def _each(column: Column, change: Callable[[str, str], str]) -> Callable[[Any], 
 
 def _digests(parts: Parts) -> dict[tuple[str, str], str]:
     return {
-        (field.name, key): blake2b(
-            field.name.encode() + table[key].SerializeToString(deterministic=True), digest_size=10
-        ).hexdigest()
+        (field.name, key): key_of(table[key])
         for field, table in parts.ListFields()
         for key in table
     }

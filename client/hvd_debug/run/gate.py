@@ -5,7 +5,7 @@ from __future__ import annotations
 import hmac
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from urllib.parse import unquote
@@ -13,12 +13,12 @@ from urllib.parse import unquote
 from google.protobuf.message import Message
 
 from hvd_debug_daemon import channels
+from hvd_debug_daemon.uplink import MAX_OFFERED_KEYS
 from hvd_debug_proto import parts
 from hvd_debug_proto.report_pb2 import Identity, RankReport
 from hvd_debug_proto.service_pb2 import Hello, SidecarMessage
-from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from ..bundle.checks import Unsound, check
+from ..bundle.checks import Unsound, check_report
 from . import network
 
 MAX_MESSAGE_BYTES = 4 << 20
@@ -82,13 +82,16 @@ class Gate:
         return max(account.paid_until - now, 1 / MESSAGES_PER_S)
 
 
-def make_sound(message: SidecarMessage) -> None:
+def make_sound(message: SidecarMessage, known_parts: Collection[str] = ()) -> None:
     """Raises `Refused` for anything that the diagnosis could not take on trust."""
     body = message.WhichOneof("body")
     if body == "hello":
         _check_hello(message.hello)
     elif body == "waiting_s":
         _check_seconds(message.waiting_s)
+    elif body == "offer":
+        if len(message.offer.keys) > MAX_OFFERED_KEYS:
+            raise Refused("too many keys are offered")
     elif body:
         report: RankReport = getattr(message, body)
         _check_identity(report.identity)
@@ -99,7 +102,7 @@ def make_sound(message: SidecarMessage) -> None:
             raise Refused("a group has a rank that is out of range")
         _key_by_content(report)
         try:
-            check(Snapshot(reports=[report], parts=report.parts))
+            check_report(report, known_parts if body == "report" else ())
         except Unsound as error:
             raise Refused(str(error)) from None
 

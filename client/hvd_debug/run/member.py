@@ -6,7 +6,7 @@ import itertools
 import math
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
 
 from hvd_debug_proto.report_pb2 import Horovod, RankReport
@@ -37,6 +37,7 @@ class Member:
         self._find_here = find_here
         self._ids = itertools.count(1)
         self._asked: dict[int, Future[RankReport]] = {}
+        self._known: dict[int, set[str]] = {}  # by request, for a rank that is not proven
         self._is_silent = False
         self._waiting = (0.0, 0.0)  # an age, and when we were told of it
         self._last: tuple[RankReport, float] | None = None
@@ -83,6 +84,7 @@ class Member:
 
     def disconnect(self) -> None:
         self.send = None
+        self._known.clear()
         while self._asked:
             self._answer_without_stream(self._asked.popitem()[1])
 
@@ -95,11 +97,18 @@ class Member:
             self.note_waiting(message.waiting_s)
         elif body == "last_report":
             self._last = (self._claimed(message.last_report), time.monotonic())
+        elif body == "offer":
+            self._accept(message.answers, message.offer.keys)
         elif body == "report":
+            self._known.pop(message.answers, None)
             if future := self._asked.pop(message.answers, None):
                 future.set_result(self._claimed(message.report))
         elif (future := self._asked.get(message.answers)) and not future.running():
             future.set_running_or_notify_cancel()
+
+    def known_parts(self, request_id: int) -> Collection[str]:
+        """Those that its answer to this request may refer to without sending them."""
+        return self._known.get(request_id, ())
 
     def ask(self, request: ReportRequest) -> Future[RankReport]:
         future = self._ask(request)
@@ -119,14 +128,24 @@ class Member:
             return self.local.ask(request)
         future: Future[RankReport] = Future()
         if (send := self.send) and not self._is_silent and not self._last:
-            # A key is the hash of another rank's stack or environment, and would confirm a guess.
-            known = request.known_parts if self.is_proven else []
-            numbered = ReportRequest(id=next(self._ids), depth=request.depth, known_parts=known)
+            numbered = ReportRequest(id=next(self._ids), depth=request.depth)
+            if self.is_proven:
+                numbered.known_parts.extend(request.known_parts)
+            elif request.known_parts:
+                # With the hash of an environment, a stranger could guess its secrets at leisure.
+                numbered.step = ReportRequest.OFFER
+                self._known[numbered.id] = set(request.known_parts)
             self._asked[numbered.id] = future
             send(numbered)
         else:
             self._answer_without_stream(future)
         return future
+
+    def _accept(self, request_id: int, offered: Iterable[str]) -> None:
+        """What it did not offer is forgotten, so a second offer learns nothing more."""
+        if request_id in self._known and self.send:
+            known = self._known[request_id] = self._known[request_id].intersection(offered)
+            self.send(ReportRequest(id=request_id, step=ReportRequest.ACCEPT, known_parts=known))
 
     def _claimed(self, report: RankReport) -> RankReport:
         """A claimant speaks only for the rank under which it was counted."""

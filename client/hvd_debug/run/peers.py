@@ -83,7 +83,10 @@ class Peers:
     def _meet(self) -> None:
         everyone = self._roster.everyone()
         present = [member for member in everyone if not member.has_ended]
-        if not present or self._roster.is_complete or not all(m.is_proven for m in everyone):
+        if not present:
+            return
+        if not all(member.is_proven for member in everyone) or self._roster.is_complete:
+            self._next_search = time.monotonic() + _SETTLE_S
             return
         age_s = time.monotonic() - max(member.joined_at for member in present)
         size = world_size(present)

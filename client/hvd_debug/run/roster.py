@@ -63,8 +63,7 @@ class Roster:
 
     @property
     def is_complete(self) -> bool:
-        covered = [member for member in self.members() if member.is_covered]
-        return bool(covered) and len({m.identity.rank for m in covered}) >= world_size(covered)
+        return is_complete(self.members())
 
     def adopt_local_ranks(self) -> None:
         """Ranks here whose sidecar has died or never started, as under `python -I`."""
@@ -84,9 +83,9 @@ class Roster:
             if not member.is_covered:
                 member.local = local
 
-    def tick_direct_ranks(self) -> None:
+    def tick_direct_ranks(self, members: list[Member]) -> None:
         """What their sidecars would do."""
-        for member in self.members():
+        for member in members:
             busy = member in self._ticks and not self._ticks[member].done()
             if member.local and member.is_direct and not member.has_ended and not busy:
                 self._ticks[member] = _tick(member, member.local)
@@ -114,6 +113,11 @@ def world_size(members: list[Member]) -> int:
     for member in sized:
         callers[member.identity.world_size].append(member.address)
     return max(callers, key=lambda n: (len(set(callers[n])), len(callers[n])), default=0)
+
+
+def is_complete(members: list[Member]) -> bool:
+    covered = [member for member in members if member.is_covered]
+    return bool(covered) and len({m.identity.rank for m in covered}) >= world_size(covered)
 
 
 def is_elastic(members: list[Member]) -> bool:

@@ -76,14 +76,13 @@ class _ForOtherHosts:
     async def _attach(self, messages: Any, context: Any) -> None:
         try:
             with self._gate.entry(context.peer(), dict(context.invocation_metadata())) as address:
-                await _attach(self._roster, address, self._checked(messages, address), context)
+                await _attach(self._roster, address, self._paced(messages, address), context)
         except Refused as error:
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
 
-    async def _checked(self, messages: _Messages, address: str) -> _Messages:
+    async def _paced(self, messages: _Messages, address: str) -> _Messages:
         async for message in messages:
             await asyncio.sleep(self._gate.charge(address, message))
-            gate.make_sound(message)
             yield message
 
 
@@ -94,6 +93,8 @@ async def _attach(roster: Roster, address: str, messages: _Messages, context: An
         first = SidecarMessage()
     if not first.HasField("hello"):
         raise Refused("the first message is a Hello")
+    if address:
+        gate.make_sound(first)
     member = roster.admit(first.hello, address)
     outbox: asyncio.Queue[ReportRequest] = asyncio.Queue()
     loop = asyncio.get_running_loop()
@@ -115,6 +116,8 @@ async def _attach(roster: Roster, address: str, messages: _Messages, context: An
 
 async def _read(messages: _Messages, member: Member) -> None:
     async for message in messages:
+        if not member.is_proven:
+            gate.make_sound(message, member.known_parts(message.answers))
         member.receive(message)
 
 

@@ -29,10 +29,11 @@ from .abort import abort
 from .announce import announce, run_hook, say
 from .keepsake import Keepsake
 from .launch import Settings
+from .member import Member
 from .missing import MissingRanks
 from .output import Output
 from .peers import Peers
-from .roster import Roster, is_elastic, world_size
+from .roster import Roster, is_complete, is_elastic, world_size
 from .server import serve, serve_other_hosts
 from .watchdog import Actions, Watchdog
 
@@ -96,6 +97,8 @@ class _Supervisor:
         self._said: set[str] = set()
         self._leader_reported = threading.Event()
         self._undisputed_at = time.monotonic()
+        self._members: list[Member] = []  # at the last tick
+        self._threshold_s = settings.stall_after_s or threshold.of(os.environ)
         self._next_tick = 0.0
         self._next_search = time.monotonic() + _SEARCH_S
 
@@ -151,31 +154,29 @@ class _Supervisor:
         self._output.add_to(snapshot)
         return snapshot
 
-    def _stall_after_s(self) -> float:
-        chosen = self._settings.stall_after_s
-        return chosen or claims.stall_after_s(self._roster.members()) or threshold.of(os.environ)
-
     def _watch(self) -> None:
-        now, stall_after_s = time.monotonic(), self._stall_after_s()
-        if now >= self._next_search:
-            self._next_search = now + max(_SEARCH_S, min(stall_after_s / 4, 15))
-            if not self._roster.is_complete:
-                self._roster.adopt_local_ranks()
-        if now >= self._next_tick:
-            self._next_tick = now + _TICK_S
-            self._roster.tick_direct_ranks()
-            self._check_who_has_called(now)
-        oldest_s = max((member.waiting_s for member in self._roster.members()), default=0.0)
-        stalled = oldest_s >= min(SNAPSHOT_STALL_AFTER_S, stall_after_s)
+        if time.monotonic() >= self._next_tick:
+            self._tick()
+        oldest_s = max((member.waiting_s for member in self._members), default=0.0)
+        stalled = oldest_s >= min(SNAPSHOT_STALL_AFTER_S, self._threshold_s)
         self._say_stalled(stalled and not self._watchdog.is_hung)
         if not self._peers.is_following:
-            self._keepsake.note(self._said_stalled and oldest_s < stall_after_s)
-            self._watchdog.step(stall_after_s, oldest_s, self._output.alarms)
+            self._keepsake.note(self._said_stalled and oldest_s < self._threshold_s)
+            self._watchdog.step(self._threshold_s, oldest_s, self._output.alarms)
 
-    def _check_who_has_called(self, now: float) -> None:
+    def _tick(self) -> None:
+        """Takes stock of the ranks, which is too much work for every step of a large job."""
+        now, self._members = time.monotonic(), self._roster.members()
+        self._next_tick = now + _TICK_S
+        told_s = self._settings.stall_after_s or claims.stall_after_s(self._members)
+        self._threshold_s = told_s or threshold.of(os.environ)
         everyone = self._roster.everyone()
-        if not self._roster.is_complete:
+        if not is_complete(self._members):
             self._missing.investigate(everyone)
+            if now >= self._next_search:
+                self._next_search = now + max(_SEARCH_S, min(self._threshold_s / 4, 15))
+                self._roster.adopt_local_ranks()
+        self._roster.tick_direct_ranks(self._members)
         if is_elastic(everyone) or not (dispute := claims.dispute(everyone)):
             self._undisputed_at = now
         elif now - self._undisputed_at >= _DISPUTE_S:
@@ -200,7 +201,7 @@ class _Supervisor:
             self._say_once("verdict", f"{leader} has printed the verdict and written the bundle")
         elif not self._settings.abort:
             self._say_once("abort", f"{leader} is ending its ranks; ours lack --on-hang abort")
-        elif doubt := claims.working_here(self._roster.members(), self._stall_after_s()):
+        elif doubt := claims.working_here(self._roster.members(), self._threshold_s):
             self._say_once("abort", f"{leader} is ending its ranks; ours go on, since {doubt}")
         elif not self._is_ending:
             self._is_ending = True
@@ -224,7 +225,7 @@ class _Supervisor:
         if self._job.HasField("exit_status") or self._cancelled_at is not None:
             return
         everyone, is_chosen = self._roster.everyone(), bool(self._settings.stall_after_s)
-        if doubt := claims.doubt_about_abort(everyone, self._stall_after_s(), is_chosen):
+        if doubt := claims.doubt_about_abort(everyone, self._threshold_s, is_chosen):
             self._say_once("abort", f"the job is not ended as long as {doubt}")
             return
         self._is_ending = True
@@ -275,11 +276,11 @@ class _Supervisor:
         members = self._roster.members()
         if not members:  # the job may have failed sooner than they could start
             return bool(housekeeping.folders_of_job(folders.base(dict(os.environ)), self._job.id))
-        is_complete = self._roster.is_complete or self._peers.has_leader
-        return not (is_complete and all(member.has_ended for member in members))
+        has_all = is_complete(members) or self._peers.has_leader
+        return not (has_all and all(member.has_ended for member in members))
 
     def _last_threshold_s(self) -> float:
-        return min(SNAPSHOT_STALL_AFTER_S, self._stall_after_s())
+        return min(SNAPSHOT_STALL_AFTER_S, self._threshold_s)
 
 
 def _text(word: str) -> str:

@@ -205,10 +205,11 @@ class _Ring:
 
     def _settled_slots(self, earlier: bytes) -> Iterator[_Slot]:
         """A slot that changed between two reads may be torn, and is too young to matter."""
-        for at in range(layout.CALLS_AT, layout.GROUPS_AT, layout.CALL_WORDS):
-            start = at * layout.WORD
-            slot = _Slot(at, *layout.CALL.unpack_from(self._data, start))
-            if slot.began and slot.state != layout.FORGOTTEN:
+        places = range(layout.CALLS_AT, layout.GROUPS_AT, layout.CALL_WORDS)
+        rows = layout.CALL.iter_unpack(self._data[layout.CALLS_AT * layout.WORD : _CALLS_END])
+        for slot in (_Slot(at, *row) for at, row in zip(places, rows) if row[layout.BEGAN]):
+            start = slot.at * layout.WORD
+            if slot.state != layout.FORGOTTEN:
                 # POLLED changes all the time in a slot that is otherwise at rest.
                 rest = slice(start + layout.STATE * layout.WORD, start + layout.CALL.size)
                 if self._data[rest] == earlier[rest]:
