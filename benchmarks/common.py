@@ -6,8 +6,6 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
-
 from tests.harness import Job
 
 JOB = Path(__file__).with_name("job.py")
@@ -40,10 +38,6 @@ def started(command, env=None):
 
 def launch(np, case, *arguments):
     return ["mpirun", "-np", np, "python", JOB, case, *arguments]
-
-
-def supervisor_of(job):
-    return min(psutil.Process(job.pid).children(), key=lambda p: (p.create_time(), p.pid))
 
 
 def cpu_seconds(process):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.common import cpu_seconds, launch, spread, started, supervisor_of
+from benchmarks.common import cpu_seconds, launch, spread, started
 from hvd_debug import take_snapshot
 from hvd_debug_daemon import channels
 from hvd_debug_daemon.inside import folders
@@ -49,7 +49,7 @@ def measure(file, size, route):
     job = ["sh", "-c", '"$@"', "sh", sys.executable, "-m", "benchmarks.stand_ins"]
     run = ["prlimit", "--nofile=1024:", HVD_DEBUG, "run", "--", *job, file, size, silent, route]
     with started(run, {"PYTHONPATH": str(ROOT)}) as job:
-        controller = supervisor_of(job.armed())
+        controller = job.armed().supervisor()
         stub = ControllerStub(channels.to_folder(folders.folder_of(job.pid, job.env)))
 
         def look():

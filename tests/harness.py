@@ -148,6 +148,10 @@ class Job:
                     found.append(process)
         return found
 
+    def supervisor(self):
+        """That of a job under `run`, which starts it before the launcher."""
+        return min(psutil.Process(self.pid).children(), key=lambda p: (p.create_time(), p.pid))
+
     def sidecars(self):
         found = []
         for process in self.processes():

@@ -7,6 +7,7 @@ import sys
 
 folder = sys.argv[1]
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # its handlers would stall each start of py-spy
+sys.modules["ssl"] = None  # type: ignore[assignment]  # asyncio does without; gRPC has its own
 try:
     gc.disable()  # imports make no garbage, and the rank is starting on the same cores
     from .sidecar import live

@@ -18,7 +18,8 @@ from hvd_debug_daemon.probes.native_protocol import READER
 from hvd_debug_daemon.rank import Rank
 from hvd_debug_proto.report_pb2 import Identity
 from hvd_debug_proto.service_pb2 import ACTIVITY, STACKS
-from tests.harness import HVD_DEBUG, causes, mpirun, until
+from tests.cluster import need
+from tests.harness import HVD_DEBUG, Job, causes, mpirun, until
 
 TORCH, PLAIN = "horovod_torch.py", "plain_rank.py"
 BLOWS = pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
@@ -37,9 +38,27 @@ def catch(find):
     return found
 
 
+def training(*fault):
+    return mpirun(2, "horovod_training.py", *fault)
+
+
+def outcome(job):
+    status = job.wait()
+    results = [file.read_text() for file in sorted(job.folder.glob("result*"))]
+    return status, results, job.output.count("#")
+
+
+@pytest.fixture(scope="module")
+def without_us(tmp_path_factory):
+    job = Job(training(), tmp_path_factory.mktemp("plain"))
+    status, results, printed = found = outcome(job)
+    assert (status, len(results), printed) == (0, 2, 1_000_000), job.output[-3000:]
+    return found
+
+
 @BLOWS
-def test_a_lost_sidecar_loses_neither_the_job_nor_the_evidence(run, runtime_dir, blow):
-    job = run(mpirun(2, TORCH, "pauses_twice"), stall_after=15, on_hang="report")
+def test_a_lost_sidecar_loses_neither_the_job_nor_the_evidence(run, without_us, blow):
+    job = run(training("until_released"), stall_after=15, on_hang="report")
     until(lambda: len(job.sidecars()) == 2)
     culprits = next(sidecar for sidecar in job.sidecars() if sidecar.cmdline()[4] == "1")
     until(lambda: os.path.exists(culprits.cmdline()[3] + "/grpc.sock"))
@@ -47,21 +66,21 @@ def test_a_lost_sidecar_loses_neither_the_job_nor_the_evidence(run, runtime_dir,
     job.says("hvd-debug: wrote")
     assert "until_released" in job.output
     job.release()
-    job.says("recovered")
+    assert outcome(job) == without_us
 
 
 @BLOWS
-def test_a_lost_controller_costs_neither_the_job_nor_a_snapshot(run, blow):
-    job = run(mpirun(2, TORCH, "pauses"), stall_after=3600).armed()
-    min(psutil.Process(job.pid).children(), key=psutil.Process.create_time).send_signal(blow)
+def test_a_lost_controller_costs_neither_the_job_nor_a_snapshot(run, without_us, blow):
+    job = run(training("until_released"), stall_after=3600).armed()
+    job.supervisor().send_signal(blow)
     assert causes(job.hang()) == [("lagging", [1])]
     job.release()
-    assert job.wait() == 0
+    assert outcome(job) == without_us
 
 
 @BLOWS
-def test_py_spy_struck_in_mid_read_leaves_the_rank_running(start, blow):
-    job = start(mpirun(1, PLAIN)).armed()
+def test_py_spy_struck_in_mid_read_leaves_the_rank_running(start, without_us, blow):
+    job = start(training("until_released")).armed()
     watch = [HVD_DEBUG, "watch", "--pid", str(job.pid), "--interval", "0.2"]
     with subprocess.Popen(watch, stdout=subprocess.DEVNULL) as watching:
 
@@ -75,13 +94,13 @@ def test_py_spy_struck_in_mid_read_leaves_the_rank_running(start, blow):
 
         catch(strike)
         job.release()
-        assert job.wait() == 0
+        assert outcome(job) == without_us
     assert watching.returncode == 0
 
 
 @BLOWS
-def test_the_native_reader_struck_in_mid_read_releases_the_rank(start, blow):
-    job = start(mpirun(2, TORCH, "pauses")).armed()
+def test_the_native_reader_struck_in_mid_read_releases_the_rank(start, without_us, blow):
+    job = start(training("until_released")).armed()
     pid = rank_pid(job)
     with subprocess.Popen([sys.executable, "-m", READER, str(pid)]) as reader:
         catch(lambda: stat(pid).state == "t")
@@ -89,11 +108,11 @@ def test_the_native_reader_struck_in_mid_read_releases_the_rank(start, blow):
         assert process.stopped_by(pid) == ""
     assert reader.returncode == -signal.SIGKILL
     job.release()
-    assert job.wait() == 0
+    assert outcome(job) == without_us
 
 
-def test_native_stacks_show_horovods_background_thread_in_mpi(start):
-    job = start(mpirun(2, TORCH, "stopped"))
+def test_native_stacks_show_horovods_background_thread_in_mpi(start, without_us):
+    job = start(training("stopped"))
     job.hang()
 
     def symbols():
@@ -102,14 +121,37 @@ def test_native_stacks_show_horovods_background_thread_in_mpi(start):
 
     assert any("BackgroundThreadLoop" in text and "MPI_" in text for text in until(symbols))
     os.kill(rank_pid(job, 1), signal.SIGCONT)
-    assert job.wait() == 0
+    assert outcome(job) == without_us
 
 
-def test_a_rank_in_state_d_is_never_paused(start):
-    job = start(mpirun(2, TORCH, "uninterruptible")).armed()
-    until(lambda: stat(rank_pid(job, 1)).state == "D")
+def test_a_rank_in_state_d_is_diagnosed_and_never_paused(run, without_us):
+    job = run(training("uninterruptible"), on_hang="report").says("hvd-debug: wrote")
+    assert "blocked uninterruptibly" in job.output
     with pytest.raises(Unreadable, match="uninterruptible"):
         native.read(rank_pid(job, 1))
+    (job.folder / "gate").write_text("")
+    assert outcome(job) == without_us
+
+
+@pytest.mark.parametrize("options", ["ro", "size=4k", "nr_inodes=2", "nr_inodes=5", "nr_inodes=8"])
+def test_a_runtime_folder_that_is_read_only_or_fills_up(start, runtime_dir, without_us, options):
+    """It fills at different moments: before a rank's folder, its identity, its socket or ring."""
+    need(subprocess.run(["unshare", "--mount", "true"]).returncode == 0, "needs root, to mount")
+    mount = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o {options} tmpfs "$0" && "$@"']
+    command = [HVD_DEBUG, "run", "--stall-after", 5, "--", *training("until_released")]
+    job = start([*mount, runtime_dir, *command]).armed().says("until_released")
+    job.release()
+    assert outcome(job) == without_us
+    assert "Traceback" not in job.output
+
+
+def test_an_operation_that_is_left_behind_is_noticed_while_others_flow(start):
+    job = start(mpirun(2, TORCH, "leaves_one_behind")).armed()
+    pid = rank_pid(job)
+    rank = Rank(pid, stat(pid).started, Identity(), None)
+    until(lambda: rank.tick(8) < 1 and rank.is_working)
+    job.release()
+    until(lambda: rank.tick(8) > 3)
 
 
 def test_thousands_of_reads_of_a_busy_queue_invent_no_name(start):

@@ -210,6 +210,16 @@ def pauses_twice():
     average()
 
 
+def leaves_one_behind():
+    """Once released, rank 0 submits an operation that rank 1 never does, and both work on."""
+    while not average_of(os.path.exists("release")):
+        Path("armed").touch()
+    if hvd.rank() == 0:
+        hvd.allreduce_async(torch.ones(1), name="left behind")
+    while True:
+        average()
+
+
 def trains_until_released():
     """Trains the same 40 steps again and again, and prints each distinct result."""
     results = set()

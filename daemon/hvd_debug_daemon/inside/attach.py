@@ -87,6 +87,7 @@ def _start_sidecar(place: identity.Place, folder: str) -> None:
 
     variables = {k: v for k, v in os.environ.items() if k not in _NOT_FOR_THE_SIDECAR}
     variables["PYTHONPATH"] = variables.get(PYTHONPATH, "")
+    variables["MALLOC_ARENA_MAX"] = "1"  # or glibc keeps freed memory apart for each thread
     variables[RENDEZVOUS] = rendezvous.of(dict(os.environ), identity.command(os.getpid()))
     sidecar = [variables[PYTHON], "-m", "hvd_debug_daemon", folder, *map(str, place)]
     try:
