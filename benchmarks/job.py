@@ -51,6 +51,7 @@ def steps(framework, seconds):
         return times
 
     count = hvd.broadcast_object(int(float(seconds) / statistics.median(timed(40))))
+    Path("armed").touch()
     Path(f"result{hvd.rank()}").write_text(str(statistics.mean(timed(count))))
 
 

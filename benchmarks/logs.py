@@ -1,9 +1,4 @@
-"""`hvd-debug logs` beside `grep -c`, on logs that this script writes.
-
-    .envs/dev/bin/python benchmarks/logs.py [MEGABYTES [ROUNDS]]
-
-The two take turns on a file in the page cache, so that the machine's noise falls on both alike.
-"""
+"""`hvd-debug logs` beside `grep -c`, on a file in the page cache: `logs [MEGABYTES [ROUNDS]]`."""
 
 from __future__ import annotations
 
@@ -15,6 +10,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from benchmarks.common import spread
 
 WARNING = (
     b"[1,0]<stderr>:[2031-05-06 07:00:08.123456: W horovod/common/stall_inspector.cc:107] "
@@ -46,10 +43,6 @@ def run(command: list[str]) -> tuple[float, float]:
     if os.waitstatus_to_exitcode(status) not in (0, 3):
         raise SystemExit(f"{command} failed")
     return time.perf_counter() - start, usage.ru_maxrss / 1024
-
-
-def spread(seconds: list[float]) -> str:
-    return f"{statistics.median(seconds):5.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
 
 
 def compare(title: str, megabyte: bytes, megabytes: int, rounds: int) -> None:

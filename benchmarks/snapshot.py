@@ -1,5 +1,9 @@
-"""The whole `snapshot` command on 16 hung Horovod ranks, beside a shell loop of `py-spy dump`."""
+"""The whole `snapshot` command on 16 hung Horovod ranks, beside a shell loop of `py-spy dump`.
 
+Ranks that wait spin. First they have all the cores, and then all but one.
+"""
+
+import os
 import subprocess
 import time
 from pathlib import Path
@@ -9,27 +13,39 @@ from tests.harness import HVD_DEBUG, causes
 
 RANKS = 16
 ROUNDS = 3
+# The loop pauses each rank and so wakes the one that sleeps. Its sidecar must see it asleep again.
+SETTLE_S = 18
 
 
-def seconds(command, status):
+def seconds(command, status, pause_s=0):
+    time.sleep(pause_s)
     start = time.perf_counter()
     assert subprocess.run(command, capture_output=True).returncode == status
     return time.perf_counter() - start
 
 
-def compare(title, prefix):
-    with started([*prefix, *launch(RANKS, "hangs")]) as job:
-        assert causes(job.hang(stall_after=8)) == [("lagging", [1])]
-        pids = " ".join(str(p.pid) for p in job.processes() if "PMI_RANK" in p.environ())
-        py_spy = Path(HVD_DEBUG).with_name("py-spy")
-        loop = ["sh", "-c", f"for pid in {pids}; do {py_spy} dump --pid $pid; done"]
-        snapshot = [HVD_DEBUG, "snapshot", "--pid", str(job.pid)]
-        times = interleaved(
-            ROUNDS, ours=lambda: seconds(snapshot, 3), loop=lambda: seconds(loop, 0)
-        )
+def compare(title, job, ranks, pause_s):
+    py_spy, pids = Path(HVD_DEBUG).with_name("py-spy"), " ".join(str(rank.pid) for rank in ranks)
+    loop = ["sh", "-c", f"for pid in {pids}; do {py_spy} dump --pid $pid; done"]
+    snapshot = [HVD_DEBUG, "snapshot", "--pid", str(job.pid)]
+    times = interleaved(
+        ROUNDS, ours=lambda: seconds(snapshot, 3, pause_s), loop=lambda: seconds(loop, 0)
+    )
     print(f"snapshot, {title}: {spread(times['ours'])}; py-spy loop {spread(times['loop'])}")
 
 
+def measure(title, prefix):
+    pause_s = SETTLE_S if prefix else 0
+    with started([*prefix, *launch(RANKS, "hangs")]) as job:
+        assert causes(job.hang(stall_after=8)) == [("lagging", [1])]
+        ranks = [process for process in job.processes() if "PMI_RANK" in process.environ()]
+        assert len(ranks) == RANKS
+        compare(f"{title}, no core free", job, ranks, pause_s)
+        for thread in (thread for rank in ranks for thread in rank.threads()):
+            os.sched_setaffinity(thread.id, sorted(os.sched_getaffinity(0))[1:])
+        compare(f"{title}, one core free", job, ranks, pause_s)
+
+
 if __name__ == "__main__":
-    compare("with sidecars", [HVD_DEBUG, "run", "--stall-after", "3600", "--"])
-    compare("unprepared", [])
+    measure("with sidecars", [HVD_DEBUG, "run", "--stall-after", "3600", "--"])
+    measure("unprepared", [])

@@ -1,7 +1,7 @@
-"""A healthy job under `run` gives no verdict, and its sidecars stay small: `soak [MINUTES]`.
+"""Healthy jobs under `run` get no verdict, and their sidecars stay small: `soak [MINUTES]`.
 
-The job has jitter, pauses on one rank below the threshold, and pauses on all ranks above it. For
-one minute in five, busy loops starve it of CPU.
+Both jobs have jitter. The restless one also has pauses on one rank below its short threshold, and
+pauses on all ranks above it. For one minute in five, busy loops starve them of CPU.
 """
 
 import os
@@ -11,17 +11,20 @@ import time
 
 import psutil
 
-from benchmarks.common import launch, started
+from benchmarks.common import cpu_seconds, launch, started
 from tests.harness import HVD_DEBUG
 
 THRESHOLD_S = 10
 RANKS = 2
 SAMPLE_S = 20
-
-
-def used(sidecar):
-    """Resident megabytes, and CPU seconds with those of its py-spy."""
-    return sidecar.memory_info().rss / 1e6, sum(sidecar.cpu_times()[:4])
+ENV = {"HOROVOD_CYCLE_TIME": "10"}
+IDLE_SERVER = """
+import grpc, concurrent.futures
+server = grpc.server(concurrent.futures.ThreadPoolExecutor())
+server.add_insecure_port("unix:socket")
+server.start()
+server.wait_for_termination()
+"""
 
 
 def starve(seconds):
@@ -29,30 +32,40 @@ def starve(seconds):
     return [subprocess.Popen(loop, start_new_session=True) for _ in range(2 * os.cpu_count())]
 
 
+def watch(processes, seconds):
+    """Samples of the time, and of each process's resident megabytes and CPU seconds."""
+    samples, loops = [], []
+    for number in range(int(seconds // SAMPLE_S) - 1):
+        used = [(process.memory_info().rss / 1e6, cpu_seconds(process)) for process in processes]
+        samples.append((time.monotonic(), used))
+        if number % (300 // SAMPLE_S) == 120 // SAMPLE_S:
+            loops += starve(60)
+        time.sleep(SAMPLE_S)
+    for loop in loops:
+        loop.wait()
+    return samples
+
+
 def main(minutes):
-    run = [HVD_DEBUG, "run", "--stall-after", THRESHOLD_S, "--"]
-    command = [*run, *launch(RANKS, "soak", 60 * minutes, THRESHOLD_S)]
-    with started(command, {"HOROVOD_CYCLE_TIME": "10"}) as job:
-        sidecars, samples, loops = job.armed().sidecars(), [], []
-        while job.process.poll() is None:
-            try:
-                samples.append((time.monotonic(), [used(sidecar) for sidecar in sidecars]))
-            except psutil.Error:
-                break
-            if len(samples) % (300 // SAMPLE_S) == 120 // SAMPLE_S:
-                loops += starve(60)
-            time.sleep(SAMPLE_S)
-        for loop in loops:
-            loop.wait()
-        print(
-            f"{minutes} minutes: exit status {job.wait()}, {job.output.count('HUNG')} hang verdicts"
-        )
+    seconds, run = 60 * minutes, [HVD_DEBUG, "run"]
+    restless = ["--stall-after", THRESHOLD_S, *launch(RANKS, "soak", seconds, THRESHOLD_S)]
+    with (
+        started([*run, *launch(RANKS, "soak", seconds, 0)], ENV) as steady_job,
+        started([*run, *restless], ENV) as restless_job,
+        started([sys.executable, "-c", IDLE_SERVER]) as idle,
+    ):
+        jobs = {"steady": steady_job.armed(), "restless": restless_job.armed()}
+        names = {one: f"{name} job's sidecar" for name in jobs for one in jobs[name].sidecars()}
+        names[psutil.Process(idle.pid)] = "an idle grpcio server"
+        samples = watch(names, seconds)
         (start, first), (end, last) = samples[len(samples) // 10], samples[-1]
-        for before, after in zip(first, last):
+        for name, before, after in zip(names.values(), first, last):
             share = (after[1] - before[1]) / (end - start)
-            print(f"  sidecar: {before[0]:.1f} MB, then {after[0]:.1f} MB; {share:.2%} of a core")
-        if job.wait() or job.bundles:
-            sys.exit(job.output[-4000:])
+            print(f"{name}: {before[0]:.1f} MB, then {after[0]:.1f} MB; {share:.2%} of a core")
+        for name, job in jobs.items():
+            print(f"{name} job: exit status {job.wait()}, {job.output.count('HUNG')} hang verdicts")
+            if job.wait() or job.bundles:
+                sys.exit(job.output[-4000:])
 
 
 if __name__ == "__main__":
