@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 
 MAX_RANKS = 1 << 20
 
@@ -96,3 +96,7 @@ def named(ranks: Iterable[int]) -> str:
     """`rank 2` or `ranks 0-1,3`."""
     members = ranks if isinstance(ranks, RankSet) else RankSet(ranks)
     return f"{'rank' if len(members) == 1 else 'ranks'} {ranges(members)}"
+
+
+def verb(ranks: Sized, one: str, several: str) -> str:
+    return one if len(ranks) == 1 else several

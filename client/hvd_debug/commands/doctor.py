@@ -6,7 +6,7 @@ import click
 
 from hvd_debug_daemon.probes.errors import ptrace_scope
 
-from ..checks import checks
+from ..doctor import checks
 from ..reports.plain import printable
 
 _COLOURS = {"ok": "green", "limited": "yellow", "failed": "red", "skipped": None}

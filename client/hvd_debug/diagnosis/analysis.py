@@ -11,7 +11,7 @@ from ..ranks import RankSet
 from .evidence import Evidence
 from .failures import first_failures, timed_out
 from .horovod_waits import horovod_waits, unable_to_complete
-from .recorded_waits import recorded_waits
+from .recorded.waits import recorded_waits
 from .stack_waits import stack_waits
 from .startup_waits import startup_waits
 from .waits import Wait, WaitGraph

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP
 
-from ..ranks import RankSet, named
+from ..ranks import RankSet, named, verb
 from ..verdict import Confidence, Finding, Kind, Location, Side
 from . import advice
 from .analysis import Analysis
 from .horovod_waits import JOIN
 from .threads import main_location, main_stack
 from .waits import Wait
-from .wording import operations_of, some, verb, weakest, who
+from .wording import operations_of, some, weakest, who
 
 _OPERATION_TYPE = re.compile(
     r"Horovod(?:Grouped)?([A-Z][a-z]+)|^(?:grouped_)?(\w+?)\."  # TensorFlow's names; PyTorch's

@@ -60,6 +60,10 @@ class Evidence:
             self._stacks[key] = list(table[key].frames) if key in table else []
         return self._stacks[key]
 
+    def main_stack(self, report: RankReport) -> Sequence[Frame]:
+        threads = report.process.threads
+        return self.stack(threads[0].stack) if threads else ()
+
     def names(self, key: str) -> Sequence[str]:
         table = self.snapshot.parts.names
         return table[key].names if key in table else ()

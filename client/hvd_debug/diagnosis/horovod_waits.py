@@ -12,7 +12,7 @@ from hvd_debug_proto.report_pb2 import COLLECTIVE, Horovod, Negotiation, Process
 
 from ..ranks import RankSet
 from .evidence import Evidence, own_code_mentions
-from .recorded_calls import submission_site
+from .recorded.calls import submission_site
 from .waits import NOBODY, Wait, named_arguments
 
 JOIN = "join.noname"

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from hvd_debug_proto.report_pb2 import STARTUP
 
-from ..ranks import RankSet, named
+from ..ranks import RankSet, named, verb
 from ..verdict import Activity, Confidence, Finding, Kind, Location
 from . import advice
 from .analysis import Analysis
 from .evidence import location_of
 from .horovod_waits import JOIN
 from .threads import Worker, explaining_worker, main_location
-from .wording import describe_waits, hosts_of, operations_of, strongest, verb, weakest, who
+from .wording import describe_waits, hosts_of, operations_of, strongest, weakest, who
 
 
 def crashed(analysis: Analysis) -> Iterator[Finding]:

@@ -8,7 +8,7 @@ from hvd_debug_proto.report_pb2 import STARTUP, Horovod, RankReport
 
 from ..ranks import RankSet
 from .evidence import Evidence
-from .recorded_calls import waited_on
+from .recorded.calls import waited_on
 from .waits import Wait
 
 

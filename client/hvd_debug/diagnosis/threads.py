@@ -68,8 +68,7 @@ def main_location(evidence: Evidence, rank: int) -> Location | None:
 
 
 def main_stack(evidence: Evidence, rank: int) -> Sequence[Frame]:
-    threads = evidence.reports[rank].process.threads if rank in evidence.reports else ()
-    return evidence.stack(threads[0].stack) if threads else ()
+    return evidence.main_stack(evidence.reports[rank]) if rank in evidence.reports else ()
 
 
 def explaining_worker(evidence: Evidence, rank: int) -> Worker | None:

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from hvd_debug_proto.report_pb2 import STARTUP
 from hvd_debug_proto.snapshot_pb2 import Absence
 
-from ..ranks import RankSet, named
+from ..ranks import RankSet, named, verb
 from ..verdict import Finding
 from . import advice
 from .analysis import Analysis
-from .wording import describe_waits, operations_of, some, strongest, verb, weakest, who
+from .wording import describe_waits, operations_of, some, strongest, weakest, who
 
 
 def unreported(analysis: Analysis, is_explained: bool) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ..ranks import RankSet, named
+from ..ranks import RankSet, named, verb
 from ..verdict import Confidence
 from .evidence import Evidence
 from .waits import Wait
@@ -38,10 +38,6 @@ def who(evidence: Evidence, ranks: RankSet) -> str:
 
 def hosts_of(evidence: Evidence, ranks: RankSet) -> str:
     return some(sorted({evidence.host(rank) for rank in ranks} - {""}))
-
-
-def verb(ranks: RankSet, one: str, many: str) -> str:
-    return one if len(ranks) == 1 else many
 
 
 def operations_of(waits: Iterable[Wait]) -> list[str]:

@@ -135,10 +135,9 @@ class Journal:
             oldest = next(iter(self._failures))
             if self._failures[oldest].progress_followed:
                 self.retract(oldest)
-        full = len(self._failures) >= MAX_FAILURES
-        if (full and self._failures_of_kind[kind] >= RESERVED_FAILURES) or self._failed_ranks + len(
-            ranks
-        ) > MAX_FAILED_RANKS:
+        has_had_its_share = self._failures_of_kind[kind] >= RESERVED_FAILURES
+        is_full = len(self._failures) >= MAX_FAILURES and has_had_its_share
+        if is_full or self._failed_ranks + len(ranks) > MAX_FAILED_RANKS:
             self.note_gap("The output has too many errors to keep: the latest are left out.")
             return False
         self._failures_of_kind[kind] += 1

@@ -6,7 +6,7 @@ import re
 
 from hvd_debug_proto.output_pb2 import Stall
 
-from ..diagnosis.logged_horovod import (
+from ..diagnosis.logged.horovod import (
     HOROVOD_WARNINGS,
     from_different_coordinators,
     from_different_sets,

@@ -26,9 +26,5 @@ def times(count: int) -> str:
     return {1: "once", 2: "twice"}.get(count, f"{count} times")
 
 
-def verb(ranks: Sequence[int], one: str, several: str) -> str:
-    return one if len(ranks) == 1 else several
-
-
 def capital(sentence: str) -> str:
     return sentence[:1].upper() + sentence[1:]

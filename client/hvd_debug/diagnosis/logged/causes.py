@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from hvd_debug_proto.output_pb2 import LoggedFailure
 
-from ..ranks import named
-from ..verdict import Finding
-from .logged_words import CHECK_INTERFACES, SAME_PATH, capital
+from ...ranks import named
+from ...verdict import Finding
+from .words import CHECK_INTERFACES, SAME_PATH, capital
 
 SIGKILL = 9
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 from hvd_debug_proto.output_pb2 import Stall
 
-from ..ranks import named
-from ..verdict import Confidence, Finding, Side
-from .logged_words import LOOK_LIVE, SAME_PATH, capital, some_of, times, verb
+from ...ranks import named, verb
+from ...verdict import Confidence, Finding, Side
+from .words import LOOK_LIVE, SAME_PATH, capital, some_of, times
 
 HOROVOD_WARNINGS = (Stall.HOROVOD_BY_RANK, Stall.HOROVOD_BY_OPERATION, Stall.HOROVOD_READY_RANKS)
 NAMES_IN_A_ROW = 6

@@ -7,12 +7,12 @@ from dataclasses import replace
 from hvd_debug_proto import output_pb2
 from hvd_debug_proto.output_pb2 import LoggedFailure, OutputEvidence
 
-from ..ranks import named
-from ..verdict import Finding, Stall, Status, Unseen, Verdict
-from .logged_failures import Failures
-from .logged_horovod import HOROVOD_WARNINGS, explain_warnings, from_different_sets
-from .logged_timeouts import explain_timeout
-from .logged_words import CHECK_INTERFACES, LOOK_LIVE, some_of, times
+from ...ranks import named
+from ...verdict import Finding, Stall, Status, Unseen, Verdict
+from .failures import Failures
+from .horovod import HOROVOD_WARNINGS, explain_warnings, from_different_sets
+from .timeouts import explain_timeout
+from .words import CHECK_INTERFACES, LOOK_LIVE, some_of, times
 
 
 def diagnose_output(evidence: OutputEvidence) -> Verdict:

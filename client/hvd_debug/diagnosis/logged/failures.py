@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from hvd_debug_proto.output_pb2 import LoggedFailure, LogPlace, Stall
 
-from ..ranks import named
-from ..verdict import Confidence, Finding, Location
-from . import logged_causes as causes
+from ...ranks import named
+from ...verdict import Confidence, Finding, Location
+from . import causes
 
 # The real message of these comes on later lines, or another rank's output has cut it off.
 _WRAPPER = re.compile(r"^[\w.]+:?$|root error\(s\) found|Graph execution error|in user code")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from hvd_debug_proto.frames import below_own_code
+from hvd_debug_proto.frames import below_own_code, innermost_own, source_line
 from hvd_debug_proto.report_pb2 import Call, Frame, RankReport
 
-from ..verdict import Location
-from .evidence import Evidence, location_of
-from .victims import is_victims_error
+from ...verdict import Location
+from ..evidence import Evidence, location_of
+from ..victims import is_victims_error
 
 DDP_BACKWARD = "DDP backward"
 _POLLING_S = 1.0
@@ -61,11 +61,8 @@ def _is_polled(evidence: Evidence, report: RankReport, call: Call) -> bool:
     """A loop that only tests a request waits for it. One that also works does not."""
     if not call.HasField("polled_s") or call.polled_s > _POLLING_S:
         return False
-    frame = next((f for f in reversed(_main_stack(evidence, report)) if f.own), None)
-    if frame is None:
-        return False
-    index = frame.line - frame.context_start
-    here, above = ("".join(frame.context[at : at + 1]) for at in (index, max(index - 1, 0)))
+    frame = innermost_own(evidence.main_stack(report)) or Frame()
+    here, above = source_line(frame), source_line(frame, -1)
     return bool(_POLL.search(here) or (_POLL.search(above) and re.search("sleep|pass", here)))
 
 
@@ -79,7 +76,7 @@ def _is_in_background(evidence: Evidence, report: RankReport, call: Call) -> boo
     others = report.process.threads[1:]
     if not any(made_it(evidence.stack(thread.stack)) for thread in others):
         return False
-    main = _main_stack(evidence, report)
+    main = evidence.main_stack(report)
     awaits_a_thread = any(_WAITS_FOR_THREAD.search(frame.file) for frame in below_own_code(main))
     return not made_it(main) and not awaits_a_thread
 
@@ -88,12 +85,7 @@ def is_still_computing(evidence: Evidence, report: RankReport, call: Call) -> bo
     """DDP waits only at the end of the backward pass, and then sleeps."""
     if call.name != DDP_BACKWARD or call.error or not report.process.threads:
         return False
-    frames = _main_stack(evidence, report)
+    frames = evidence.main_stack(report)
     engine = next((i for i, f in enumerate(frames) if "/torch/autograd/" in f.file), len(frames))
     in_a_hook = any(frame.own for frame in frames[engine:])
     return in_a_hook or report.process.threads[0].state == "R"
-
-
-def _main_stack(evidence: Evidence, report: RankReport) -> Sequence[Frame]:
-    threads = report.process.threads
-    return evidence.stack(threads[0].stack) if threads else ()

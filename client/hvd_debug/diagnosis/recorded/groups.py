@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from ..ranks import RankSet
-from .evidence import Evidence
-from .recorded_calls import is_still_computing, waited_on
+from ...ranks import RankSet
+from ..evidence import Evidence
+from .calls import is_still_computing, waited_on
 
 
 class RecordedJob:

@@ -11,10 +11,10 @@ from dataclasses import replace
 
 from hvd_debug_proto.report_pb2 import COLLECTIVE, Call
 
-from ..ranks import RankSet
-from .evidence import location_of
-from .recorded_groups import RecordedJob
-from .waits import Wait, named_arguments
+from ...ranks import RankSet
+from ..evidence import location_of
+from ..waits import Wait, named_arguments
+from .groups import RecordedJob
 
 _Calls = dict[int, Call]  # by rank
 PROGRAM_END = "the end of the program"

@@ -1,4 +1,4 @@
-"""Waits from the recorder: mpi4py and torch.distributed calls, with their groups and numbers."""
+"""Sorts the calls that ranks wait in by kind, and turns each kind into waits."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, Call
 
-from ..ranks import RankSet
-from .evidence import Evidence, location_of
-from .recorded_collectives import collective_waits, waits_on_the_gpu
-from .recorded_groups import RecordedJob
-from .recorded_messages import message_waits, wait_for_any
-from .waits import Wait
+from ...ranks import RankSet
+from ..evidence import Evidence, location_of
+from ..waits import Wait
+from .collectives import collective_waits, waits_on_the_gpu
+from .groups import RecordedJob
+from .messages import message_waits, wait_for_any
 
 
 def recorded_waits(evidence: Evidence) -> Iterator[Wait]:

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from hvd_debug_proto.output_pb2 import Stall
 
-from ..ranks import named
-from ..verdict import Finding
-from .logged_words import CHECK_INTERFACES, LOOK_LIVE, SAME_PATH, capital, some_of, verb
+from ...ranks import named, verb
+from ...verdict import Finding
+from .words import CHECK_INTERFACES, LOOK_LIVE, SAME_PATH, capital, some_of
 
 _FIND_THE_SILENT = "Look for a rank that reports no time-out, and read its last output."
 _STARTED = "Check that every rank was started, and read the output of any that stopped early."

@@ -1,26 +1,19 @@
-"""Finds the jobs on this host, and their ranks, from /proc alone."""
+"""Goes through the processes, and puts those that launchers have numbered together into jobs."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from hvd_debug_daemon import rank_process
 from hvd_debug_daemon.inside import folders, identity, variables
 from hvd_debug_daemon.probes.deadline import Prober
-from hvd_debug_daemon.probes.errors import Unreadable, denied
+from hvd_debug_daemon.probes.errors import Unreadable
 
 from . import self_numbered
-from .errors import HvdDebugError
+from .jobs import Job, RankProcess
 
-_LOCAL_SIZES = (
-    "HOROVOD_LOCAL_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "LOCAL_WORLD_SIZE",
-)
 # What ranks have in common when no launcher that we know stands above them.
 _RENDEZVOUS = (
     "HOROVOD_GLOO_RENDEZVOUS_ADDR",
@@ -31,44 +24,9 @@ _RENDEZVOUS = (
 _BLOCKED_READ_S = 1.0
 
 
-@dataclass(frozen=True)
-class RankProcess:
-    rank: int
-    world_size: int
-    root: int
-    started: int
-    uid: int
-    folder: str | None  # its sidecar's
-    environment: dict[str, str] = field(compare=False, repr=False)
-
-
-@dataclass
-class Job:
-    id: str
-    launcher: int  # its pid; a rank's, if the ranks were started by hand
-    command: list[str]
-    uid: int
-    ranks: list[RankProcess] = field(default_factory=list)
-    controller: str | None = None  # the folder of its `run`
-    has_only_local_addresses: bool = False
-
-    @property
-    def world_size(self) -> int:
-        return max((max(rank.world_size, rank.rank + 1) for rank in self.ranks), default=0)
-
-    @property
-    def local_size(self) -> int:
-        """How many ranks the launcher says that it put on this host; 0 if it does not say."""
-        return max((_local_size(rank) for rank in self.ranks), default=0)
-
-    @property
-    def is_all_here(self) -> bool:
-        return self.has_only_local_addresses or 0 < self.local_size == self.world_size
-
-
 def find_jobs() -> list[Job]:
     """Every job that we may read, oldest first."""
-    stats = _processes()
+    stats = live_processes()
     trees: dict[int, list[int]] = {}
     ranks: dict[int, RankProcess] = {}
     jobs: dict[str, Job] = {}
@@ -109,60 +67,7 @@ def _add_cluster(jobs: dict[str, Job], cluster: self_numbered.Cluster) -> None:
             job.ranks.append(RankProcess(*place, one.uid, one.folder, one.environment))
 
 
-def select_job(pid: int | None = None, job_id: str | None = None) -> Job:
-    """The job that holds this process, or has this id, or else the only one."""
-    jobs = find_jobs()
-    if pid is not None:
-        jobs = _jobs_of_process(jobs, pid)
-    elif job_id is not None:
-        jobs = [job for job in jobs if job.id == job_id]
-        if not jobs:
-            raise HvdDebugError(f"No job has the id {job_id}.", "`hvd-debug jobs` lists the ids.")
-    if not jobs:
-        self_numbered.refuse_unnumbered(_processes())
-        remedy = "Run this on a host that has ranks, or name the hosts with -H"
-        remedy += "." if os.geteuid() == 0 else "; for another user's job, use sudo."
-        raise HvdDebugError("No distributed job was found.", remedy)
-    if len(jobs) > 1:
-        from .reports.job_list import job_lines
-
-        raise HvdDebugError(
-            f"{len(jobs)} jobs are running.", "Choose one with --job or --pid.", job_lines(jobs)
-        )
-    return jobs[0]
-
-
-def _jobs_of_process(jobs: list[Job], pid: int) -> list[Job]:
-    try:
-        identity.stat(pid)
-    except OSError:
-        raise HvdDebugError(f"There is no process {pid}.", "`hvd-debug jobs` lists jobs.") from None
-    family = {pid, *ancestors(pid)}
-    found = [
-        job
-        for job in jobs
-        if job.launcher == pid
-        or pid in ancestors(job.launcher)
-        or any(rank.root in family or pid in ancestors(rank.root) for rank in job.ranks)
-    ]
-    if found:
-        return found
-    for process in [pid, *rank_process.descendants(pid)]:
-        try:
-            identity.environment(process)
-        except PermissionError:
-            error = denied(process)
-            raise HvdDebugError(f"Cannot read pid {process}: {error.why}.", error.remedy) from None
-        except OSError:
-            continue
-    self_numbered.refuse_unnumbered(_processes(), pid)
-    raise HvdDebugError(
-        f"Process {pid} is not a rank, and has started none on this host.",
-        "Give the pid of the launcher or of any rank; `hvd-debug jobs` lists them.",
-    )
-
-
-def _processes() -> dict[int, identity.Stat]:
+def live_processes() -> dict[int, identity.Stat]:
     stats = rank_process.processes()
     return {pid: stat for pid, stat in stats.items() if stat.state != "Z" and pid != os.getpid()}
 
@@ -219,15 +124,6 @@ def _job_of(rank: RankProcess) -> Job:
         top, key = rank.root, rendezvous or str(identity.stat(rank.root).parent)
     job_id = rank.environment.get(variables.JOB) or folders.job_id(f"{rank.uid} {key}")
     return Job(job_id, top, identity.command(top), rank.uid)
-
-
-def _local_size(rank: RankProcess) -> int:
-    told = [rank.environment.get(name, "") for name in _LOCAL_SIZES]
-    sizes = [int(size) for size in told if size.isdecimal() and len(size) < 7]
-    tasks = rank.environment.get("SLURM_GTIDS")  # those of the step on this node
-    if tasks and not sizes and rank.environment.get("SLURM_STEP_NUM_TASKS") == str(rank.world_size):
-        return tasks.count(",") + 1
-    return max(sizes, default=0)
 
 
 def _is_batch_step(pid: int) -> bool:

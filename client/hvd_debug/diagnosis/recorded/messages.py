@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from hvd_debug_proto.report_pb2 import COLLECTIVE, RECEIVE, SEND, Call
 
-from ..ranks import RankSet
-from .evidence import location_of
-from .recorded_groups import RecordedJob
-from .waits import NOBODY, Wait
+from ...ranks import RankSet
+from ..evidence import location_of
+from ..waits import NOBODY, Wait
+from .groups import RecordedJob
 
 
 def message_waits(job: RecordedJob, rank: int, calls: list[Call]) -> Iterator[Wait]:

@@ -19,7 +19,7 @@ from hvd_debug_daemon.probes.deadline import Prober
 from hvd_debug_daemon.probes.errors import Unreadable
 from hvd_debug_daemon.probes.memory import mapped_files
 
-from .errors import HvdDebugError
+from ..errors import HvdDebugError
 
 _BLOCKED_READ_S = 1.0
 

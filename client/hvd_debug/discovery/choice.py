@@ -1,0 +1,67 @@
+"""Chooses the job that the user means, or says why there is none."""
+
+from __future__ import annotations
+
+import os
+
+from hvd_debug_daemon import rank_process
+from hvd_debug_daemon.inside import identity
+from hvd_debug_daemon.probes.errors import denied
+
+from ..errors import HvdDebugError
+from . import self_numbered
+from .jobs import Job
+from .scan import ancestors, find_jobs, live_processes
+
+
+def select_job(pid: int | None = None, job_id: str | None = None) -> Job:
+    """The job that holds this process, or has this id, or else the only one."""
+    jobs = find_jobs()
+    if pid is not None:
+        jobs = _jobs_of_process(jobs, pid)
+    elif job_id is not None:
+        jobs = [job for job in jobs if job.id == job_id]
+        if not jobs:
+            raise HvdDebugError(f"No job has the id {job_id}.", "`hvd-debug jobs` lists the ids.")
+    if not jobs:
+        self_numbered.refuse_unnumbered(live_processes())
+        remedy = "Run this on a host that has ranks, or name the hosts with -H"
+        remedy += "." if os.geteuid() == 0 else "; for another user's job, use sudo."
+        raise HvdDebugError("No distributed job was found.", remedy)
+    if len(jobs) > 1:
+        from ..reports.job_list import job_lines
+
+        raise HvdDebugError(
+            f"{len(jobs)} jobs are running.", "Choose one with --job or --pid.", job_lines(jobs)
+        )
+    return jobs[0]
+
+
+def _jobs_of_process(jobs: list[Job], pid: int) -> list[Job]:
+    try:
+        identity.stat(pid)
+    except OSError:
+        raise HvdDebugError(f"There is no process {pid}.", "`hvd-debug jobs` lists jobs.") from None
+    family = {pid, *ancestors(pid)}
+    found = [
+        job
+        for job in jobs
+        if job.launcher == pid
+        or pid in ancestors(job.launcher)
+        or any(rank.root in family or pid in ancestors(rank.root) for rank in job.ranks)
+    ]
+    if found:
+        return found
+    for process in [pid, *rank_process.descendants(pid)]:
+        try:
+            identity.environment(process)
+        except PermissionError:
+            error = denied(process)
+            raise HvdDebugError(f"Cannot read pid {process}: {error.why}.", error.remedy) from None
+        except OSError:
+            continue
+    self_numbered.refuse_unnumbered(live_processes(), pid)
+    raise HvdDebugError(
+        f"Process {pid} is not a rank, and has started none on this host.",
+        "Give the pid of the launcher or of any rank; `hvd-debug jobs` lists them.",
+    )
