@@ -145,9 +145,8 @@ def _completed(before: horovod_state.State, after: horovod_state.State) -> bool:
 
 
 def _set_completed(old: horovod_state.ProcessSet, new: horovod_state.ProcessSet) -> bool:
-    used_the_cache = new.cache_head != old.cache_head and new.cache_size >= old.cache_size
     return (
-        used_the_cache
+        new.cache.was_used_since(old.cache)
         or any(not _same_submission(e, new.pending.get(name)) for name, e in old.pending.items())
         or any(
             name not in new.negotiations or new.negotiations[name].started != negotiation.started

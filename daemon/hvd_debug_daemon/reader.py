@@ -10,20 +10,17 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 
 from hvd_debug_proto.report_pb2 import Gap, Identity, Process, Progress, RankReport
 from hvd_debug_proto.service_pb2 import ACTIVITY, NATIVE, STACKS, Depth
 
-from . import children, frameworks
+from . import children
 from .circumstances import Circumstances
-from .probes import environment, horovod, interpreter, native, process, recording, threads
+from .counters import Counters
+from .probes import interpreter, native, process, recording, threads
 from .probes.deadline import Prober
 from .probes.death import is_alive
 from .probes.errors import Unreadable
-from .probes.horovod_state import State
-from .probes.memory import Memory, mapped_files
-from .queue_history import QueueHistory
 from .stack_history import StackHistory
 
 _READ_S = 3.0
@@ -44,13 +41,8 @@ class RankReader:
         self._slack_s = 0.0
         self._counted_at = self._watched_since  # the last progress that a counter showed
 
-        self._code_size = ""
-        self._files: dict[str, int] = {}
-        self._extensions: list[int] = []
-        self._frameworks: list[ModuleType] = []
-        self._queues = QueueHistory()
+        self._counters = Counters(pid, identity, self._count_progress)
         self._stacks = StackHistory(pid)
-        self._pulse: recording.Pulse | None = None
         self._process = Process(pid=pid)
         self._cpu: tuple[float, float] | None = None
         self._threads: list[threads.Sample] = []
@@ -99,15 +91,12 @@ class RankReader:
             if depth == NATIVE and self._native_at <= (self._progress_at or 0.0):
                 self._probe("native stacks", self._read_native, _PY_SPY_S)
             self._read_counters(requests=True)
-            may_be_cut_off = self._waiting_s() > 0.5 and not self._queues.awaits_a_peer()
-            self._circumstances.read_devices(list(self._files), connections=may_be_cut_off)
+            may_be_cut_off = self._waiting_s() > 0.5 and not self._counters.queues.awaits_a_peer()
+            self._circumstances.read_devices(list(self._counters.files), connections=may_be_cut_off)
             return self._message()
 
     def _waiting_s(self) -> float:
-        return max(self._counted_wait_s(), self._stacks.waiting_s(time.monotonic()))
-
-    def _counted_wait_s(self) -> float:
-        return max(self._queues.waiting_s(), self._pulse.waiting_s if self._pulse else 0.0)
+        return max(self._counters.waiting_s(), self._stacks.waiting_s(time.monotonic()))
 
     def _has_the_same_stacks(self) -> bool:
         """As at a recent read: it is in a wait that still lasts, or has not run since."""
@@ -115,7 +104,7 @@ class RankReader:
         if age_s >= _IDLE_PERIOD_S + 2:
             return False
         if self._stacks.message() is not None:
-            return self._stacks.is_waiting and age_s < self._counted_wait_s()
+            return self._stacks.is_waiting and age_s < self._counters.waiting_s()
         is_all_known = not self._children and not self._gaps
         return is_all_known and threads.have_slept(self.pid, self._threads)
 
@@ -132,22 +121,17 @@ class RankReader:
 
     def _is_flowing(self, period_s: float) -> bool:
         """Horovod completes operations. Once in a period all is read, as one may be left behind."""
-        state, before = self._queues.state, self._counted_at
+        state, before = self._counters.queues.state, self._counted_at
         is_due = time.monotonic() - self._counters_read_at >= period_s
         if state and not is_due and self._waiting_s() < _JUST_NOW_S and "queue" not in self._gaps:
-            self._probe("queue", lambda: self._glance(state))
+            self._probe("queue", self._counters.glance)
         return self._counted_at > before
-
-    def _glance(self, known: State) -> None:
-        with Memory(self.pid) as memory:
-            if state := horovod.glance(memory, known):
-                self._note(state)
 
     def _read_counters(self, *, requests: bool) -> None:
         self._counters_read_at = time.monotonic()
-        self._probe("queue", lambda: self._read_queues(requests))
-        if self._folder:
-            self._probe("recording", self._read_pulse)
+        self._probe("queue", lambda: self._counters.read_queues(requests=requests))
+        if folder := self._folder:
+            self._probe("recording", lambda: self._counters.read_pulse(folder))
 
     def _read_details(self) -> None:
         self._read_at = time.monotonic()
@@ -158,55 +142,9 @@ class RankReader:
             self._probe("threads", self._read_bare_thread)
         self._probe("children", self._read_children, _PY_SPY_S)
         own_files = {frame.file for thread in self._threads for frame in thread.frames if frame.own}
-        self._circumstances.read(list(self._files), own_files)
+        self._circumstances.read(list(self._counters.files), own_files)
 
-    def _read_queues(self, requests: bool) -> None:
-        code_size = process.status(self.pid).get("VmLib", "")
-        if code_size != self._code_size:  # it has loaded a library, or run exec
-            files = mapped_files(self.pid)
-            if not files:  # it is exiting
-                return
-            self._extensions = [at for path, at in files.items() if horovod.EXTENSION.search(path)]
-            self._files, self._frameworks = files, frameworks.loaded(files)
-            self._code_size = code_size
-        if not self._extensions:
-            self._queues = QueueHistory()
-            return
-        try:
-            with Memory(self.pid) as memory:
-                state = horovod.read(memory, self._extensions, requests=requests)
-        except horovod.Busy:
-            self._count_progress(time.monotonic())
-            return
-        self._take_numbers_from(state)
-        self._note(state)
-
-    def _note(self, state: State) -> None:
-        before, now = self._queues.read_at, time.monotonic()
-        if self._queues.update(state, now):
-            self._count_progress(now, slack_s=now - before)
-
-    def _take_numbers_from(self, state: State) -> None:
-        """An elastic reset renumbers the ranks, and only Horovod's memory knows."""
-        world = state.sets.get(0)
-        known = (self.identity.rank, self.identity.world_size)
-        if world is None or (world.rank, len(world.members)) == known:
-            return
-        if self.identity.world_size and "HOROVOD_RANK" not in environment.read(self.pid)[1]:
-            raise Unreadable(
-                "Horovod runs on a part of the MPI job, and numbers its ranks in another way",
-                "The verdict rests on stacks.",
-            )
-        self.identity.rank, self.identity.world_size = world.rank, len(world.members)
-
-    def _read_pulse(self) -> None:
-        assert self._folder
-        before, self._pulse = self._pulse, recording.pulse(self._folder, self.pid)
-        moment = self._pulse and self._pulse.completed_at
-        if moment and not (before and before.completed_at == moment):
-            self._count_progress(moment)
-
-    def _count_progress(self, moment: float, slack_s: float = 0.0) -> None:
+    def _count_progress(self, moment: float, slack_s: float) -> None:
         if moment >= self._counted_at:
             self._slack_s = slack_s
         self._counted_at = max(moment, self._counted_at)
@@ -230,12 +168,12 @@ class RankReader:
         self._probe("source", lambda: threads.add_source(self.pid, frames))
         threads.carry_sleep(self._threads, samples)
         self._threads = samples
-        digest = interpreter.digest(self.pid, self._files)
-        now = time.monotonic()
-        returned = self._stacks.update(samples, self._frameworks, self._files, digest, now)
+        loaded, files = self._counters.frameworks, self._counters.files
+        digest = interpreter.digest(self.pid, files)
+        returned = self._stacks.update(samples, loaded, files, digest, time.monotonic())
         self._threads = [*samples, *filter(None, [self._stacks.step_thread])]
         # A readable queue is the better witness: Horovod's calls also return when they fail.
-        if returned and not (self._queues.state and self._queues.waiting_s() > 1):
+        if returned and not (self._counters.queues.state and self._counters.queues.waiting_s() > 1):
             self._progress_at = time.monotonic()
 
     def _read_bare_thread(self) -> None:
@@ -259,7 +197,8 @@ class RankReader:
         parts = report.parts
         report.process.threads.extend(thread.message(parts) for thread in self._threads)
         report.children.extend(child.message(parts) for child in self._children)
-        if "queue" not in self._gaps and (queues := self._queues.message(parts)) is not None:
+        queues = None if "queue" in self._gaps else self._counters.queues.message(parts)
+        if queues is not None:
             report.horovod.CopyFrom(queues)
         if (call := self._stacks.message()) is not None:
             report.stack_call.CopyFrom(call)

@@ -154,6 +154,20 @@ def test_an_operation_that_is_left_behind_is_noticed_while_others_flow(start):
     until(lambda: rank.tick(8) > 3)
 
 
+def test_the_inspectors_eviction_of_a_stalled_tensor_is_no_progress(start):
+    job = start(mpirun(2, TORCH, "pauses"), env={"HOROVOD_STALL_CHECK_TIME_SECONDS": "4"}).armed()
+    pid = rank_pid(job, 1)
+    rank = Rank(pid, stat(pid).started, Identity(), None)
+    rank.report(STACKS)
+
+    def has_warned():
+        rank.tick(3600)
+        return "Missing ranks" in job.output
+
+    job.wait_for(has_warned, "the inspector warned")
+    assert not rank.report(STACKS).progress.seen
+
+
 def test_thousands_of_reads_of_a_busy_queue_invent_no_name(start):
     job = start(mpirun(2, TORCH, "trains_until_released")).armed()
     pid = rank_pid(job)

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 from hvd_debug_proto.report_pb2 import Horovod
 
 from .errors import Unreadable
-from .horovod_state import Entry, Negotiation, ProcessSet, Request, State
+from .horovod_state import Cache, Entry, Negotiation, ProcessSet, Request, State
 from .memory import MAP_SIZE, MAX_ITEMS, Image, Invalid, Memory
 
 T = TypeVar("T")
@@ -85,19 +85,16 @@ def read(memory: Memory, extensions: list[int], *, requests: bool) -> State:
 def glance(memory: Memory, known: State) -> State | None:
     """If operations have completed since `known`, a state that shows no more than that.
 
-    It costs one word for each process set, however many tensors the model has.
+    It costs two words for each process set, however many tensors the model has.
     """
-    try:
-        heads = {number: memory.word(one.cache_head_at) for number, one in known.sets.items()}
-    except Invalid:
-        return None
-    if all(heads[number] == one.cache_head for number, one in known.sets.items()):
-        return None
-    sets = {
-        number: one._replace(pending={}, negotiations={}, cache_head=heads[number])
-        for number, one in known.sets.items()
-    }
-    return State(known.phase, sets)
+    sets = {}
+    with suppress(Invalid):
+        for number, old in known.sets.items():
+            cache = _read_cache(memory, old.cache.head_at, old.cache.size_at)
+            sets[number] = old._replace(pending={}, negotiations={}, cache=cache)
+        if any(new.cache.was_used_since(known.sets[n].cache) for n, new in sets.items()):
+            return State(known.phase, sets)
+    return None
 
 
 def _state(memory: Memory, image: Image, requests: bool) -> State:
@@ -220,16 +217,20 @@ def _queues(
         {name: Entry(instance, starts.get(name)) for name, instance in entries.items()},
         {name: Negotiation(started, given.get(name, {})) for name, started in uncached.items()},
         memory.unpack("i", inspector + _STALL_WARNING_TIME)[0],
-        *_cache_use(memory, cache),
+        _find_cache(memory, cache),
     )
 
 
-def _cache_use(memory: Memory, cache: int) -> tuple[int, int, int]:
+def _find_cache(memory: Memory, cache: int) -> Cache:
     """The size is that of its map, since with old strings a list keeps none."""
     names = next(memory.maps_between(cache, cache + 2 * MAP_SIZE), None)
     if names is None:
         raise Invalid
-    return memory.word(cache + 8), memory.word(names + 24), cache + 8
+    return _read_cache(memory, cache + 8, names + 24)
+
+
+def _read_cache(memory: Memory, head_at: int, size_at: int) -> Cache:
+    return Cache(memory.word(head_at), memory.word(size_at), head_at, size_at)
 
 
 def _requests(memory: Memory, item: _Item) -> range:

@@ -26,16 +26,26 @@ class Negotiation(NamedTuple):
     requests: dict[int, Request]  # by global rank
 
 
+class Cache(NamedTuple):
+    """The response cache. Its most recently used entry, the head, is reallocated at each use."""
+
+    head: int
+    size: int
+    head_at: int
+    size_at: int
+
+    def was_used_since(self, before: Cache) -> bool:
+        """The head also changes, on every rank, when the inspector evicts a stalled tensor."""
+        return self.head != before.head and self.size >= before.size
+
+
 class ProcessSet(NamedTuple):
     rank: int
     members: tuple[int, ...]
     pending: dict[str, Entry]
     negotiations: dict[str, Negotiation]
     stall_warning_s: int
-    # The response cache's most recently used entry, which is reallocated at each use, and its size.
-    cache_head: int
-    cache_size: int
-    cache_head_at: int
+    cache: Cache
 
 
 class State(NamedTuple):
