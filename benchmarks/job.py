@@ -1,7 +1,8 @@
 """The Horovod jobs that the benchmarks run: `job.py CASE [ARGUMENT...]`."""
 
+import itertools
+import os
 import random
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -36,23 +37,17 @@ def tensorflow_step(hvd, layers=60):
     return step
 
 
-def steps(framework, seconds):
-    """Writes the mean time of a step, over about that many seconds."""
+def steps(framework):
+    """Trains for ever. Rank 0 adds a byte to the file `steps` for each step."""
     hvd = __import__(f"horovod.{framework}", fromlist=["init"])
     hvd.init()
     step = globals()[f"{framework}_step"](hvd)
-
-    def timed(count):
-        times = []
-        for _ in range(count):
-            start = time.perf_counter()
+    with open("steps" if hvd.rank() == 0 else os.devnull, "wb", buffering=0) as count:
+        for number in itertools.count():
             step()
-            times.append(time.perf_counter() - start)
-        return times
-
-    count = hvd.broadcast_object(int(float(seconds) / statistics.median(timed(40))))
-    Path("armed").touch()
-    Path(f"result{hvd.rank()}").write_text(str(statistics.mean(timed(count))))
+            count.write(b".")
+            if number == 20:
+                Path("armed").touch()
 
 
 def starts():

@@ -1,6 +1,7 @@
-"""What `run` adds to a job's start-up and to its training step: `overhead [ROUNDS]`."""
+"""What `run` adds to a job's start-up and to its training step: `overhead [start-up] [steps]`."""
 
 import os
+import signal
 import statistics
 import sys
 import time
@@ -12,53 +13,63 @@ from tests.harness import HVD_DEBUG
 
 RUN = [HVD_DEBUG, "run", "--"]
 CORES = len(os.sched_getaffinity(0))
+STARTS = 14
 RANKS = 2
-STEP_SECONDS = 4
+TURNS = 60
+TURN_S = 0.4
 WATCHED_S = 20
 
 
-def result_of(command):
-    with started(command) as job:
-        assert job.wait() == 0, job.output
-        return float((job.folder / "result0").read_text())
-
-
-def start_up(prefix, ranks):
+def seconds_to_start(prefix, ranks):
     start = time.monotonic()
-    return result_of([*prefix, *launch(ranks, "starts")]) - start
+    with started([*prefix, *launch(ranks, "starts")]) as job:
+        assert job.wait() == 0, job.output
+        return float((job.folder / "result0").read_text()) - start
 
 
-def step_ms(prefix, framework):
-    return 1000 * result_of([*prefix, *launch(RANKS, "steps", framework, STEP_SECONDS)])
-
-
-def compare(title, unit, rounds, measure, argument):
+def start_up(ranks):
     found = interleaved(
-        rounds, ours=lambda: measure(RUN, argument), plain=lambda: measure([], argument)
+        STARTS, ours=lambda: seconds_to_start(RUN, ranks), plain=lambda: seconds_to_start([], ranks)
     )
     more = [ours - plain for ours, plain in zip(found["ours"], found["plain"])]
-    share = statistics.median(more) / statistics.median(found["plain"])
-    print(f"{title}: {spread(found['ours'], unit)}; without us {spread(found['plain'], unit)}")
-    print(f"  more in each round: {spread(more, unit)}, {share:+.1%}", flush=True)
+    print(f"start-up to the end of hvd.init(), {ranks} ranks on {CORES} cores: {spread(more)} more")
+    print(f"  without us {spread(found['plain'])}", flush=True)
 
 
-def our_cpu(framework):
-    """The loss if every rank waited for all of it. Comparing runs cannot resolve so little."""
-    with started([*RUN, *launch(RANKS, "steps", framework, 3600)]) as job:
-        job.armed()
-        time.sleep(5)
+def steps(framework):
+    """Two runs of one job differ by 10% and more. So in one run, our processes stop and go on.
+
+    What they miss while stopped they catch up on, so this errs against us.
+    """
+    with started([*RUN, *launch(RANKS, "steps", framework)]) as job:
+        count = job.armed().folder / "steps"
+        time.sleep(3)
         ours = [psutil.Process(job.pid), job.supervisor(), *job.sidecars()]
         before = sum(map(cpu_seconds, ours))
         time.sleep(WATCHED_S)
         share = (sum(map(cpu_seconds, ours)) - before) / WATCHED_S
-    print(f"  our {len(ours)} processes together take {share:.2%} of one core", flush=True)
+
+        def steps_per_s(number):
+            for process in ours:
+                process.send_signal(number)
+            done, start = count.stat().st_size, time.perf_counter()
+            time.sleep(TURN_S)
+            return (count.stat().st_size - done) / (time.perf_counter() - start)
+
+        found = interleaved(
+            TURNS, on=lambda: steps_per_s(signal.SIGCONT), off=lambda: steps_per_s(signal.SIGSTOP)
+        )
+    usual = statistics.mean(found["off"])
+    lost = [(off - on) / usual for on, off in zip(found["on"], found["off"])]
+    error = 2 * statistics.stdev(lost) / len(lost) ** 0.5
+    print(f"{framework} step of {1000 / usual:.0f} ms, 120 tensors:")
+    print(f"  {statistics.mean(lost):+.1%} ± {error:.1%} (two standard errors)")
+    print(f"  our {len(ours)} processes together take {share:.2%} of a core", flush=True)
 
 
 if __name__ == "__main__":
-    rounds = int(sys.argv[1]) if len(sys.argv) > 1 else 7
-    for ranks in (max(CORES // 2, 1), CORES):
-        title = f"start-up to the end of hvd.init(), {ranks} ranks on {CORES} cores"
-        compare(title, "s", 2 * rounds, start_up, ranks)
-    for framework in ("torch", "tensorflow"):
-        compare(f"{framework} step, 120 tensors", "ms", rounds, step_ms, framework)
-        our_cpu(framework)
+    chosen = sys.argv[1:] or ["start-up", "steps"]
+    for ranks in (max(CORES // 2, 1), CORES) if "start-up" in chosen else ():
+        start_up(ranks)
+    for framework in ("torch", "tensorflow") if "steps" in chosen else ():
+        steps(framework)
