@@ -46,6 +46,7 @@ class RankReader:
         self._process = Process(pid=pid)
         self._cpu: tuple[float, float] | None = None
         self._threads: list[threads.Sample] = []
+        self._were_still = False
         self._children: list[children.Child] = []
         self._circumstances = Circumstances(pid, self._probe)
         self._native: list[native.Sample] = []
@@ -105,7 +106,7 @@ class RankReader:
             return False
         if self._stacks.message() is not None:
             return self._stacks.is_waiting and age_s < self._counters.waiting_s()
-        is_all_known = not self._children and not self._gaps
+        is_all_known = self._were_still and not self._children and not self._gaps
         return is_all_known and threads.have_slept(self.pid, self._threads)
 
     def _probe(self, what: str, probe: Callable[[], None], seconds: float = _READ_S) -> None:
@@ -161,7 +162,10 @@ class RankReader:
             self._process, self._cpu = described, (now, used)
 
     def _read_stacks(self) -> None:
+        before = {one.tid: process.thread_usage(self.pid, one.tid) for one in self._threads}
         samples = threads.from_python(self.pid)
+        # One that ran during the read may have fallen asleep elsewhere than its stack shows.
+        self._were_still = all(before.get(one.tid) == one.usage for one in samples)
         if not samples:
             raise Unreadable("its interpreter runs no Python code", "It is starting or exiting.")
         frames = [frame for sample in samples for frame in sample.frames]

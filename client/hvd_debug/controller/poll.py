@@ -72,8 +72,8 @@ def _collect(asked: _Asked, snapshot: Snapshot, grace_s: float) -> dict[Source, 
     """Returns the sources that gave no report, each with the reason.
 
     However many are silent, they cost one deadline: `grace_s`, or half as long again as the last
-    answer took, since the hosts or we ourselves may be overloaded. A source that has
-    said that it is at work (its future is running) is not silent, and gets all of ANSWER_S.
+    answer took, since the hosts or we ourselves may be overloaded. A source that has said that
+    it is at work (its future is running) is not silent, and gets all of ANSWER_S.
     """
     answers: queue.SimpleQueue[Future[RankReport]] = queue.SimpleQueue()
     for future in asked:
