@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+import sys
 import uuid
 from pathlib import Path
 
@@ -69,3 +70,15 @@ def test_a_connection_that_does_not_drain_is_found_with_its_interface():
 
 def test_a_process_without_a_gpu_has_none_and_no_error():
     assert gpus.read(os.getpid(), ["/usr/lib/libcuda.so.1"]) == []
+
+
+def test_the_readers_of_many_ranks_may_look_for_py_spy_at_once():
+    code = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from hvd_debug_daemon.probes import pyspy
+sys.setswitchinterval(1e-6)
+print(*set(ThreadPoolExecutor(16).map(lambda _: pyspy.executable(), range(16))))
+"""
+    found = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert found.strip() == str(Path(sys.executable).with_name("py-spy"))

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import threading
 from collections import Counter
 from functools import cache
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from .errors import Unreadable, denied
 _TIMEOUT_S = 8
 _ATTEMPTS = 3
 _RATE_HZ = 50
+_SYSCONFIG = threading.Lock()  # before Python 3.12 its first use is not safe among threads
 
 
 class RawFrame(NamedTuple):
@@ -64,12 +66,9 @@ def record(pid: int) -> dict[int, Counter[RawStack]]:
 @cache
 def executable() -> str:
     """The py-spy that was installed with us, which need not be on PATH."""
-    folders = [
-        sysconfig.get_path("scripts"),
-        os.path.dirname(sys.argv[0]),
-        sysconfig.get_path("scripts", "posix_user"),
-        os.environ.get("PATH", ""),
-    ]
+    with _SYSCONFIG:
+        ours, users = sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user")
+    folders = [ours, os.path.dirname(sys.argv[0]), users, os.environ.get("PATH", "")]
     found = os.environ.get("HVD_DEBUG_PY_SPY") or shutil.which(
         "py-spy", path=os.pathsep.join(filter(os.path.isabs, folders))
     )
