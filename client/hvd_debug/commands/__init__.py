@@ -39,7 +39,7 @@ class _Commands(click.Group):
 
 
 def _spare_the_collector() -> None:
-    """A quarter of a short command's time would go to searching live objects for garbage."""
+    """A short command mostly imports, and what imports make is no garbage to search for."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
 

@@ -74,7 +74,7 @@ def find_clusters(stats: Mapping[int, identity.Stat]) -> Iterator[Cluster]:
 def refuse_unnumbered(stats: Mapping[int, identity.Stat], pid: int | None = None) -> None:
     """Says so if there are workers, at or below `pid`, whose numbers cannot be known."""
     wanted = stats if pid is None else {pid, *rank_process.descendants(pid)}
-    found = _candidates({one: stats[one] for one in wanted if one in stats})
+    found = _candidates({one: stat for one, stat in stats.items() if one in wanted})
     unnumbered = [one for one in found if one.is_connected and not one.member]
     if unnumbered and (framework := unnumbered[0].framework):
         raise HvdDebugError(
@@ -85,8 +85,8 @@ def refuse_unnumbered(stats: Mapping[int, identity.Stat], pid: int | None = None
 
 
 def _candidates(stats: Mapping[int, identity.Stat]) -> Iterator[Candidate]:
-    """Oldest first."""
-    for pid, stat in sorted(stats.items(), key=lambda item: (item[1].started, item[0])):
+    """Oldest first, as `stats` is."""
+    for pid, stat in stats.items():
         with suppress(OSError, ValueError, Unreadable):
             if not rank_process.is_python(pid):
                 continue
