@@ -16,8 +16,8 @@ import psutil
 
 from benchmarks.common import cpu_seconds, launch, spread, started
 from hvd_debug import take_snapshot
-from hvd_debug_daemon import channels
-from hvd_debug_daemon.inside import folders
+from hvd_debug_daemon.inrank import runtime_dir
+from hvd_debug_daemon.rpc import channels
 from hvd_debug_proto import parts
 from hvd_debug_proto.service_pb2 import SnapshotRequest
 from hvd_debug_proto.service_pb2_grpc import ControllerStub
@@ -50,7 +50,7 @@ def measure(file, size, route):
     run = ["prlimit", "--nofile=1024:", HVD_DEBUG, "run", "--", *job, file, size, silent, route]
     with started(run, {"PYTHONPATH": str(ROOT)}) as job:
         controller = job.armed().supervisor()
-        stub = ControllerStub(channels.to_folder(folders.folder_of(job.pid, job.env)))
+        stub = ControllerStub(channels.to_folder(runtime_dir.folder_of(job.pid, job.env)))
 
         def look():
             start = time.perf_counter()

@@ -11,10 +11,10 @@ import signal
 import sys
 from pathlib import Path
 
-from hvd_debug_daemon import channels
-from hvd_debug_daemon.inside import variables
-from hvd_debug_daemon.service import SidecarService
-from hvd_debug_daemon.uplink import Uplink
+from hvd_debug_daemon.inrank import variables
+from hvd_debug_daemon.rpc import channels
+from hvd_debug_daemon.sidecar.service import SidecarService
+from hvd_debug_daemon.sidecar.uplink import Uplink
 from hvd_debug_proto.report_pb2 import Identity, RankReport
 from hvd_debug_proto.service_pb2 import Hello
 

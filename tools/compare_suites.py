@@ -86,7 +86,7 @@ def run(launcher: str, files: list[Path], work: Path, recorded: bool) -> dict[st
 def require_recording(folder: Path) -> None:
     """Equal results prove nothing if the recorder never ran, or switched itself off."""
     sys.path.insert(0, str(TOOLS.parent / "daemon"))
-    from hvd_debug_daemon.recorder import layout
+    from hvd_debug_daemon.inrank.recorder import layout
 
     rings = [memoryview(ring.read_bytes()[:64]).cast("q") for ring in folder.glob("ring-*")]
     if not rings or any(header[layout.OFF_AT] for header in rings):

@@ -14,8 +14,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
-from hvd_debug_daemon.inside import attach, folders, identity, variables
-from hvd_debug_daemon.rank import Rank
+from hvd_debug_daemon.collect.rank import Rank
+from hvd_debug_daemon.inrank import attach, procfs, runtime_dir, variables
 from hvd_debug_proto.report_pb2 import Gap, Identity, RankReport
 from hvd_debug_proto.service_pb2 import COUNTERS, STACKS, Depth, ReportRequest
 
@@ -58,7 +58,7 @@ def checks(python: str | None) -> Iterator[Check]:
 
 
 def _runtime_folder() -> Check:
-    name, base = "Runtime folder", folders.base(dict(os.environ))
+    name, base = "Runtime folder", runtime_dir.base(dict(os.environ))
     try:
         with tempfile.TemporaryFile(dir=base) as file:
             os.posix_fallocate(file.fileno(), 0, 1 << 20)
@@ -91,8 +91,8 @@ def _through_a_sidecar() -> Check:
 
 
 def _ask_sidecar(pid: int) -> Gap | None:
-    folder = folders.folder_of(pid, dict(os.environ))
-    process = RankProcess(0, 1, pid, identity.stat(pid).started, os.getuid(), folder, {})
+    folder = runtime_dir.folder_of(pid, dict(os.environ))
+    process = RankProcess(0, 1, pid, procfs.stat(pid).started, os.getuid(), folder, {})
     deadline = time.monotonic() + ANSWER_S
     while (rank := LocalRank(process, "")).is_direct and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -101,7 +101,7 @@ def _ask_sidecar(pid: int) -> Gap | None:
             return _gap(rank.ask(ReportRequest(depth=STACKS)).result(), "stacks")
     except NoAnswer as error:
         return Gap(why=str(error))
-    remedy = f"See whether `{sys.executable} -c 'import hvd_debug_daemon.sidecar'` works."
+    remedy = f"See whether `{sys.executable} -c 'import hvd_debug_daemon.sidecar.main'` works."
     return Gap(why="its sidecar did not start", remedy=remedy)
 
 
@@ -119,7 +119,7 @@ def _horovod(python: str) -> Check:
 
 
 def _read(pid: int, depth: Depth.ValueType) -> RankReport:
-    return Rank(pid, identity.stat(pid).started, Identity(), None).report(depth)
+    return Rank(pid, procfs.stat(pid).started, Identity(), None).report(depth)
 
 
 def _gap(report: RankReport, what: str) -> Gap | None:
@@ -128,7 +128,7 @@ def _gap(report: RankReport, what: str) -> Gap | None:
 
 def _plain_environment() -> dict[str, str]:
     """A test process must not take itself for a rank of the job that we may be run within."""
-    launchers = ("PMI_", "PMIX_", "OMPI_COMM_", "SLURM_", *identity.RANK_VARIABLES)
+    launchers = ("PMI_", "PMIX_", "OMPI_COMM_", "SLURM_", *procfs.RANK_VARIABLES)
     ours = (variables.CONTROLLER, variables.JOB, variables.RANK_FOLDER)
     return {k: v for k, v in os.environ.items() if not k.startswith(launchers + ours)}
 

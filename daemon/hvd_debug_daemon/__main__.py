@@ -1,4 +1,4 @@
-"""`python -m hvd_debug_daemon FOLDER RANK WORLD_SIZE ROOT_PID`, as started by `inside.attach`."""
+"""`python -m hvd_debug_daemon FOLDER RANK WORLD_SIZE ROOT_PID`, as started by `inrank.attach`."""
 
 import gc
 import os
@@ -10,7 +10,7 @@ os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # its handlers would stall each st
 sys.modules["ssl"] = None  # type: ignore[assignment]  # asyncio does without; gRPC has its own
 try:
     gc.disable()  # imports make no garbage, and the rank is starting on the same cores
-    from .sidecar import live
+    from .sidecar.main import live
 
     gc.freeze()
     gc.enable()

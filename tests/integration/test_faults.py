@@ -10,12 +10,12 @@ import time
 import psutil
 import pytest
 
-from hvd_debug_daemon.inside.identity import stat
+from hvd_debug_daemon.collect.rank import Rank
+from hvd_debug_daemon.inrank.procfs import stat
 from hvd_debug_daemon.probes import horovod, native, process
 from hvd_debug_daemon.probes.errors import Unreadable
 from hvd_debug_daemon.probes.memory import Memory, mapped_files
 from hvd_debug_daemon.probes.native_protocol import READER
-from hvd_debug_daemon.rank import Rank
 from hvd_debug_proto.report_pb2 import Identity
 from hvd_debug_proto.service_pb2 import ACTIVITY, STACKS
 from tests.cluster import need

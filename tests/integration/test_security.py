@@ -15,11 +15,11 @@ import grpc
 import psutil
 import pytest
 
-from hvd_debug.run import gate
-from hvd_debug.run.port import reserve
-from hvd_debug_daemon import channels
+from hvd_debug.controller.server import admission
+from hvd_debug.controller.server.tls import reserve
 from hvd_debug_daemon.background import in_background
-from hvd_debug_daemon.uplink import ADMITTED, Uplink
+from hvd_debug_daemon.rpc import channels
+from hvd_debug_daemon.sidecar.uplink import ADMITTED, Uplink
 from hvd_debug_proto import parts
 from hvd_debug_proto.report_pb2 import STARTUP, Identity, RankReport
 from hvd_debug_proto.service_pb2 import Hello, ReportRequest, SidecarMessage, SnapshotRequest
@@ -223,7 +223,7 @@ def test_messages_that_are_too_large_or_out_of_range_are_refused(target):
         *([hello(), SidecarMessage(last_report=one)] for one in (endless, dangling, huge)),
     ):
         assert refusal(target.channel(), messages, target.metadata) == "PERMISSION_DENIED"
-    large = SidecarMessage(last_report=RankReport(environment="x" * gate.MAX_MESSAGE_BYTES))
+    large = SidecarMessage(last_report=RankReport(environment="x" * admission.MAX_MESSAGE_BYTES))
     with target.channel() as channel, suppress(grpc.RpcError):
         list(ControllerStub(channel).Attach(iter([hello(), large]), metadata=target.metadata))
     target.assert_unharmed()

@@ -8,7 +8,7 @@ import grpc
 import psutil
 import pytest
 
-from hvd_debug_daemon import channels
+from hvd_debug_daemon.rpc import channels
 from hvd_debug_proto import parts
 from hvd_debug_proto.service_pb2 import ReportRequest
 from hvd_debug_proto.service_pb2_grpc import SidecarStub

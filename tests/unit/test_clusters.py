@@ -7,16 +7,18 @@ from dataclasses import replace
 
 import pytest
 
+from hvd_debug import launcher_args
 from hvd_debug.controller import elastic
+from hvd_debug.controller.server import admission, trust
+from hvd_debug.controller.server.connection import Member
+from hvd_debug.controller.server.leader_discovery import Meeting, meeting_at
+from hvd_debug.controller.server.registry import Roster
+from hvd_debug.controller.server.tls import reserve
 from hvd_debug.errors import HvdDebugError
-from hvd_debug.run import claims, gate, openmpi, spread
-from hvd_debug.run.meeting import Meeting, meeting_at
-from hvd_debug.run.member import Member
-from hvd_debug.run.port import reserve
-from hvd_debug.run.roster import Roster
-from hvd_debug_daemon import channels
+from hvd_debug.run import openmpi
 from hvd_debug_daemon.background import in_background
-from hvd_debug_daemon.inside import rendezvous
+from hvd_debug_daemon.inrank import rendezvous
+from hvd_debug_daemon.rpc import channels
 from hvd_debug_proto import parts
 from hvd_debug_proto.report_pb2 import Horovod, Identity, Parts, RankReport
 from hvd_debug_proto.service_pb2 import Hello, Offer, ReportRequest, SidecarMessage
@@ -43,12 +45,15 @@ LIST = "OMPI_MCA_mca_base_env_list"
     ],
 )
 def test_only_a_plain_launch_counts_as_one_host(command, environment, is_one_host):
-    assert spread.is_one_host(command.split(), environment) == is_one_host
+    assert launcher_args.is_one_host(command.split(), environment) == is_one_host
 
 
 def test_hosts_are_read_from_a_host_file(tmp_path):
     (tmp_path / "hosts").write_text("# rack 1\nfar1 slots=2\nfar2:4\n\nlocalhost\nfar1\n")
-    assert spread.other_hosts(["mpirun", "--hostfile", str(tmp_path / "hosts")]) == ["far1", "far2"]
+    assert launcher_args.other_hosts(["mpirun", "--hostfile", str(tmp_path / "hosts")]) == [
+        "far1",
+        "far2",
+    ]
 
 
 def test_open_mpis_variables_never_clash_with_the_users(tmp_path):
@@ -127,7 +132,7 @@ def test_claims_alone_abort_a_job_only_if_nothing_contradicts_them(callers, doub
     roster = Roster("job")
     for caller in callers:
         calls(roster, *caller)
-    found = claims.doubt_about_abort(roster.everyone(), 10, True)
+    found = trust.doubt_about_abort(roster.everyone(), 10, True)
     assert doubt in found if doubt else found is None
 
 
@@ -137,7 +142,7 @@ def test_a_claimant_gains_nothing_by_calling_itself_elastic():
     hello = Hello(identity=Identity(rank=0, world_size=2), sender=b"stranger", elastic=True)
     roster.admit(hello, "a").connect(lambda _: None)
     assert roster.members() == [own]
-    assert "both claim rank 0" in claims.doubt_about_abort(roster.everyone(), 10, True)
+    assert "both claim rank 0" in trust.doubt_about_abort(roster.everyone(), 10, True)
 
 
 def test_a_restarted_rank_replaces_one_whose_connection_is_gone():
@@ -148,15 +153,18 @@ def test_a_restarted_rank_replaces_one_whose_connection_is_gone():
 
 
 def test_one_address_is_held_to_a_number_of_streams_and_a_rate(monkeypatch):
-    monkeypatch.setattr(gate, "MAX_STREAMS_PER_ADDRESS", 1)
-    door, shown = gate.Gate("certificate", 1), {channels.PASS: channels.pass_for("certificate")}
+    monkeypatch.setattr(admission, "MAX_STREAMS_PER_ADDRESS", 1)
+    door, shown = (
+        admission.Gate("certificate", 1),
+        {channels.PASS: channels.pass_for("certificate")},
+    )
     with door.entry("ipv6:%5B2001:db8::1%5D:5", shown) as address:
         assert address == "2001:db8::1"
-        with pytest.raises(gate.Refused), door.entry("ipv6:[2001:db8::1]:6", shown):
+        with pytest.raises(admission.Refused), door.entry("ipv6:[2001:db8::1]:6", shown):
             pass
-    large = SidecarMessage(report=RankReport(environment="x" * gate.MAX_MESSAGE_BYTES))
+    large = SidecarMessage(report=RankReport(environment="x" * admission.MAX_MESSAGE_BYTES))
     delays = [door.charge(address, large) for _ in range(200)]
-    assert delays[0] == 1 / gate.MESSAGES_PER_S
+    assert delays[0] == 1 / admission.MESSAGES_PER_S
     assert delays[-1] > 60
 
 
@@ -203,12 +211,12 @@ def test_a_claimant_may_leave_out_only_the_parts_that_it_offered_and_we_hold():
     assert [set(request.known_parts) for request in requests] == [set(), *[{ours, stack}] * 2]
 
     known = member.known_parts(requests[0].id)
-    gate.make_sound(SidecarMessage(report=RankReport(environment=ours)), known)
+    admission.make_sound(SidecarMessage(report=RankReport(environment=ours)), known)
     for refused in (
         SidecarMessage(report=RankReport(environment=secret)),
         SidecarMessage(report=RankReport(environment=stack)),
         SidecarMessage(last_report=RankReport(environment=ours)),
         SidecarMessage(offer=Offer(keys=map(str, range(65)))),
     ):
-        with pytest.raises(gate.Refused):
-            gate.make_sound(refused, known)
+        with pytest.raises(admission.Refused):
+            admission.make_sound(refused, known)

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from hvd_debug.diagnosis import diagnose
-from hvd_debug.diagnosis.waits import Wait, WaitGraph
+from hvd_debug.diagnosis.waits.graph import Wait, WaitGraph
 from hvd_debug.ranks import RankSet
 from tests.builders import Job
 

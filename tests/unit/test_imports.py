@@ -47,13 +47,11 @@ def test_lower_packages_do_not_import_higher_ones(folder, forbidden):
     assert [(f, name) for f, name, _ in imports(folder) if name.split(".")[0] in forbidden] == []
 
 
-@pytest.mark.parametrize("folder", ["bootstrap", "inside", "recorder"])
-def test_code_in_the_jobs_python_uses_the_standard_library_alone(folder):
-    neighbours = ("hvd_debug_daemon.inside", "hvd_debug_daemon.recorder")
+def test_code_in_the_jobs_python_uses_the_standard_library_alone():
     assert [
         (file, name)
-        for file, name, is_relative in imports(f"daemon/hvd_debug_daemon/{folder}")
-        if not (name.startswith(neighbours) if is_relative else is_standard(name))
+        for file, name, is_relative in imports("daemon/hvd_debug_daemon/inrank")
+        if not (name.startswith("hvd_debug_daemon.inrank") if is_relative else is_standard(name))
     ] == []
 
 

@@ -6,15 +6,15 @@ import subprocess
 
 import pytest
 
+from hvd_debug.controller.remote import wire
+from hvd_debug.controller.remote.host_jobs import describe
+from hvd_debug.controller.remote.hosts import MAX_HOSTS, Host, agent_command, host_names, over_ssh
+from hvd_debug.controller.remote.link import Link, close, wait_for
+from hvd_debug.controller.remote.matching import SpreadJob, match
+from hvd_debug.controller.remote.schedulers import allocation
+from hvd_debug.controller.remote.snapshot_source import RemoteLook
 from hvd_debug.discovery import Job, RankProcess
 from hvd_debug.errors import HvdDebugError
-from hvd_debug.remote import wire
-from hvd_debug.remote.hosts import MAX_HOSTS, Host, agent_command, host_names, over_ssh
-from hvd_debug.remote.link import Link, close, wait_for
-from hvd_debug.remote.look import RemoteLook
-from hvd_debug.remote.matching import SpreadJob, match
-from hvd_debug.remote.schedulers import allocation
-from hvd_debug.remote.shares import describe
 from hvd_debug_proto.agent_pb2 import AgentRequest, JobShare
 from hvd_debug_proto.service_pb2 import STACKS
 from hvd_debug_proto.snapshot_pb2 import Absence

@@ -10,9 +10,9 @@ from contextlib import suppress
 
 import pytest
 
+from hvd_debug_daemon.inrank.recorder import layout
+from hvd_debug_daemon.inrank.recorder.ring import Ring
 from hvd_debug_daemon.probes import recording
-from hvd_debug_daemon.recorder import layout
-from hvd_debug_daemon.recorder.ring import Ring
 from hvd_debug_proto.report_pb2 import COLLECTIVE, RECEIVE, SEND, Parts
 from tests.recorded import run
 

@@ -10,6 +10,6 @@ import sys
 _root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _package = sys.modules["_hvd_debug"] = type(sys)("_hvd_debug")
 _package.__path__ = [os.path.join(_root, "daemon", "hvd_debug_daemon")]
-importlib.import_module("_hvd_debug.recorder").install(
+importlib.import_module("_hvd_debug.inrank.recorder").install(
     lambda rank=None, world_size=None: os.environ.get("RECORDER_FOLDER")
 )

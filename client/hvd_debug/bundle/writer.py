@@ -14,9 +14,9 @@ from google.protobuf.message import Message
 from hvd_debug_proto.report_pb2 import Parts
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
+from ..atomic_write import written_whole
 from ..reports.text import render
 from ..verdict import Verdict
-from ..whole_file import written_whole
 from . import layout
 
 _HOW_TO_READ = "Open this bundle with `hvd-debug show FILE`; add `--html report.html` for a page."

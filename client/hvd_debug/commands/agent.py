@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from ..remote.agent import serve
+from ..controller.remote.agent import serve
 
 
 @click.command("agent", hidden=True)

@@ -60,8 +60,8 @@ def deliver(verdict: Verdict, snapshot: Snapshot | None, **formats: Any) -> NoRe
     _print(verdict, snapshot, formats)
     # After the verdict, so that a full disk does not cost the user the answer.
     if formats["html"]:
+        from ..atomic_write import written_whole
         from ..reports.html import render_html
-        from ..whole_file import written_whole
 
         with written_whole(formats["html"]) as file:
             file.write(render_html(verdict, snapshot).encode(errors="replace"))

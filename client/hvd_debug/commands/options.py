@@ -55,7 +55,7 @@ def target_options(command: Command) -> Command:
 def _hosts(_: click.Context, __: click.Parameter, value: str | None) -> list[str]:
     if value is None:
         return []
-    from ..remote.hosts import host_names
+    from ..controller.remote.hosts import host_names
 
     try:
         host_names(value.split(","))

@@ -5,7 +5,7 @@ import signal
 
 import click
 
-from hvd_debug_daemon.inside import attach
+from hvd_debug_daemon.inrank import attach
 
 from ..run.launch import cannot_start
 from .options import PASS_THROUGH

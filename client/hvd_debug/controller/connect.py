@@ -30,14 +30,14 @@ def connect(
 ) -> AbstractContextManager[Look]:
     """Finds the job that --pid, --job and -H name. Use it in a `with`, which hangs up."""
     if hosts:
-        from ..remote.reach import on_hosts
+        from .remote.connect import on_hosts
 
         if job and ":" in job:
             raise HvdDebugError("A scheduler's job knows its own hosts.", "Leave out -H.")
         return on_hosts(hosts, select_job(pid).id if pid else job)
     if job and not pid and all(here.id != job for here in find_jobs()):
-        from ..remote.reach import in_allocation
-        from ..remote.schedulers import allocation
+        from .remote.connect import in_allocation
+        from .remote.schedulers import allocation
 
         if scheduled := allocation(job):
             return in_allocation(scheduled)
@@ -75,7 +75,7 @@ def _from_here(job: Job) -> Look:
 def _ask_run(folder: str, request: SnapshotRequest) -> Snapshot | None:
     import grpc
 
-    from hvd_debug_daemon import channels
+    from hvd_debug_daemon.rpc import channels
     from hvd_debug_proto.service_pb2_grpc import ControllerStub
 
     # This option is gRPC's time-out for connecting. `run` may be stopped.

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from hvd_debug_daemon.background import in_background
-from hvd_debug_daemon.inside import folders
-from hvd_debug_daemon.naming import identify
+from hvd_debug_daemon.collect.naming import identify
+from hvd_debug_daemon.inrank import runtime_dir
 from hvd_debug_proto.report_pb2 import Identity, RankReport
 from hvd_debug_proto.service_pb2 import ReportRequest
 
 from ..discovery import RankProcess
 
 if TYPE_CHECKING:
-    from hvd_debug_daemon.rank import Rank
+    from hvd_debug_daemon.collect.rank import Rank
 
 ANSWER_S = 15.0
 
@@ -46,12 +46,12 @@ class LocalRank:
     def __init__(self, process: RankProcess, job: str, *, use_sidecar: bool = True) -> None:
         self.identity = identify(process.rank, process.world_size, job, process.uid)
         self._process = process
-        socket = os.path.join(process.folder or "", folders.SOCKET)
+        socket = os.path.join(process.folder or "", runtime_dir.SOCKET)
         self.is_direct = not (use_sidecar and process.folder and os.path.exists(socket))
 
     @cached_property
     def rank(self) -> Rank:
-        from hvd_debug_daemon.rank import Rank  # a job with sidecars never needs the probes
+        from hvd_debug_daemon.collect.rank import Rank  # a job with sidecars never needs the probes
 
         folder = Path(self._process.folder) if self._process.folder else None
         return Rank(self._process.root, self._process.started, self.identity, folder)
@@ -69,7 +69,7 @@ class LocalRank:
     def _ask_sidecar(self, request: ReportRequest) -> RankReport:
         import grpc  # slow to load, and a job without sidecars never needs it
 
-        from hvd_debug_daemon import channels
+        from hvd_debug_daemon.rpc import channels
         from hvd_debug_proto.service_pb2_grpc import SidecarStub
 
         try:

@@ -10,11 +10,11 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 from ..ranks import RankSet
 from .evidence import Evidence
 from .failures import first_failures, timed_out
-from .horovod_waits import horovod_waits, unable_to_complete
-from .recorded.waits import recorded_waits
-from .stack_waits import stack_waits
-from .startup_waits import startup_waits
-from .waits import Wait, WaitGraph
+from .waits.graph import Wait, WaitGraph
+from .waits.horovod import horovod_waits, unable_to_complete
+from .waits.recorded.waits import recorded_waits
+from .waits.stacks import stack_waits
+from .waits.startup import startup_waits
 
 _SKEW_S = 0.5  # between the start of a wait and the last completion before it
 

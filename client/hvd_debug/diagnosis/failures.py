@@ -17,7 +17,7 @@ from ..ranks import RankSet
 from ..verdict import Confidence, Location
 from .evidence import Evidence, location_of
 from .victims import has_timed_out, is_victims_error
-from .waits import Wait
+from .waits.graph import Wait
 
 _CANCELLATION_SLACK_S = 1.0  # a scheduler may signal the ranks just before it signals us
 _TIE_S = 0.5  # endings reach us by different ways, so closer ones may be out of order

@@ -9,16 +9,16 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..ranks import RankSet, named
 from ..verdict import Finding, Kind, Status, Unseen, Verdict, Waiting
-from . import sinks, unexplained
 from .analysis import Analysis
-from .cycles import cycles
 from .evidence import Evidence
-from .explain import explained
+from .explain.clues import explained
 from .logged import diagnose_output
+from .rules import lagging, unexplained
+from .rules.cycles import cycles
 from .threads import explaining_worker
 from .wording import CONFIDENCES, describe_wait
 
-RULES = (sinks.crashed, sinks.stopped, sinks.lagging, cycles)
+RULES = (lagging.crashed, lagging.stopped, lagging.lagging, cycles)
 MAX_WAITS = 256  # edges in a verdict; the findings are always complete
 
 

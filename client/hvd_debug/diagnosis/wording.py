@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from ..ranks import RankSet, named, verb
 from ..verdict import Confidence
 from .evidence import Evidence
-from .waits import Wait
+from .waits.graph import Wait
 
 CONFIDENCES: tuple[Confidence, ...] = ("certain", "likely", "possible")
 _WAITS_SHOWN = 4

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from hvd_debug_daemon import rank_process
-from hvd_debug_daemon.inside import identity
+from hvd_debug_daemon.collect import rank_process
+from hvd_debug_daemon.inrank import procfs
 from hvd_debug_daemon.probes.errors import denied
 
 from ..errors import HvdDebugError
@@ -39,7 +39,7 @@ def select_job(pid: int | None = None, job_id: str | None = None) -> Job:
 
 def _jobs_of_process(jobs: list[Job], pid: int) -> list[Job]:
     try:
-        identity.stat(pid)
+        procfs.stat(pid)
     except OSError:
         raise HvdDebugError(f"There is no process {pid}.", "`hvd-debug jobs` lists jobs.") from None
     family = {pid, *ancestors(pid)}
@@ -54,7 +54,7 @@ def _jobs_of_process(jobs: list[Job], pid: int) -> list[Job]:
         return found
     for process in [pid, *rank_process.descendants(pid)]:
         try:
-            identity.environment(process)
+            procfs.environment(process)
         except PermissionError:
             error = denied(process)
             raise HvdDebugError(f"Cannot read pid {process}: {error.why}.", error.remedy) from None

@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from hvd_debug_daemon import rank_process
-from hvd_debug_daemon.inside import folders, identity, variables
+from hvd_debug_daemon.collect import rank_process
+from hvd_debug_daemon.inrank import procfs, runtime_dir, variables
 from hvd_debug_daemon.probes.deadline import Prober
 from hvd_debug_daemon.probes.errors import Unreadable
 
@@ -57,8 +57,8 @@ def _add_cluster(jobs: dict[str, Job], cluster: self_numbered.Cluster) -> None:
     pids, first = {one.pid for _, one in cluster.workers}, cluster.workers[0][1]
     job = next((job for job in jobs.values() if any(r.root in pids for r in job.ranks)), None)
     if job is None:
-        job_id = first.environment.get(variables.JOB) or folders.job_id(cluster.key)
-        command = identity.command(first.pid)
+        job_id = first.environment.get(variables.JOB) or runtime_dir.job_id(cluster.key)
+        command = procfs.command(first.pid)
         job = jobs.setdefault(job_id, Job(job_id, first.pid, command, first.uid))
     job.has_only_local_addresses = cluster.is_all_here
     for (rank, size, _), one in cluster.workers:
@@ -67,12 +67,12 @@ def _add_cluster(jobs: dict[str, Job], cluster: self_numbered.Cluster) -> None:
             job.ranks.append(RankProcess(*place, one.uid, one.folder, one.environment))
 
 
-def live_processes() -> dict[int, identity.Stat]:
+def live_processes() -> dict[int, procfs.Stat]:
     stats = rank_process.processes()
     return {pid: stat for pid, stat in stats.items() if stat.state != "Z" and pid != os.getpid()}
 
 
-def _inspect(pid: int, stat: identity.Stat) -> RankProcess | Job | None:
+def _inspect(pid: int, stat: procfs.Stat) -> RankProcess | Job | None:
     with suppress(OSError, ValueError, Unreadable):
         if stat.state == "D":  # it may hold the lock that a read of its environment needs
             return Prober().run("discovery", pid, lambda: _identify(pid), _BLOCKED_READ_S)
@@ -82,31 +82,31 @@ def _inspect(pid: int, stat: identity.Stat) -> RankProcess | Job | None:
 
 def _identify(pid: int) -> RankProcess | Job | None:
     """The rank that the process is a part of, or the job that it is the `run` of."""
-    environment = identity.environment(pid)
+    environment = procfs.environment(pid)
     if not environment:
         return None
     uid = os.stat(f"/proc/{pid}").st_uid
     own_folder = _folder(pid, environment, uid)
-    if identity.is_launcher(pid):
-        if own_folder and not os.path.exists(os.path.join(own_folder, folders.IDENTITY)):
-            command = identity.command(pid)
+    if procfs.is_launcher(pid):
+        if own_folder and not os.path.exists(os.path.join(own_folder, runtime_dir.IDENTITY)):
+            command = procfs.command(pid)
             launch = command[command.index("--") + 1 :] if "--" in command else command
-            return Job(folders.job_id(own_folder), pid, launch, uid, controller=own_folder)
+            return Job(runtime_dir.job_id(own_folder), pid, launch, uid, controller=own_folder)
         return None
-    place = identity.place_of(pid)
+    place = procfs.place_of(pid)
     if own_folder:
         with suppress(OSError, ValueError):
-            place = identity.Place(*folders.read_identity(own_folder)[:2], pid)
+            place = procfs.Place(*runtime_dir.read_identity(own_folder)[:2], pid)
     if place is None:
         return None
-    started = identity.stat(place.root).started
+    started = procfs.stat(place.root).started
     folder = _folder(place.root, environment, uid)
     return RankProcess(place.rank, place.world_size, place.root, started, uid, folder, environment)
 
 
 def _folder(pid: int, environment: dict[str, str], uid: int) -> str | None:
-    folder = folders.folder_of(pid, environment)
-    return folder if folders.belongs_to(folder, uid) else None
+    folder = runtime_dir.folder_of(pid, environment)
+    return folder if runtime_dir.belongs_to(folder, uid) else None
 
 
 def _job_of(rank: RankProcess) -> Job:
@@ -114,20 +114,20 @@ def _job_of(rank: RankProcess) -> Job:
     launchers: list[int] = []
     for pid in ancestors(rank.root):
         with suppress(OSError):
-            name = identity.program(identity.command(pid))
-            if name in identity.LAUNCHERS and not (name == "slurmstepd:" and launchers):
+            name = procfs.program(procfs.command(pid))
+            if name in procfs.LAUNCHERS and not (name == "slurmstepd:" and launchers):
                 launchers.append(pid)
     rendezvous = " ".join(rank.environment.get(name, "") for name in _RENDEZVOUS).strip()
     if launchers and not (rendezvous and _is_batch_step(launchers[-1])):
-        top, key = launchers[-1], f"{launchers[-1]} {identity.stat(launchers[-1]).started}"
+        top, key = launchers[-1], f"{launchers[-1]} {procfs.stat(launchers[-1]).started}"
     else:
-        top, key = rank.root, rendezvous or str(identity.stat(rank.root).parent)
-    job_id = rank.environment.get(variables.JOB) or folders.job_id(f"{rank.uid} {key}")
-    return Job(job_id, top, identity.command(top), rank.uid)
+        top, key = rank.root, rendezvous or str(procfs.stat(rank.root).parent)
+    job_id = rank.environment.get(variables.JOB) or runtime_dir.job_id(f"{rank.uid} {key}")
+    return Job(job_id, top, procfs.command(top), rank.uid)
 
 
 def _is_batch_step(pid: int) -> bool:
-    return ".batch]" in identity.command(pid)[0]
+    return ".batch]" in procfs.command(pid)[0]
 
 
 def _is_a_rank(rank: RankProcess, tree: list[int], job: Job) -> bool:
@@ -143,5 +143,5 @@ def _is_a_rank(rank: RankProcess, tree: list[int], job: Job) -> bool:
 
 def ancestors(pid: int) -> Iterator[int]:
     with suppress(OSError):
-        while pid := identity.stat(pid).parent:
+        while pid := procfs.stat(pid).parent:
             yield pid

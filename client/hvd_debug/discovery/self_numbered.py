@@ -11,9 +11,10 @@ from functools import partial
 from ipaddress import ip_address
 from types import ModuleType
 
-from hvd_debug_daemon import frameworks, rank_process
+from hvd_debug_daemon import frameworks
+from hvd_debug_daemon.collect import rank_process
 from hvd_debug_daemon.frameworks import Membership
-from hvd_debug_daemon.inside import folders, identity, variables
+from hvd_debug_daemon.inrank import procfs, runtime_dir, variables
 from hvd_debug_daemon.probes import live_environment, steps
 from hvd_debug_daemon.probes.deadline import Prober
 from hvd_debug_daemon.probes.errors import Unreadable
@@ -29,7 +30,7 @@ class Candidate:
     """A Python process that may be a worker."""
 
     pid: int
-    stat: identity.Stat
+    stat: procfs.Stat
     uid: int
     environment: dict[str, str]
     folder: str | None  # its sidecar's
@@ -51,7 +52,7 @@ class Cluster:
     is_all_here: bool
 
 
-def find_clusters(stats: Mapping[int, identity.Stat]) -> Iterator[Cluster]:
+def find_clusters(stats: Mapping[int, procfs.Stat]) -> Iterator[Cluster]:
     """Variables make no job by themselves: at least one worker must have set out to meet others."""
     candidates = list(_candidates(stats))
     for key in dict.fromkeys(one.cluster for one in candidates if one.is_connected and one.member):
@@ -71,7 +72,7 @@ def find_clusters(stats: Mapping[int, identity.Stat]) -> Iterator[Cluster]:
         yield Cluster(key, found, is_all_here)
 
 
-def refuse_unnumbered(stats: Mapping[int, identity.Stat], pid: int | None = None) -> None:
+def refuse_unnumbered(stats: Mapping[int, procfs.Stat], pid: int | None = None) -> None:
     """Says so if there are workers, at or below `pid`, whose numbers cannot be known."""
     wanted = stats if pid is None else {pid, *rank_process.descendants(pid)}
     found = _candidates({one: stat for one, stat in stats.items() if one in wanted})
@@ -84,7 +85,7 @@ def refuse_unnumbered(stats: Mapping[int, identity.Stat], pid: int | None = None
         )
 
 
-def _candidates(stats: Mapping[int, identity.Stat]) -> Iterator[Candidate]:
+def _candidates(stats: Mapping[int, procfs.Stat]) -> Iterator[Candidate]:
     """Oldest first, as `stats` is."""
     for pid, stat in stats.items():
         with suppress(OSError, ValueError, Unreadable):
@@ -99,18 +100,18 @@ def _candidates(stats: Mapping[int, identity.Stat]) -> Iterator[Candidate]:
                 yield found
 
 
-def _candidate(pid: int, stat: identity.Stat) -> Candidate | None:
-    if identity.is_launcher(pid) or ((place := identity.place_of(pid)) and place.world_size > 1):
+def _candidate(pid: int, stat: procfs.Stat) -> Candidate | None:
+    if procfs.is_launcher(pid) or ((place := procfs.place_of(pid)) and place.world_size > 1):
         return None
-    files, environment = mapped_files(pid), identity.environment(pid)
+    files, environment = mapped_files(pid), procfs.environment(pid)
     uid = os.stat(f"/proc/{pid}").st_uid
     loaded = list(filter(frameworks.numbers_itself, frameworks.loaded(files)))
     now = live_environment.read(pid, files) if loaded else environment
     member = frameworks.membership(now)
-    folder = folders.folder_of(pid, environment)
-    has_sidecar = folders.belongs_to(folder, uid)
+    folder = runtime_dir.folder_of(pid, environment)
+    has_sidecar = runtime_dir.belongs_to(folder, uid)
     if has_sidecar:
-        rank, size, _ = folders.read_identity(folder)
+        rank, size, _ = runtime_dir.read_identity(folder)
         member = Membership(rank, size, member.addresses if member else ())
     if member and member.world_size < 2:
         return None
@@ -128,7 +129,7 @@ def _candidate(pid: int, stat: identity.Stat) -> Candidate | None:
     )
 
 
-def _family(pid: int, stats: Mapping[int, identity.Stat]) -> Iterator[int]:
+def _family(pid: int, stats: Mapping[int, procfs.Stat]) -> Iterator[int]:
     yield from rank_process.descendants(pid)
     while pid in stats:
         pid = stats[pid].parent
@@ -173,5 +174,5 @@ def _by_elimination(
 
 def _program(one: Candidate) -> str:
     with suppress(OSError):
-        return identity.program(identity.command(one.pid))
+        return procfs.program(procfs.command(one.pid))
     return f"ended {one.pid}"

@@ -8,7 +8,7 @@ from itertools import islice
 from hvd_debug_proto.report_pb2 import RankReport
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from ..diagnosis.explain import describe_gpu
+from ..diagnosis.explain.clues import describe_gpu
 from ..verdict import Verdict
 
 _MOST_LINES = 300

@@ -14,7 +14,7 @@ from markupsafe import Markup
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..diagnosis.analysis import Analysis
-from ..diagnosis.differences import describe_difference
+from ..diagnosis.explain.differences import describe_difference
 from ..ranks import MAX_RANKS, named, ranges
 from ..verdict import Verdict
 from . import host_facts, job_facts, wait_graph

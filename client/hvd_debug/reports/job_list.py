@@ -6,14 +6,14 @@ import shlex
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from hvd_debug_daemon.naming import user_name
+from hvd_debug_daemon.collect.naming import user_name
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..privacy import redact
 
 if TYPE_CHECKING:
+    from ..controller.remote.matching import SpreadJob
     from ..discovery import Job
-    from ..remote.matching import SpreadJob
 
 _COMMAND_WIDTH = 80
 

@@ -12,8 +12,8 @@ from hvd_debug_proto.frames import innermost_own, source_line
 from hvd_debug_proto.report_pb2 import Frame
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from ..diagnosis.differences import describe_difference
 from ..diagnosis.evidence import Evidence
+from ..diagnosis.explain.differences import describe_difference
 from ..diagnosis.wording import some
 from ..ranks import RankSet, named, ranges
 from ..verdict import Finding, Location, Side, Verdict

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import psutil
 
-from hvd_debug_daemon import termination
-from hvd_debug_daemon.inside import identity, variables
+from hvd_debug_daemon.inrank import procfs, variables
+from hvd_debug_daemon.sidecar import termination
 
 
 def abort(launcher: int, job_id: str) -> None:
@@ -32,7 +32,7 @@ def _processes(launcher: int, job_id: str) -> set[psutil.Process]:
             elif (
                 process.status() != psutil.STATUS_DISK_SLEEP
                 and process.environ().get(variables.JOB) == job_id
-                and identity.program(process.cmdline() or [""]) not in identity.OURS
+                and procfs.program(process.cmdline() or [""]) not in procfs.OURS
             ):
                 found.add(process)
     return found

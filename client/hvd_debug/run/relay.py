@@ -13,14 +13,15 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
-from hvd_debug_daemon.inside import attach, folders, variables
+from hvd_debug_daemon.inrank import attach, runtime_dir, variables
 
-from . import launch, openmpi, spread
+from .. import launcher_args
+from . import launch, openmpi
 from .launch import Settings
 from .streams import Stream
 
 if TYPE_CHECKING:
-    from .port import Port
+    from ..controller.server.tls import Port
 
 _CANCELS = {signal.SIGINT, signal.SIGTERM}
 _RELAYED = _CANCELS | {
@@ -162,7 +163,7 @@ def _pass_on(number: int, group: int, supervisor: _Supervisor, streams: list[Str
 
 
 def _make_folder() -> str | None:
-    folder = folders.folder_of(os.getpid(), dict(os.environ))
+    folder = runtime_dir.folder_of(os.getpid(), dict(os.environ))
     try:
         os.mkdir(folder, 0o700)
     except OSError as error:
@@ -176,10 +177,10 @@ def _make_folder() -> str | None:
 
 
 def _reserve_port(settings: Settings) -> Port | None:
-    if spread.is_one_host(settings.command, os.environ):
+    if launcher_args.is_one_host(settings.command, os.environ):
         return None
     try:
-        from .port import reserve  # slow to load
+        from ..controller.server.tls import reserve  # slow to load
 
         return reserve()
     except (ImportError, OSError) as error:
@@ -189,7 +190,7 @@ def _reserve_port(settings: Settings) -> Port | None:
 
 def _job_environment(settings: Settings, folder: str | None, port: Port | None) -> dict[str, str]:
     environment = attach.job_environment(dict(os.environ))
-    environment[variables.JOB] = folders.job_id(folders.folder_of(os.getpid(), environment))
+    environment[variables.JOB] = runtime_dir.job_id(runtime_dir.folder_of(os.getpid(), environment))
     environment[variables.CONTROLLER] = folder or ""
     environment[variables.STALL_AFTER] = str(settings.stall_after_s or "")
     environment[variables.MAY_ABORT] = "1" if settings.abort else ""
@@ -216,7 +217,7 @@ def _become_supervisor(
         nothing = os.open(os.devnull, os.O_RDWR)
         os.dup2(nothing, 0)
         os.dup2(nothing, 1)
-        job_id = folders.job_id(folders.folder_of(os.getppid(), dict(os.environ)))
+        job_id = runtime_dir.job_id(runtime_dir.folder_of(os.getppid(), dict(os.environ)))
         # Or every junk connection to our port would put a line into the job's output.
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         from .supervisor import supervise

@@ -13,32 +13,34 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from hvd_debug_daemon import housekeeping, threshold
 from hvd_debug_daemon.background import in_background
-from hvd_debug_daemon.inside import folders
+from hvd_debug_daemon.inrank import runtime_dir
+from hvd_debug_daemon.sidecar import cleanup, threshold
 from hvd_debug_proto.service_pb2 import STACKS, Depth, ReportRequest
 from hvd_debug_proto.snapshot_pb2 import Job, Snapshot
 
+from .. import launcher_args
 from ..api import SNAPSHOT_STALL_AFTER_S
 from ..controller import elastic
 from ..controller.observe import examine
 from ..controller.poll import poll
+from ..controller.server import trust
+from ..controller.server.connection import Member
+from ..controller.server.missing import MissingRanks
+from ..controller.server.peers import Peers
+from ..controller.server.registry import Roster, is_complete, is_elastic, world_size
+from ..controller.server.service import serve, serve_other_hosts
 from ..diagnosis.logged import diagnose_output
-from . import claims, launch, spread
+from . import launch
 from .abort import abort
 from .announce import announce, run_hook, say
-from .keepsake import Keepsake
 from .launch import Settings
-from .member import Member
-from .missing import MissingRanks
 from .output import Output
-from .peers import Peers
-from .roster import Roster, is_complete, is_elastic, world_size
-from .server import serve, serve_other_hosts
+from .precancel_snapshot import Keepsake
 from .watchdog import Actions, Watchdog
 
 if TYPE_CHECKING:
-    from .port import Port
+    from ..controller.server.tls import Port
 
 _STEP_S = 0.25
 _TICK_S = 1.0
@@ -75,7 +77,7 @@ class _Supervisor:
         self._job = Job(id=job_id, command=[_text(word) for word in settings.command])
         self._roster = Roster(job_id)
         self._peers = Peers(
-            self._roster, self._on_notice, spread.starts_every_rank(settings.command)
+            self._roster, self._on_notice, launcher_args.starts_every_rank(settings.command)
         )
         self._missing = MissingRanks(settings.command, port.number if port else None)
         self._output = Output(copies)
@@ -104,7 +106,7 @@ class _Supervisor:
 
     def run(self, folder: str | None) -> None:
         if folder:
-            housekeeping.hold(folder)
+            cleanup.hold(folder)
             serve(self._roster, self._look, folder)
         if self._port:
             serve_other_hosts(self._roster, self._port)
@@ -168,7 +170,7 @@ class _Supervisor:
         """Takes stock of the ranks, which is too much work for every step of a large job."""
         now, self._members = time.monotonic(), self._roster.members()
         self._next_tick = now + _TICK_S
-        told_s = self._settings.stall_after_s or claims.stall_after_s(self._members)
+        told_s = self._settings.stall_after_s or trust.stall_after_s(self._members)
         self._threshold_s = told_s or threshold.of(os.environ)
         everyone = self._roster.everyone()
         if not is_complete(self._members):
@@ -177,7 +179,7 @@ class _Supervisor:
                 self._next_search = now + max(_SEARCH_S, min(self._threshold_s / 4, 15))
                 self._roster.adopt_local_ranks()
         self._roster.tick_direct_ranks(self._members)
-        if is_elastic(everyone) or not (dispute := claims.dispute(everyone)):
+        if is_elastic(everyone) or not (dispute := trust.dispute(everyone)):
             self._undisputed_at = now
         elif now - self._undisputed_at >= _DISPUTE_S:
             self._say_once("dispute", f"{dispute}, so neither is believed")
@@ -201,7 +203,7 @@ class _Supervisor:
             self._say_once("verdict", f"{leader} has printed the verdict and written the bundle")
         elif not self._settings.abort:
             self._say_once("abort", f"{leader} is ending its ranks; ours lack --on-hang abort")
-        elif doubt := claims.working_here(self._roster.members(), self._threshold_s):
+        elif doubt := trust.working_here(self._roster.members(), self._threshold_s):
             self._say_once("abort", f"{leader} is ending its ranks; ours go on, since {doubt}")
         elif not self._is_ending:
             self._is_ending = True
@@ -225,7 +227,7 @@ class _Supervisor:
         if self._job.HasField("exit_status") or self._cancelled_at is not None:
             return
         everyone, is_chosen = self._roster.everyone(), bool(self._settings.stall_after_s)
-        if doubt := claims.doubt_about_abort(everyone, self._threshold_s, is_chosen):
+        if doubt := trust.doubt_about_abort(everyone, self._threshold_s, is_chosen):
             self._say_once("abort", f"the job is not ended as long as {doubt}")
             return
         self._is_ending = True
@@ -257,7 +259,7 @@ class _Supervisor:
             self._report_failure()
         self._peers.finish()
         wait(self._hooks)
-        housekeeping.sweep(folders.base(dict(os.environ)), job=self._job.id)
+        cleanup.sweep(runtime_dir.base(dict(os.environ)), job=self._job.id)
 
     def _report_failure(self) -> None:
         self._output.wait_for_end(0.5)
@@ -275,7 +277,7 @@ class _Supervisor:
     def _sidecars_may_yet_speak(self) -> bool:
         members = self._roster.members()
         if not members:  # the job may have failed sooner than they could start
-            return bool(housekeeping.folders_of_job(folders.base(dict(os.environ)), self._job.id))
+            return bool(cleanup.folders_of_job(runtime_dir.base(dict(os.environ)), self._job.id))
         has_all = is_complete(members) or self._peers.has_leader
         return not (has_all and all(member.has_ended for member in members))
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, StackCall
 
-from ..inside import tf_config
+from ..inrank import tf_config
 from . import Membership, Site
 
 LIBRARY = re.compile(r"/libtensorflow_framework\.so[.\d]*$")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hvd_debug_proto.surroundings_pb2 import Usage
 
-from ..inside.identity import read_proc
+from ..inrank.procfs import read_proc
 
 _ROOT = Path("/sys/fs/cgroup")
 _NO_LIMIT = 1 << 62

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from hvd_debug_proto.surroundings_pb2 import Connection
 
-from ..inside.identity import read_proc
+from ..inrank.procfs import read_proc
 from . import shared
 
 _ESTABLISHED, _SYN_SENT = "01", "02"

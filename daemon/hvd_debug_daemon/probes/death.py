@@ -11,7 +11,7 @@ import threading
 import time
 from contextlib import suppress
 
-from ..inside.identity import stat, stat_fields
+from ..inrank.procfs import stat, stat_fields
 
 _SYS_PIDFD_OPEN = 434  # conda's Pythons lack os.pidfd_open
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # Linux 6.15

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ..inside import identity
+from ..inrank import procfs
 
 _PER_RANK = re.compile(
     r"""
@@ -23,6 +23,6 @@ def read(pid: int) -> tuple[dict[str, str], dict[str, str]]:
     """The common variables and the launcher's, as they were when the process started."""
     common: dict[str, str] = {}
     launcher: dict[str, str] = {}
-    for name, value in identity.environment(pid).items():
+    for name, value in procfs.environment(pid).items():
         (launcher if _PER_RANK.fullmatch(name) else common)[name] = value
     return common, launcher

@@ -10,7 +10,7 @@ import psutil
 
 from hvd_debug_proto.surroundings_pb2 import Interface, Surroundings, Usage
 
-from ..inside.identity import read_proc
+from ..inrank.procfs import read_proc
 from . import cgroups, process, shared
 
 _MAX_INTERFACES = 32

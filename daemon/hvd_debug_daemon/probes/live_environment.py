@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from ..inside import identity
+from ..inrank import procfs
 from .memory import Invalid, Memory
 
 _LIBC = re.compile(r"/libc(-[\d.]+)?\.so[.\d]*$")
@@ -24,7 +24,7 @@ _PAGE = 4096
 
 def read(pid: int, files: Mapping[str, int]) -> dict[str, str]:
     """`files` are its mapped files. If its memory cannot be read, those of its start."""
-    fields = identity.stat_fields(pid)
+    fields = procfs.stat_fields(pid)
     stack_top, block = int(fields[28]), range(int(fields[50]), int(fields[51]))
     with suppress(Invalid, PermissionError), Memory(pid) as memory:
         for pointer in _globals_of_libc(memory, files):
@@ -35,7 +35,7 @@ def read(pid: int, files: Mapping[str, int]) -> dict[str, str]:
                     return dict(_variables(memory, pointer))
         # A new value for an old name goes into the original array, behind argc and argv.
         return dict(_variables(memory, stack_top + 8 * (memory.word(stack_top) + 2)))
-    return identity.environment(pid)
+    return procfs.environment(pid)
 
 
 def _globals_of_libc(memory: Memory, files: Mapping[str, int]) -> set[int]:

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..inside.identity import read_proc
+from ..inrank.procfs import read_proc
 
 MAX_STRING = 1 << 16
 MAX_ITEMS = 1 << 20

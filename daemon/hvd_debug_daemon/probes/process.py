@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..inside.identity import command, read_proc, stat_fields
+from ..inrank.procfs import command, read_proc, stat_fields
 from . import cgroups
 from .memory import Invalid, Memory
 from .native_protocol import READER

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from hvd_debug_proto.parts import add_members
 from hvd_debug_proto.report_pb2 import Call, Ending, Frame, Group, Parts, Recording
 
-from ..recorder import layout
+from ..inrank.recorder import layout
 from . import threads
 
 RECENT_CALLS = 32

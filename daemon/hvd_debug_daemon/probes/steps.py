@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from hvd_debug_proto.report_pb2 import Burst, StackCall
 
-from ..inside.identity import read_proc, stat_fields
+from ..inrank.procfs import read_proc, stat_fields
 from . import syscalls, threads
 from .threads import Sample
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from hvd_debug_proto.report_pb2 import SystemCall
 
-from ..inside.identity import read_proc
+from ..inrank.procfs import read_proc
 from .memory import Invalid, Memory
 
 # The calls that can block: their numbers on x86-64 and on arm64, and what names their target.

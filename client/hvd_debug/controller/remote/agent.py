@@ -1,0 +1,58 @@
+"""The far end: tells which jobs this host has, and looks at them until its input ends."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Iterable
+from typing import BinaryIO
+
+from hvd_debug_daemon.inrank import procfs
+from hvd_debug_proto.agent_pb2 import AgentMessage, AgentRequest, JobShares
+from hvd_debug_proto.snapshot_pb2 import Absence, Job, Snapshot
+
+from ...discovery import find_jobs
+from ..poll import poll
+from ..sources import LocalRank
+from . import wire
+from .host_jobs import describe
+
+
+def serve(requests: Iterable[bytes], answers: BinaryIO) -> None:
+    # srun numbers us as a task. Our py-spy must not inherit that and be taken for a rank.
+    for name in procfs.RANK_VARIABLES:
+        os.environ.pop(name, None)
+    lock = threading.Lock()
+
+    def send(message: AgentMessage) -> None:
+        with lock:
+            try:
+                answers.write(wire.encode(message))
+                answers.flush()
+            except OSError:
+                os._exit(0)  # the caller is gone, and another thread may be waiting for it
+
+    def pulse() -> None:
+        while True:
+            time.sleep(wire.PULSE_S)
+            send(AgentMessage())
+
+    threading.Thread(target=pulse, daemon=True).start()
+    jobs = [job for job in find_jobs() if job.ranks]
+    # Kept from look to look: ages and progress come from comparing them.
+    sources = {job.id: [LocalRank(rank, job.id) for rank in job.ranks] for job in jobs}
+    send(AgentMessage(shares=JobShares(shares=map(describe, jobs))))
+    for line in requests:
+        if request := wire.decode(line, AgentRequest):
+            wanted = [source for job in request.jobs for source in sources.get(job, ())]
+            snapshot = poll(wanted, Job(), request.look.depth, request.look.suspects)
+            send(AgentMessage(snapshot=_without_other_hosts(snapshot), answers=request.id))
+    lock.acquire()  # for good: Python aborts if it exits while a daemon thread writes
+
+
+def _without_other_hosts(snapshot: Snapshot) -> Snapshot:
+    silent = [absence for absence in snapshot.absences if absence.cause == Absence.SILENT]
+    del snapshot.absences[:]
+    snapshot.absences.extend(silent)
+    return snapshot

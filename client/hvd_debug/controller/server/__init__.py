@@ -1,0 +1,1 @@
+"""The gRPC server of `hvd-debug run`, to which sidecars connect from this and other hosts."""

@@ -1,0 +1,100 @@
+"""Why a rank of the job under `run` has no sidecar that calls."""
+
+from __future__ import annotations
+
+import shlex
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+
+from hvd_debug_daemon.background import in_background
+from hvd_debug_daemon.inrank import attach
+from hvd_debug_proto.report_pb2 import Gap
+from hvd_debug_proto.snapshot_pb2 import Absence
+
+from ... import launcher_args
+from ...errors import HvdDebugError
+from ...run.announce import say
+from ..remote.hosts import CONNECT_S, host_names, ssh_command
+from .connection import Member
+
+_ASK_AFTER_S = 3.0  # since the last sidecar called
+_ASK_ANYWAY_S = 20.0  # when none has
+_MOST_ASKED = 4
+_NOT_THERE = 86  # a status that neither ssh nor a shell gives
+_INSTALL = "Install hvd-debug there under the same path, or put `hvd-debug sidecar --` before the "
+_INSTALL += "rank's command if it is installed under another."
+
+
+class MissingRanks:
+    def __init__(self, command: Sequence[str], port: int | None) -> None:
+        self._port = port
+        self._started_at = time.monotonic()
+        self._hosts: list[str] = []
+        with suppress(HvdDebugError):
+            self._hosts = host_names(launcher_args.other_hosts(command))
+        self._lacks_us: dict[str, Future[bool | None]] = {}
+
+    def investigate(self, everyone: list[Member]) -> None:
+        """Asks a few of the command's hosts that have not called, once, whether we are there."""
+        since = max((member.joined_at for member in everyone), default=self._started_at)
+        if time.monotonic() - since >= (_ASK_AFTER_S if everyone else _ASK_ANYWAY_S):
+            for host in self._quiet_hosts(everyone)[:_MOST_ASKED]:
+                if host not in self._lacks_us:
+                    self._lacks_us[host] = _ask(host)
+
+    def explain(self, everyone: list[Member], rendezvous: str) -> Absence:
+        quiet = self._quiet_hosts(everyone)
+        answers = {h: f.result() for h, f in self._lacks_us.items() if f.done() and h in quiet}
+        if lacking := [host for host, lacks_us in answers.items() if lacks_us]:
+            why, remedy = f"hvd-debug is not installed on {', '.join(lacking)}", _INSTALL
+        elif answers and None not in answers.values():
+            why = f"hvd-debug is installed on {', '.join(answers)}, but no sidecar there has called"
+            remedy = f"If its ranks have started, {self._how_to_call()}"
+        elif rendezvous:
+            why = "it is not on this host, and no `hvd-debug run` on another has brought it in"
+            remedy = "Start the job with `hvd-debug run` on every host. " + rendezvous
+        elif self._port is None:
+            why = "it has no sidecar, and no process on this host was found to be that rank"
+            remedy = "If it has ended, see the job's output; if it is on another host, use "
+            remedy += "`hvd-debug snapshot -H`."
+        else:
+            why = "no sidecar has called; hvd-debug may not be installed on its host"
+            remedy = f"If it is, {self._how_to_call()}"
+        host = quiet[0] if len(quiet) == 1 and answers else ""
+        gap = Gap(what="report", why=why, remedy=remedy)
+        return Absence(cause=Absence.ELSEWHERE, host=host, gap=gap)
+
+    def _how_to_call(self) -> str:
+        return (
+            "check that the launcher passes PYTHONPATH and HVD_DEBUG_* on, and that no firewall "
+            f"closes port {self._port} of {socket.gethostname()}."
+        )
+
+    def _quiet_hosts(self, everyone: list[Member]) -> list[str]:
+        called = {member.address for member in everyone}
+        called |= {member.identity.host.partition(".")[0] for member in everyone}
+        return [h for h in self._hosts if h not in called and h.partition(".")[0] not in called]
+
+
+def _ask(host: str) -> Future[bool | None]:
+    """Over ssh, as the launcher has just done. None if that gives no answer."""
+    test = ["/bin/sh", "-c", f'[ -x "$0" ] && [ -d "$1" ] || exit {_NOT_THERE}']
+    command = ssh_command(host, shlex.join([*test, sys.executable, attach.BOOTSTRAP]))
+
+    def lacks_us() -> bool | None:
+        try:
+            status = subprocess.run(command, capture_output=True, timeout=2 * CONNECT_S).returncode
+        except (OSError, subprocess.TimeoutExpired):
+            return None
+        if status == _NOT_THERE:
+            say(
+                f"not installed on {host}, whose ranks will train without being watched. {_INSTALL}"
+            )
+        return {0: False, _NOT_THERE: True}.get(status)
+
+    return in_background(lacks_us)

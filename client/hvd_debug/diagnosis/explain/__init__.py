@@ -1,0 +1,1 @@
+"""Adds to each finding the facts that may say why it happened."""

@@ -1,0 +1,96 @@
+"""Adds the "why" to findings: differences, risky settings, native calls, GPUs and connections."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from hvd_debug_proto.surroundings_pb2 import Connection, Gpu
+
+from ...ranks import RankSet
+from ...verdict import Difference, Finding
+from ..evidence import Evidence
+from .differences import Differences, describe_difference
+from .native import in_flight
+from .risks import risks
+
+_ROWS = 8
+_UNDRAINED_S = 0.15  # from one look to the next; a live link drains in microseconds
+
+
+def explained(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
+    if not findings:
+        return findings
+    differences = Differences(evidence, RankSet(r for finding in findings for r in finding.ranks))
+    return [_explained(evidence, f, differences.of(RankSet(f.ranks))) for f in findings]
+
+
+def _explained(evidence: Evidence, finding: Finding, differences: list[Difference]) -> Finding:
+    ranks = RankSet(finding.ranks or finding.waiting_ranks) & evidence.reported
+    clues = [*in_flight(evidence, ranks)[:_ROWS], *list(_gpus(evidence, ranks))[:_ROWS]]
+    if finding.kind == "transport":
+        clues = list(_connections(evidence, ranks))[:_ROWS] + clues
+    fitting = list(risks(evidence, finding))
+    advice = [f"{seen}. {risk.advice}" for seen, risk in fitting]
+    advice += [
+        f"Give every rank the same {one.name}." for one in differences[:1] if one.what != "host"
+    ]
+    return replace(
+        finding,
+        differences=differences,
+        clues=clues,
+        evidence=[
+            *finding.evidence,
+            *clues,
+            *map(describe_difference, differences),
+            *(f"{seen} (see {risk.source})" for seen, risk in fitting),
+        ],
+        advice=finding.advice + advice,
+    )
+
+
+def _connections(evidence: Evidence, ranks: RankSet) -> Iterator[str]:
+    """Bytes that the peer has not acknowledged point at the network; unread ones, at the rank."""
+    hosts = {
+        interface.address: host
+        for host, here in evidence.hosts.items()
+        for interface in evidence.reports[here[0]].surroundings.interfaces
+        if interface.name != "lo"
+    }
+    stuck = [
+        (rank, connection)
+        for rank in ranks
+        for connection in evidence.reports[rank].surroundings.connections
+        if connection.unchanged_s >= _UNDRAINED_S
+    ]
+    for rank, found in sorted(stuck, key=lambda pair: not _is_outgoing(pair[1])):
+        peer = f"{hosts.get(found.peer_address, '')} {found.peer_address}:{found.peer_port}".strip()
+        link = f"rank {rank} on {evidence.host(rank)} ({found.interface or found.local_address})"
+        if found.connecting:
+            yield f"{link} cannot connect to {peer}"
+        elif found.unsent_bytes:
+            yield f"{link} has {found.unsent_bytes} bytes for {peer} that do not drain"
+        else:
+            yield f"{link} does not read {found.unread_bytes} bytes from {peer}"
+
+
+def _is_outgoing(connection: Connection) -> bool:
+    return connection.connecting or connection.unsent_bytes > 0
+
+
+def _gpus(evidence: Evidence, ranks: RankSet) -> Iterator[str]:
+    """Every GPU of a few ranks; of many, those with errors."""
+    is_few = len(ranks) <= 2
+    for rank in ranks:
+        for gpu in evidence.reports[rank].surroundings.gpus:
+            if is_few or gpu.errors:
+                yield f"rank {rank}: {describe_gpu(gpu)}"
+
+
+def describe_gpu(gpu: Gpu) -> str:
+    facts = [f"GPU {gpu.index} {gpu.name}".strip()]
+    if gpu.HasField("busy_percent"):
+        facts.append(f"{gpu.busy_percent}% busy")
+    if gpu.memory.limit_bytes:
+        facts.append(f"{gpu.memory.used_bytes >> 20} of {gpu.memory.limit_bytes >> 20} MiB")
+    return ", ".join([*facts, *gpu.errors])

@@ -1,0 +1,96 @@
+"""Why this rank? The settings in which it differs from most of the others."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from hvd_debug_proto.report_pb2 import RankReport
+
+from ...ranks import RankSet, ranges
+from ...verdict import Difference
+from ..evidence import Evidence
+
+
+@dataclass(frozen=True)
+class _Trait:
+    what: str
+    key: Callable[[RankReport], str]  # equal for alike ranks, and empty if it was not read
+    name: str = ""  # for a single setting, whose key is its value; else the key is of a table
+    # A package shows only once it is loaded, and a script only while it is on a stack.
+    absence_counts: bool = False
+
+
+_TRAITS = (
+    _Trait("script", lambda report: report.scripts),
+    _Trait("version", lambda report: report.versions),
+    _Trait("environment", lambda report: report.environment, absence_counts=True),
+    _Trait("affinity", lambda report: report.surroundings.affinity, "CPU affinity"),
+    _Trait("host", lambda report: report.identity.host, "host"),
+)
+
+
+class _Others:
+    """One trait of the ranks that no finding names."""
+
+    def __init__(self, evidence: Evidence, trait: _Trait, ranks: RankSet) -> None:
+        self._evidence, self._trait = evidence, trait
+        self._alike: dict[str, list[int]] = {}
+        for rank in ranks:
+            if key := trait.key(evidence.reports[rank]):
+                self._alike.setdefault(key, []).append(rank)
+        counts: Counter[tuple[str, str]] = Counter()
+        self._set_on: Counter[str] = Counter()
+        for key, members in self._alike.items():
+            for name, value in self._table(key).items():
+                counts[name, value] += len(members)
+                self._set_on[name] += len(members)
+        self._half = sum(map(len, self._alike.values())) / 2
+        self._usual = {name: value for (name, value), n in counts.items() if n > self._half}
+
+    def compare(self, ranks: RankSet) -> Iterator[Difference]:
+        keys = {self._trait.key(self._evidence.reports[rank]) for rank in ranks}
+        tables = [self._table(key) for key in keys if key]
+        if not tables:
+            return
+        usual: dict[str, str | None] = {n: None for n in tables[0] if self._set_on[n] < self._half}
+        for name, expected in sorted({**usual, **self._usual}.items()):
+            values = {table.get(name) for table in tables}
+            if len(values) != 1 or expected in values:
+                continue
+            if self._trait.absence_counts or None not in (expected, *values):
+                having = (key for key in self._alike if self._table(key).get(name) == expected)
+                others = sorted(rank for key in having for rank in self._alike[key])
+                yield Difference(self._trait.what, name, values.pop(), expected, others)
+
+    def _table(self, key: str) -> Mapping[str, str]:
+        return {self._trait.name: key} if self._trait.name else self._evidence.variables(key)
+
+
+class Differences:
+    def __init__(self, evidence: Evidence, suspects: RankSet) -> None:
+        self._evidence = evidence
+        self._others = [_Others(evidence, t, evidence.reported - suspects) for t in _TRAITS]
+
+    def of(self, ranks: RankSet) -> list[Difference]:
+        ranks &= self._evidence.reported
+        found = [difference for others in self._others for difference in others.compare(ranks)]
+        return [one for one in found if not self._is_expected(one, ranks)]
+
+    def _is_expected(self, difference: Difference, ranks: RankSet) -> bool:
+        """Launchers bind each rank to other cores, and a host sets apart only all of its ranks."""
+        if difference.what == "affinity":
+            return len(difference.others) < 2
+        if difference.what == "host":
+            return RankSet(self._evidence.hosts[difference.value or ""]) != ranks
+        return False
+
+
+def describe_difference(difference: Difference) -> str:
+    name, value, usual = difference.name, difference.value, difference.others_value
+    if difference.what == "script":
+        return f"{name} has other contents than on {ranges(difference.others)}"
+    joint = "=" if difference.what == "environment" else " "
+    own = f"{name} is unset" if value is None else f"{name}{joint}{value}"
+    return f"{own} ({'unset' if usual is None else usual} on {ranges(difference.others)})"

@@ -1,0 +1,1 @@
+"""Turns the wait-for graph into findings."""

@@ -1,0 +1,1 @@
+"""Turns each source of evidence into `Wait`s, the edges of the wait-for graph."""

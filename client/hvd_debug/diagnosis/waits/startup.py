@@ -1,0 +1,54 @@
+"""Waits in initialisation or rendezvous, which every rank of the job must reach."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hvd_debug_proto.report_pb2 import STARTUP, Horovod, RankReport
+
+from ...ranks import RankSet
+from ..evidence import Evidence
+from .graph import Wait
+from .recorded.calls import waited_on
+
+
+def startup_waits(evidence: Evidence) -> Iterator[Wait]:
+    ages: dict[tuple[str, str], dict[int, float]] = {}
+    for rank, report in evidence.reports.items():
+        if starting := _starting(evidence, report):
+            library, name, age_s = starting
+            ages.setdefault((library, name), {})[rank] = age_s
+    # MPI_Init is the same meeting point, whichever library calls it.
+    arrived = RankSet(rank for found in ages.values() for rank in found)
+    for (library, name), found in ages.items():
+        done = evidence.where(lambda report: _has_started(report, library))  # noqa: B023
+        known = evidence.with_stacks | evidence.where(
+            lambda report: report.HasField("horovod") or report.HasField("recording")
+        )
+        yield Wait(
+            ranks=RankSet(found),
+            awaited=known - arrived - done,
+            members=evidence.world,
+            operations=(name,),
+            age_s=max(found.values()),
+            library=library,
+            kind=STARTUP,
+            unsure=evidence.world - known,
+        )
+
+
+def _starting(evidence: Evidence, report: RankReport) -> tuple[str, str, float] | None:
+    if report.horovod.phase == Horovod.STARTING:
+        return "horovod", "hvd.init", report.horovod.phase_s
+    for call in waited_on(evidence, report):
+        if call.kind == STARTUP:
+            return call.library, call.name, call.age_s
+    if report.stack_call.kind == STARTUP:
+        return report.stack_call.library, report.stack_call.name, report.stack_call.age_s
+    return None
+
+
+def _has_started(report: RankReport, library: str) -> bool:
+    if library == "horovod" and report.horovod.phase == Horovod.RUNNING:
+        return True
+    return library in report.recording.started or report.stack_call.library == library

@@ -1,0 +1,155 @@
+"""Turns successive reads of Horovod's queues into ages, and notices completed operations."""
+
+from __future__ import annotations
+
+from hvd_debug_proto.parts import add_members, add_names
+from hvd_debug_proto.report_pb2 import (
+    Arguments,
+    Horovod,
+    Negotiation,
+    Parts,
+    ProcessSet,
+    Submission,
+)
+
+from ..probes import horovod_state
+
+_A_REAL_WAIT_S = 1.0
+
+
+class QueueHistory:
+    def __init__(self) -> None:
+        self.state: horovod_state.State | None = None
+        self.read_at = 0.0
+        self._phase_since = 0.0
+        self._starts: dict[int, dict[str, float]] = {}
+        self._unchanged_since: dict[int, float] = {}
+
+    def update(self, state: horovod_state.State, now: float) -> bool:
+        """Whether an operation has completed since the read before."""
+        if state.phase == Horovod.SHUT_DOWN and self.waiting_s() > _A_REAL_WAIT_S:
+            return False  # a shutdown empties the queue, and what it held is the evidence
+        before, self.state, self.read_at = self.state, state, now
+        if before is None or before.phase != state.phase:
+            self._phase_since = now
+        old_sets = before.sets if before else {}
+        completed = before is not None and _completed(before, state)
+        self._starts = {
+            number: _starts(current, old_sets.get(number), self._starts.get(number, {}), now)
+            for number, current in state.sets.items()
+        }
+        for number, current in state.sets.items():
+            old = old_sets.get(number)
+            if completed or old is None or old.pending.keys() != current.pending.keys():
+                self._unchanged_since[number] = now
+        return completed
+
+    def waiting_s(self) -> float:
+        """The age of the oldest thing that the rank waits for, or as coordinator sees waiting."""
+        if self.state is None:
+            return 0.0
+        moments = [self.state.cycle_started or self.read_at]
+        if self.state.phase == Horovod.STARTING:
+            moments.append(self._phase_since)
+        for number, current in self.state.sets.items():
+            moments += self._starts[number].values()
+            moments += (negotiation.started for negotiation in current.negotiations.values())
+            if current.pending:
+                moments.append(self._unchanged_since[number])
+        return self._age(min(moments))
+
+    def awaits_a_peer(self) -> bool:
+        """Negotiation with all ranks has gone on during the wait, so the links carry data."""
+        cycle_started = self.state and self.state.cycle_started
+        return bool(cycle_started) and self._age(cycle_started) < self.waiting_s() / 2
+
+    def message(self, parts: Parts) -> Horovod | None:
+        if self.state is None:
+            return None
+        return Horovod(
+            phase=self.state.phase,
+            phase_s=self._age(self._phase_since),
+            cycle_s=self._age(self.state.cycle_started),
+            process_sets=[self._set(*item, parts) for item in sorted(self.state.sets.items())],
+        )
+
+    def _set(self, number: int, current: horovod_state.ProcessSet, parts: Parts) -> ProcessSet:
+        names = sorted(current.pending)
+        return ProcessSet(
+            id=number,
+            members=add_members(parts, current.members),
+            pending=add_names(parts, names),
+            pending_s=[self._age(self._starts[number].get(name)) for name in names],
+            unchanged_s=self._age(self._unchanged_since[number]),
+            negotiations=[
+                Negotiation(
+                    name=name,
+                    age_s=self._age(negotiation.started),
+                    ready=add_members(parts, sorted(negotiation.requests)),
+                    submissions=_submissions(negotiation, parts),
+                )
+                for name, negotiation in sorted(current.negotiations.items())
+            ],
+        )
+
+    def _age(self, moment: float | None) -> float:
+        return 0.0 if moment is None else max(round(self.read_at - moment, 2), 0.0)
+
+
+def _submissions(negotiation: horovod_state.Negotiation, parts: Parts) -> list[Submission]:
+    alike: dict[horovod_state.Request, list[int]] = {}
+    for rank, request in sorted(negotiation.requests.items()):
+        alike.setdefault(request, []).append(rank)
+    return [
+        Submission(ranks=add_members(parts, ranks), arguments=Arguments(**request._asdict()))
+        for request, ranks in alike.items()
+    ]
+
+
+def _starts(
+    current: horovod_state.ProcessSet,
+    old: horovod_state.ProcessSet | None,
+    known: dict[str, float],
+    now: float,
+) -> dict[str, float]:
+    """When a cached operation outlasts the warning time, the inspector evicts it from the cache
+    and forgets its start. We remember."""
+    starts = {}
+    for name, entry in current.pending.items():
+        if entry.started is not None:
+            starts[name] = entry.started
+        elif old and name in known and now - known[name] > current.stall_warning_s:  # noqa: SIM102
+            if _same_submission(old.pending[name], entry):
+                starts[name] = known[name]
+    return starts
+
+
+def _same_submission(old: horovod_state.Entry, new: horovod_state.Entry | None) -> bool:
+    if new is None or new.instance != old.instance:
+        return False
+    return old.started is None or new.started is None or old.started == new.started
+
+
+def _completed(before: horovod_state.State, after: horovod_state.State) -> bool:
+    if before.phase != after.phase:
+        return after.phase == Horovod.RUNNING
+    submitted = 0
+    for number, old in before.sets.items():
+        new = after.sets.get(number)
+        if new is None or _set_completed(old, new):
+            return True
+        submitted += len(new.pending) - len(old.pending)
+    if before.handles is None or after.handles is None:
+        return False
+    return after.handles - before.handles > submitted
+
+
+def _set_completed(old: horovod_state.ProcessSet, new: horovod_state.ProcessSet) -> bool:
+    return (
+        new.cache.was_used_since(old.cache)
+        or any(not _same_submission(e, new.pending.get(name)) for name, e in old.pending.items())
+        or any(
+            name not in new.negotiations or new.negotiations[name].started != negotiation.started
+            for name, negotiation in old.negotiations.items()
+        )
+    )

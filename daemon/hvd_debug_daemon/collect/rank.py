@@ -1,0 +1,75 @@
+"""One rank for the whole of its life: whichever process trains, and how it ends."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from pathlib import Path
+
+from hvd_debug_proto.report_pb2 import Identity, RankReport
+from hvd_debug_proto.service_pb2 import Depth
+
+from ..probes.death import Death
+from . import rank_process
+from .reader import RankReader
+
+_SEARCH_S = 5.0
+
+
+class Rank:
+    """`root` may be a wrapper script that runs other programs before and after the training."""
+
+    def __init__(self, root: int, started: int, identity: Identity, folder: Path | None) -> None:
+        self.root, self.identity = root, identity
+        self._folder = folder
+        self._lock = threading.Lock()
+        self._root_death = self._death = Death(root, started)
+        self._reader = RankReader(root, started, identity, folder)
+        self._trains = False
+        self._searched_at = 0.0
+
+    def wait_for_end(self, seconds: float) -> bool:
+        """True once the root and the training process are both gone."""
+        if not self._root_death.happened.is_set():
+            self._root_death.happened.wait(seconds)
+            seconds = 0.05
+        return self._root_death.happened.is_set() and self._death.happened.wait(seconds)
+
+    @property
+    def is_working(self) -> bool:
+        return self._reader.is_working
+
+    def tick(self, stall_after_s: float) -> float:
+        if time.monotonic() - self._searched_at >= min(_SEARCH_S, stall_after_s / 8):
+            self._search()
+        return self._reader.tick(stall_after_s)
+
+    def report(self, depth: Depth.ValueType) -> RankReport:
+        self._search()
+        with self._lock:
+            reader, death = self._reader, self._death
+        report = reader.report(depth)
+        if report.ending.gone or death.happened.is_set():
+            death.happened.wait(1)
+            report.ending.gone = True
+            if death.at:
+                report.ending.age_s = max(report.ending.age_s, time.monotonic() - death.at)
+            if death.status is not None:
+                code = os.waitstatus_to_exitcode(death.status)
+                setattr(report.ending, "signal" if code < 0 else "exit_code", abs(code))
+        return report
+
+    def _search(self) -> None:
+        with self._lock:
+            self._searched_at = time.monotonic()
+            if self._root_death.happened.is_set() or (self._trains and self._reader.alive):
+                return
+            best = rank_process.choose([self.root, *rank_process.descendants(self.root)])
+            # A wrapper that lives on after the training has died must not hide that death.
+            if best is None or (self._trains and not rank_process.communicates(best)):
+                return
+            self._trains = rank_process.communicates(best)
+            if best.pid != self._reader.pid:
+                self._reader = RankReader(best.pid, best.started, self.identity, self._folder)
+                self._death = Death(best.pid, best.started)

@@ -1,0 +1,80 @@
+"""Finds the process that trains, among the wrappers and workers of a rank."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+from .. import frameworks
+from ..inrank import procfs
+from ..probes import process, shared
+from ..probes.interpreter import INTERPRETER
+from ..probes.memory import mapped_files
+
+_NOT_PYTHON, _PYTHON, _COMMUNICATES = range(3)
+
+
+class Candidate(NamedTuple):
+    fitness: tuple[int, int]
+    pid: int
+    started: int
+
+
+def is_python(pid: int) -> bool:
+    try:
+        program = os.readlink(f"/proc/{pid}/exe").removesuffix(" (deleted)")
+    except PermissionError:
+        program = "/" + process.status(pid)["Name"]
+    return bool(INTERPRETER.search(program))
+
+
+def processes() -> dict[int, procfs.Stat]:
+    """All on this host, oldest first."""
+    stats = {}
+    for name in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError, IndexError):
+            stats[int(name)] = procfs.stat(int(name))
+    return dict(sorted(stats.items(), key=lambda item: (item[1].started, item[0])))
+
+
+def descendants(pid: int) -> list[int]:
+    """Oldest first."""
+    stats = shared.once("processes", processes)
+    family = {pid}
+    while below := {p for p, stat in stats.items() if stat.parent in family} - family:
+        family |= below
+    return [p for p in stats if p in family and p != pid]
+
+
+def choose(pids: list[int]) -> Candidate | None:
+    """Of a rank's processes, oldest first, the one that has loaded the most frameworks.
+
+    A forked worker has loaded as many as its parent, and loses by being younger.
+    """
+    candidates = []
+    for pid in pids:
+        with suppress(OSError):
+            stat = procfs.stat(pid)
+            if stat.state != "Z" and not procfs.is_launcher(pid):
+                candidates.append(Candidate(_fitness(pid), pid, stat.started))
+    return max(candidates, key=lambda candidate: candidate.fitness, default=None)
+
+
+def communicates(candidate: Candidate) -> bool:
+    return candidate.fitness[0] == _COMMUNICATES
+
+
+def runs_python(candidate: Candidate) -> bool:
+    return candidate.fitness[0] >= _PYTHON
+
+
+def _fitness(pid: int) -> tuple[int, int]:
+    try:
+        files = mapped_files(pid)
+    except PermissionError:
+        files = {}
+    loaded = frameworks.loaded(files)
+    if count := len(frameworks.in_use(pid, loaded)):
+        return _COMMUNICATES, count
+    return (_PYTHON if is_python(pid) else _NOT_PYTHON), len(loaded)

@@ -1,0 +1,139 @@
+"""Gives the rank that this Python belongs to a sidecar, once, and lets that sidecar read it."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import procfs, rendezvous, runtime_dir
+from .variables import ADDRESSES, JOB, PYTHON, PYTHONPATH, RANK_FOLDER, RENDEZVOUS
+
+BOOTSTRAP = os.path.join(os.path.dirname(__file__), "bootstrap")
+_PR_SET_PTRACER = 0x59616D61
+_NOT_FOR_THE_SIDECAR = {"LD_PRELOAD", "PYTHONHOME", "TF_CONFIG", *procfs.RANK_VARIABLES}
+
+_folder: str | None = None
+
+
+def activate() -> None:
+    """Called by `sitecustomize` in every Python that the launcher starts."""
+    if procfs.is_launcher(os.getpid()):
+        return
+    _restore_this_hosts_path()
+    attach()
+    from . import recorder
+
+    recorder.install(claim)
+
+
+def _restore_this_hosts_path() -> None:
+    """Open MPI brings our PYTHONPATH in place of the one that this host's login has set."""
+    if "OMPI_COMM_WORLD_RANK" not in os.environ or ADDRESSES not in os.environ:
+        return
+    place = procfs.place_of(os.getpid())
+    daemon = procfs.stat(place.root).parent if place else 0
+    if daemon and procfs.program(procfs.command(daemon)) in ("orted", "prted"):
+        entries = procfs.environment(daemon).get("PYTHONPATH", "").split(os.pathsep)
+        sys.path += [entry for entry in entries if entry and entry not in (BOOTSTRAP, *sys.path)]
+
+
+def attach() -> None:
+    """Join the rank that a launcher's variables put this process in, if any."""
+    place = procfs.place_of(os.getpid())
+    inherited = os.environ.get(RANK_FOLDER, "")
+    if runtime_dir.belongs_to(inherited, os.getuid()):
+        numbers = runtime_dir.read_identity(inherited)[:2]
+        if place is None or numbers == (place.rank, place.world_size):
+            _join(inherited)
+            return
+    if place is not None:
+        _open(place)
+
+
+def claim(rank: int | None = None, world_size: int | None = None) -> str | None:
+    """This rank's folder. Given its numbers, a process that no launcher numbered becomes a rank."""
+    if rank is not None and rank >= 0 and (_folder is None or _is_alone(_folder, world_size)):
+        _open(procfs.Place(rank, max(world_size or 0, 0), os.getpid()))
+    return _folder
+
+
+def _is_alone(folder: str, world_size: int | None) -> bool:
+    """The launcher counted one task for what turns out to be several ranks, as with mp.spawn."""
+    own = folder == runtime_dir.folder_of(os.getpid(), dict(os.environ))
+    return not own and runtime_dir.read_identity(folder)[1] < (world_size or 0)
+
+
+def _open(place: procfs.Place) -> None:
+    folder = runtime_dir.folder_of(place.root, dict(os.environ))
+    try:
+        os.mkdir(folder, 0o700)  # atomic, so only one Python of the rank starts a sidecar
+    except FileExistsError:
+        if not runtime_dir.belongs_to(folder, os.getuid()):
+            raise
+    else:
+        _start_sidecar(place, folder)
+    _join(folder)
+
+
+def _join(folder: str) -> None:
+    global _folder
+    _folder = os.environ[RANK_FOLDER] = folder
+    if os.path.exists("/proc/sys/kernel/yama/ptrace_scope"):
+        _allow_reads_by(runtime_dir.read_identity(folder)[2])
+
+
+def _start_sidecar(place: procfs.Place, folder: str) -> None:
+    import subprocess
+
+    variables = {k: v for k, v in os.environ.items() if k not in _NOT_FOR_THE_SIDECAR}
+    variables["PYTHONPATH"] = variables.get(PYTHONPATH, "")
+    variables["MALLOC_ARENA_MAX"] = "1"  # or glibc keeps freed memory apart for each thread
+    variables[RENDEZVOUS] = rendezvous.of(dict(os.environ), procfs.command(os.getpid()))
+    sidecar = [variables[PYTHON], "-m", "hvd_debug_daemon", folder, *map(str, place)]
+    try:
+        # The shell orphans the sidecar, so the rank never meets it in wait() or SIGCHLD. In a
+        # session of its own, with none of the rank's files, it holds no pipe or PMI socket open.
+        pid = subprocess.check_output(
+            ["/bin/sh", "-c", '[ -x "$1" ] && { "$@" >/dev/null 2>&1 & echo $!; }', "sh", *sidecar],
+            stdin=subprocess.DEVNULL,
+            env=variables,
+            cwd="/",
+            start_new_session=True,
+        )
+    except (OSError, subprocess.CalledProcessError) as error:
+        os.rmdir(folder)
+        raise OSError(f"cannot start {sidecar[0]}") from error
+    with open(os.path.join(folder, runtime_dir.IDENTITY), "w") as file:
+        file.write(f"{place.rank} {place.world_size} {int(pid)}")
+    open(os.path.join(folder, runtime_dir.JOB_MARK + variables.get(JOB, "")), "w").close()
+
+
+def _allow_reads_by(sidecar: int) -> None:
+    """Yama lets only ancestors read a process, or a named reader and its children (py-spy).
+
+    The grant survives exec but not fork, so each forked worker makes its own.
+    """
+    import ctypes
+
+    prctl = ctypes.CDLL(None).prctl
+    prctl.argtypes = [ctypes.c_int] + [ctypes.c_ulong] * 4
+
+    def allow() -> None:
+        prctl(_PR_SET_PTRACER, sidecar, 0, 0, 0)
+
+    allow()
+    os.register_at_fork(after_in_child=allow)
+
+
+def job_environment(variables: dict[str, str]) -> dict[str, str]:
+    """The variables under which every Python that is started calls `activate`."""
+    before = variables.get("PYTHONPATH", "")
+    # `sidecar` under `run`, unless that is installed elsewhere or the launcher has dropped a part.
+    if BOOTSTRAP in before.split(os.pathsep) and os.path.exists(variables.get(PYTHON, "")):
+        return variables
+    return {
+        **variables,
+        PYTHON: sys.executable,
+        PYTHONPATH: before,
+        "PYTHONPATH": BOOTSTRAP + os.pathsep + before if before else BOOTSTRAP,
+    }

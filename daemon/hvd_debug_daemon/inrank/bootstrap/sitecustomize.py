@@ -1,0 +1,40 @@
+"""Put on the job's PYTHONPATH, so that each of its Pythons runs this first.
+
+The job's Python need not have hvd-debug installed: the package is loaded by its path, under a
+private name. Whatever goes wrong here, the job runs as it would have without us. Any Python
+can import this file, so its syntax is that of Python 2 as well.
+"""
+
+import os
+import sys
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+def _attach():
+    # type: () -> None
+    from importlib import import_module
+
+    package = type(sys)("_hvd_debug")
+    package.__path__ = [os.path.dirname(os.path.dirname(_HERE))]
+    sys.modules[package.__name__] = package
+    import_module("_hvd_debug.inrank.attach").activate()
+
+
+def _run_the_shadowed_sitecustomize():
+    # type: () -> None
+    ours = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        sys.modules[__name__] = ours
+        if getattr(error, "name", __name__) != __name__:
+            raise
+
+
+sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+try:  # noqa: SIM105
+    _attach()
+except Exception:  # noqa: BLE001
+    pass
+_run_the_shadowed_sitecustomize()

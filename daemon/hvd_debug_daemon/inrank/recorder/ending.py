@@ -1,0 +1,191 @@
+"""Writes down why the interpreter is exiting, before anything that can hang on the way out.
+
+Python first calls `threading._shutdown`, then the `atexit` handlers (Horovod's shutdown), and
+last the C ones (mpi4py's MPI_Finalize). By the first of these an uncaught exception is in
+`sys.last_value`, so `sys.excepthook` stays the job's own.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import os
+import sys
+import time
+
+from . import imports, session, sites
+from .hide_frames import FILE, conceal, dress_as, leave_traceback
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any
+
+MAX_FRAMES = 100
+MAX_MESSAGE = 2000
+
+_hooked = False
+_file = ""
+_pid = 0
+_main_thread = 0
+_written = False
+# The last call of sys.exit(), which the program may have caught, and the outermost frame then.
+_exit: tuple[dict[str, Any], FrameType] | None = None
+
+
+def watch(folder: str) -> None:
+    global _hooked, _file, _pid, _main_thread, _written, _exit
+    _pid, _main_thread, _written, _exit = os.getpid(), _thread.get_ident(), False, None
+    _file = os.path.join(folder, f"ending-{_pid}")
+    stale = os.path.join(folder, f"ring-{_pid}")
+    if os.path.exists(stale):  # from before an exec
+        os.unlink(stale)
+    if _hooked:
+        return
+    _hooked = True
+    sys.exit = _like_a_built_in(sys.exit)
+    quitter = getattr(sys.modules.get("_sitebuiltins"), "Quitter", None)
+    if quitter is not None:
+        quitter.__call__ = _noting_exit(quitter.__call__, skip=0)
+    atexit.register(session.guarded, _write_ending, True)
+    imports.when_imported("threading", _watch_shutdown)
+
+
+def _noting_exit(original: Any, skip: int) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        session.guarded(_note_exit, args[1] if len(args) > 1 else kwargs.get("code"))
+        try:
+            return original(*args[skip:], **kwargs)
+        except BaseException:
+            leave_traceback()
+            raise
+
+    return dress_as(original, wrapper)
+
+
+def _like_a_built_in(original: Any) -> Any:
+    """A plain function would become a method in any class that holds it."""
+    members = {
+        "__call__": _noting_exit(original, skip=1),
+        "__reduce__": lambda _: "exit",
+        "__module__": "sys",
+        "__doc__": original.__doc__,
+    }
+    wrapper = type("exit", (), members)()
+    wrapper.__name__ = wrapper.__qualname__ = "exit"
+    wrapper.__wrapped__ = original
+    return wrapper
+
+
+def _watch_shutdown(threading: Any) -> None:
+    original = threading._shutdown
+
+    def wrapper() -> None:
+        # A main thread that merely returned may have left the work to other threads.
+        session.guarded(_write_ending, False)
+        try:
+            original()
+        except BaseException:
+            leave_traceback()
+            raise
+        session.guarded(_write_ending, True)
+
+    threading._shutdown = dress_as(original, wrapper)
+
+
+def _note_exit(status: object) -> None:
+    global _exit
+    if _thread.get_ident() != _main_thread:
+        return
+    code = status if isinstance(status, int) else int(status is not None)
+    ending = _here(code)
+    if isinstance(status, str) and "exception" not in ending:
+        ending["message"] = status[:MAX_MESSAGE]
+    frame = sys._getframe()
+    while frame.f_back is not None:
+        frame = frame.f_back
+    _exit = ending, frame
+
+
+def leaving(code: int | None) -> None:
+    """The rank is leaving the job by a library's call, such as MPI_Abort or MPI_Finalize."""
+    if not _written:
+        _write({**_here(code), **_uncaught()}, orderly=code is None)
+
+
+def staying() -> None:
+    """The call announced by `leaving` returned."""
+    if not _written and os.getpid() == _pid and os.path.exists(_file):
+        os.unlink(_file)
+
+
+def _here(code: int | None) -> dict[str, Any]:
+    """An exit from this place. One that reports failure while handling an error is due to it."""
+    frames: list[list[object]] = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        frames.append(sites.describe(frame))
+        frame = frame.f_back
+    ending = {"exit_code": None if code is None else code & 0xFF, "frames": frames[::-1]}
+    handled = sys.exc_info()[1]
+    if code != 0 and isinstance(handled, Exception):
+        ending.update(_describe(handled))
+    return ending
+
+
+def _uncaught() -> dict[str, Any]:
+    """Test runners and consoles set `sys.last_value` too, for errors that ended nothing."""
+    error, traceback = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
+    if error is None or traceback is None or traceback.tb_frame.f_back is not None:
+        return {}
+    if traceback.tb_frame.f_globals.get("__name__") not in ("__main__", "runpy"):
+        return {}
+    return _describe(error)
+
+
+def _describe(error: BaseException) -> dict[str, Any]:
+    frames = []
+    traceback = error.__traceback__
+    while traceback is not None:
+        frames.append(sites.describe(traceback.tb_frame, traceback.tb_lineno))
+        traceback = traceback.tb_next
+    try:
+        message = str(error)[:MAX_MESSAGE]
+    except Exception:  # noqa: BLE001
+        message = ""
+    return {"exception": type(error).__name__, "message": message, "frames": frames}
+
+
+def _exit_that_ended_it() -> dict[str, Any]:
+    if _exit is None:
+        return {}
+    import opcode
+
+    ending, outermost = _exit
+    last = opcode.opname[outermost.f_code.co_code[outermost.f_lasti]]
+    return {} if last.startswith("RETURN_") else ending
+
+
+def _write_ending(even_if_plain: bool) -> None:
+    global _written
+    if _written or os.getpid() != _pid:
+        return
+    ending = _uncaught() or _exit_that_ended_it()
+    if ending or even_if_plain:
+        _written = True
+        _write(ending, orderly=True)
+
+
+def _write(ending: dict[str, Any], orderly: bool) -> None:
+    if os.getpid() != _pid:
+        return
+    import json
+
+    frames = [frame for frame in ending.get("frames", []) if frame[0] != FILE][-MAX_FRAMES:]
+    text = json.dumps({**ending, "frames": frames, "orderly": orderly, "at": time.monotonic()})
+    with open(_file + ".new", "wb") as file:
+        file.write(text.encode())
+    os.rename(_file + ".new", _file)
+
+
+conceal(globals())

@@ -1,0 +1,79 @@
+"""Horovod for PyTorch: where each asynchronous operation was submitted.
+
+The stack shows the site of every other call. Only the names in the `horovod.torch` package are
+replaced; DistributedOptimizer imports from `mpi_ops`, so a training step pays nothing.
+"""
+
+from __future__ import annotations
+
+from sys import _getframe
+
+from . import session
+from .hide_frames import conceal, dress_as, leave_traceback
+from .layout import COLLECTIVE
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .ring import Ring
+
+LIBRARY = "horovod"
+OPERATIONS = (
+    *("allreduce", "allgather", "broadcast", "alltoall", "reducescatter"),
+    *("grouped_allreduce", "grouped_allgather", "grouped_reducescatter"),
+)
+
+
+def attach(hvd: Any) -> None:
+    ring = session.ring()
+    if ring is None or not hasattr(hvd, "synchronize"):
+        return
+    wrappers = {"synchronize": _completing(ring, hvd.synchronize)}
+    for operation in OPERATIONS:
+        for name in (operation + "_async", operation + "_async_"):
+            if hasattr(hvd, name):
+                wrappers[name] = _submitting(ring, getattr(hvd, name), operation)
+    for name, wrapper in wrappers.items():
+        wrapper.__module__ = hvd.__name__  # where pickle will find this very function
+        setattr(hvd, name, wrapper)
+
+
+def _submitting(ring: Ring, original: Any, prefix: str) -> Any:
+    operation = ring.operation(LIBRARY, prefix, COLLECTIVE)
+    name_at = original.__code__.co_varnames.index("name")
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        try:
+            handle = original(*args, **kwargs)
+        except BaseException:
+            leave_traceback()
+            raise
+        try:
+            name = args[name_at] if len(args) > name_at else kwargs.get("name")
+            slot = ring.begin(operation, _getframe(1))
+            ring.post((LIBRARY, handle), slot)
+            ring.label(slot, f"{prefix}.{name}" if name else f"{prefix}.noname.{handle}")
+        except Exception as problem:  # noqa: BLE001
+            session.switch_off(problem)
+        return handle
+
+    return dress_as(original, wrapper)
+
+
+def _completing(ring: Ring, original: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        try:
+            result = original(*args, **kwargs)
+        except BaseException:
+            leave_traceback()
+            raise
+        slot = ring.posted.pop((LIBRARY, args[0] if args else kwargs["handle"]), 0)
+        if slot:
+            ring.forget(slot)  # Horovod's progress is read from its own queue
+        return result
+
+    return dress_as(original, wrapper)
+
+
+conceal(globals())

@@ -1,0 +1,103 @@
+"""DistributedDataParallel, whose collectives are made by native code.
+
+The reducer all-reduces the gradients during the backward pass and waits for them at its end. So
+the backward pass that follows a synchronising forward pass is recorded as one collective.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+
+from .hide_frames import conceal, set_method
+from .layout import NOTHING
+from .torch_distributed import LIBRARY, Recorder, first_tensor
+from .wrapping import Call, wrap, wrap_method
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+BACKWARD = "DDP backward"
+
+
+def attach(recorder: Recorder) -> None:
+    ddp, dist = Ddp(recorder), sys.modules["torch.distributed"]
+    reducer = dist.Reducer
+    reducer.__init__ = wrap_method(reducer.__init__, ddp.created)
+    reducer.prepare_for_backward = wrap_method(reducer.prepare_for_backward, ddp.expect_backward)
+    reducer._rebuild_buckets = wrap_method(reducer._rebuild_buckets, ddp.rebuild, _end_if_true)
+    for function, name in (
+        ("_broadcast_coalesced", "DDP broadcast of parameters and buffers"),
+        ("_verify_params_across_processes", "DDP check of parameters"),
+    ):
+        if hasattr(dist, function):
+            setattr(dist, function, wrap(getattr(dist, function), ddp.on_group(name)))
+
+
+class Ddp:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self._groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._expected: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._device = ""
+        self._wrapped = False
+
+    def created(self, call: Call) -> None:
+        for value in (*call.args, *call.kwargs.values()):
+            if isinstance(value, self.recorder.c10d.ProcessGroup):
+                self._groups[call.args[0]] = weakref.ref(value)
+        torch = self.recorder.c10d.torch
+        parameter = first_tensor(torch, call.args[1:])
+        self._device = "" if parameter is None else parameter.device.type
+        if not self._wrapped:
+            self._wrapped = True
+            engine, model = torch._C._ImperativeEngine, torch.nn.parallel.DistributedDataParallel
+            set_method(engine, "run_backward", wrap(engine.run_backward, self._backward))
+            shadow = "_match_all_reduce_for_bwd_pass"  # how a rank in `Join` takes part
+            if hasattr(model, shadow):
+                setattr(model, shadow, wrap(getattr(model, shadow), self._shadow_backward))
+
+    def expect_backward(self, call: Call) -> None:
+        self._expected.add(call.args[0])
+
+    def _backward(self, call: Call) -> None:
+        # `torch.autograd.grad` goes through the same method, and wakes no reducer.
+        if self._expected and call.kwargs.get("accumulate_grad", True):
+            groups = {self._process_group(reducer) for reducer in self._expected}
+            self._expected.clear()
+            for group in groups:
+                self._open(call, BACKWARD, group)
+
+    def _shadow_backward(self, call: Call) -> None:
+        self._open(call, BACKWARD, call.args[0].process_group)
+
+    def rebuild(self, call: Call) -> None:
+        self._open(call, "DDP broadcast of bucket order", self._process_group(call.args[0]))
+
+    def on_group(self, name: str) -> Any:
+        return lambda call: self._open(call, name, call.argument(0, "process_group"))
+
+    def _process_group(self, reducer: Any) -> Any:
+        reference = self._groups.get(reducer)
+        return reference and reference()
+
+    def _open(self, call: Call, name: str, process_group: Any) -> None:
+        ring = self.recorder.ring()
+        if ring is not None:
+            group, device = (
+                self.recorder.group_of(ring, process_group),
+                ring.dtype("", self._device),
+            )
+            call.open_collective(ring, LIBRARY, name, group, NOTHING, NOTHING, device)
+
+
+def _end_if_true(call: Call) -> None:
+    """Every forward pass asks to rebuild the buckets; only the one that did has communicated."""
+    if call.result:
+        call.end()
+    else:
+        call.forget()
+
+
+conceal(globals())

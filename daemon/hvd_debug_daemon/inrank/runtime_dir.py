@@ -1,0 +1,46 @@
+"""The private folder of each rank and each `run`: sockets, rings and identity."""
+
+from __future__ import annotations
+
+import os
+
+from .procfs import stat
+from .variables import RUNTIME_DIR
+
+PREFIX = "hvd-debug-"
+SOCKET = "grpc.sock"
+IDENTITY = "identity"  # "RANK WORLD_SIZE SIDECAR_PID"
+JOB_MARK = "job-"  # an empty file, with the id of the rank's `run` after the dash
+
+
+def base(variables: dict[str, str]) -> str:
+    # In memory, so that a write to a ring never waits for a disk.
+    return variables.get(RUNTIME_DIR) or "/dev/shm"
+
+
+def folder_of(pid: int, variables: dict[str, str]) -> str:
+    """The folder of the rank with this root process, or of the `run` with this pid."""
+    return os.path.join(base(variables), f"{PREFIX}{pid}-{stat(pid).started}")
+
+
+def belongs_to(folder: str, uid: int) -> bool:
+    """The name is predictable, so a folder counts only if its owner alone could have filled it."""
+    try:
+        status = os.lstat(folder)
+    except OSError:
+        return False
+    return status.st_uid == uid and status.st_mode & 0o170077 == 0o040000
+
+
+def read_identity(folder: str) -> tuple[int, int, int]:
+    """The rank, world size and sidecar pid. Raises OSError or ValueError."""
+    with open(os.path.join(folder, IDENTITY)) as file:
+        rank, world_size, sidecar = map(int, file.read(64).split())
+    return rank, world_size, sidecar
+
+
+def job_id(key: str) -> str:
+    """A short name for a job, from its `run`'s folder or whatever else sets it apart here."""
+    from zlib import crc32
+
+    return f"{crc32(ascii((os.uname().nodename, key)).encode()):08x}"

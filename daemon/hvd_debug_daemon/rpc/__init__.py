@@ -1,0 +1,1 @@
+"""The gRPC channels and event loop that sidecars and controllers share."""

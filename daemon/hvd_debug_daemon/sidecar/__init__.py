@@ -1,0 +1,1 @@
+"""The process beside each rank: it watches the rank, serves gRPC, and cleans up afterwards."""
