@@ -13,7 +13,7 @@ from .errors import HvdDebugError
 
 
 @contextmanager
-def written_whole(path: Path) -> Iterator[IO[bytes]]:
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """A file of mode 0600 that takes the name `path` once it is complete, and else vanishes."""
     try:
         if path.exists() and not path.is_file():

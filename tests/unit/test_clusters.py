@@ -10,9 +10,9 @@ import pytest
 from hvd_debug import launcher_args
 from hvd_debug.controller import elastic
 from hvd_debug.controller.server import admission, trust
-from hvd_debug.controller.server.connection import Member
+from hvd_debug.controller.server.connection import RankConnection
 from hvd_debug.controller.server.leader_discovery import Meeting, meeting_at
-from hvd_debug.controller.server.registry import Roster
+from hvd_debug.controller.server.registry import RankRegistry
 from hvd_debug.controller.server.tls import reserve
 from hvd_debug.errors import HvdDebugError
 from hvd_debug.run import openmpi
@@ -129,7 +129,7 @@ def calls(roster, rank, size, address="", idle_s=100):
     ],
 )
 def test_claims_alone_abort_a_job_only_if_nothing_contradicts_them(callers, doubt):
-    roster = Roster("job")
+    roster = RankRegistry("job")
     for caller in callers:
         calls(roster, *caller)
     found = trust.doubt_about_abort(roster.everyone(), 10, True)
@@ -137,7 +137,7 @@ def test_claims_alone_abort_a_job_only_if_nothing_contradicts_them(callers, doub
 
 
 def test_a_claimant_gains_nothing_by_calling_itself_elastic():
-    roster = Roster("job")
+    roster = RankRegistry("job")
     own = calls(roster, 0, 2)
     hello = Hello(identity=Identity(rank=0, world_size=2), sender=b"stranger", elastic=True)
     roster.admit(hello, "a").connect(lambda _: None)
@@ -146,7 +146,7 @@ def test_a_claimant_gains_nothing_by_calling_itself_elastic():
 
 
 def test_a_restarted_rank_replaces_one_whose_connection_is_gone():
-    roster = Roster("job")
+    roster = RankRegistry("job")
     calls(roster, 0, 1, "a").disconnect()
     restarted = calls(roster, 0, 1, "a")
     assert roster.members() == [restarted]
@@ -155,7 +155,7 @@ def test_a_restarted_rank_replaces_one_whose_connection_is_gone():
 def test_one_address_is_held_to_a_number_of_streams_and_a_rate(monkeypatch):
     monkeypatch.setattr(admission, "MAX_STREAMS_PER_ADDRESS", 1)
     door, shown = (
-        admission.Gate("certificate", 1),
+        admission.Admission("certificate", 1),
         {channels.PASS: channels.pass_for("certificate")},
     )
     with door.entry("ipv6:%5B2001:db8::1%5D:5", shown) as address:
@@ -203,7 +203,7 @@ def test_a_claimant_may_leave_out_only_the_parts_that_it_offered_and_we_hold():
     held, requests = Parts(), []
     ours, secret = (parts.add_variables(held, {"TOKEN": value}) for value in "ab")
     stack = parts.add_stack(held, [])
-    member = Member(Hello(), "192.0.2.1", lambda _: None)
+    member = RankConnection(Hello(), "192.0.2.1", lambda _: None)
     member.connect(requests.append)
     member.ask(ReportRequest(known_parts=[ours, secret, stack]))
     for keys in ([ours, stack, "unknown"], [ours, stack, secret]):
@@ -211,7 +211,7 @@ def test_a_claimant_may_leave_out_only_the_parts_that_it_offered_and_we_hold():
     assert [set(request.known_parts) for request in requests] == [set(), *[{ours, stack}] * 2]
 
     known = member.known_parts(requests[0].id)
-    admission.make_sound(SidecarMessage(report=RankReport(environment=ours)), known)
+    admission.validate(SidecarMessage(report=RankReport(environment=ours)), known)
     for refused in (
         SidecarMessage(report=RankReport(environment=secret)),
         SidecarMessage(report=RankReport(environment=stack)),
@@ -219,4 +219,4 @@ def test_a_claimant_may_leave_out_only_the_parts_that_it_offered_and_we_hold():
         SidecarMessage(offer=Offer(keys=map(str, range(65)))),
     ):
         with pytest.raises(admission.Refused):
-            admission.make_sound(refused, known)
+            admission.validate(refused, known)

@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from hvd_debug_proto.report_pb2 import Parts
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from ..atomic_write import written_whole
+from ..atomic_write import atomic_write
 from ..reports.text import render
 from ..verdict import Verdict
 from . import layout
@@ -33,7 +33,7 @@ def write_bundle(path: Path, snapshot: Snapshot, verdict: Verdict) -> None:
         layout.RANKS: map(_json, snapshot.reports),
         layout.PARTS: map(_json, _one_by_one(snapshot.parts)),
     }
-    with written_whole(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, lines in files.items():
             entry = zipfile.ZipInfo(name, time.localtime()[:6])
             entry.compress_type = zipfile.ZIP_DEFLATED

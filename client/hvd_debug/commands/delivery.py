@@ -60,10 +60,10 @@ def deliver(verdict: Verdict, snapshot: Snapshot | None, **formats: Any) -> NoRe
     _print(verdict, snapshot, formats)
     # After the verdict, so that a full disk does not cost the user the answer.
     if formats["html"]:
-        from ..atomic_write import written_whole
+        from ..atomic_write import atomic_write
         from ..reports.html import render_html
 
-        with written_whole(formats["html"]) as file:
+        with atomic_write(formats["html"]) as file:
             file.write(render_html(verdict, snapshot).encode(errors="replace"))
         click.echo(printable(f"Wrote {formats['html']}"), err=True)
     raise click.exceptions.Exit(EXIT_HUNG if verdict.status == "hung" else 0)

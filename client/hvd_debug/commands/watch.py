@@ -12,7 +12,7 @@ from rich.live import Live
 from hvd_debug_proto.service_pb2 import STACKS
 
 from ..api import SNAPSHOT_STALL_AFTER_S
-from ..controller.connect import Look, connect
+from ..controller.connect import SnapshotSource, connect
 from ..controller.observe import Observation
 from ..privacy import redact
 from ..reports.live_table import live_table
@@ -46,7 +46,9 @@ def command(
                 console.print(frame, "")
 
 
-def _frames(look: Look, stall_after_s: float, interval_s: float) -> Iterator[RenderableType]:
+def _frames(
+    look: SnapshotSource, stall_after_s: float, interval_s: float
+) -> Iterator[RenderableType]:
     while True:
         seen = Observation.of(redact(look(STACKS)).snapshot, stall_after_s)
         yield live_table(seen.verdict, seen.analysis)

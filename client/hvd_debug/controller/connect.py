@@ -19,7 +19,7 @@ from .sources import ANSWER_S, LocalRank
 _CONNECT_MS = 2000
 
 
-class Look(Protocol):
+class SnapshotSource(Protocol):
     """One look at every rank. The suspects' activity is measured too."""
 
     def __call__(self, depth: Depth.ValueType, suspects: Collection[int] = ()) -> Snapshot: ...
@@ -27,7 +27,7 @@ class Look(Protocol):
 
 def connect(
     pid: int | None = None, job: str | None = None, hosts: Sequence[str] = ()
-) -> AbstractContextManager[Look]:
+) -> AbstractContextManager[SnapshotSource]:
     """Finds the job that --pid, --job and -H name. Use it in a `with`, which hangs up."""
     if hosts:
         from .remote.connect import on_hosts
@@ -44,7 +44,7 @@ def connect(
     return nullcontext(_from_here(select_job(pid, job)))
 
 
-def begun(look: Look) -> Look:
+def begun(look: SnapshotSource) -> SnapshotSource:
     """The same, with a first look at depth STACKS already under way."""
     first = [in_background(lambda: look(STACKS))]
 
@@ -54,7 +54,7 @@ def begun(look: Look) -> Look:
     return again
 
 
-def _from_here(job: Job) -> Look:
+def _from_here(job: Job) -> SnapshotSource:
     """Through the job's `run`, which knows the other hosts too; or else rank by rank."""
     sources = [LocalRank(process, job.id) for process in job.ranks]
     described = snapshot_pb2.Job(id=job.id, world_size=job.world_size, command=job.command)

@@ -13,7 +13,7 @@ from ..diagnosis.analysis import Analysis
 from ..diagnosis.live import conclude
 from ..verdict import Verdict
 from . import elastic
-from .connect import Look
+from .connect import SnapshotSource
 
 _SHORTEST_PAUSE_S = 0.2
 _LONGEST_PAUSE_S = 2.0
@@ -36,7 +36,7 @@ class Observation:
         return cls(snapshot, analysis, conclude(analysis))
 
 
-def examine(look: Look, stall_after_s: float, *, may_pause: bool = True) -> Observation:
+def examine(look: SnapshotSource, stall_after_s: float, *, may_pause: bool = True) -> Observation:
     """One look; and if that shows a hang, a second, which must show it too.
 
     The second measures what the suspects are doing. It also catches a job that has only just
@@ -67,7 +67,7 @@ def _unexplained(seen: Observation) -> list[int]:
 
 
 def observe(
-    look: Look, stall_after_s: float, on_waiting: Callable[[float], None] = lambda _: None
+    look: SnapshotSource, stall_after_s: float, on_waiting: Callable[[float], None] = lambda _: None
 ) -> Observation:
     """Returns when a wait has lasted for the threshold, or when every wait has seen progress.
 

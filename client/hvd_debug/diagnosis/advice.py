@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..verdict import Activity, Kind, Side
-from .threads import SLEEPS, Worker
+from .threads import SLEEPS, ThreadView
 
 _NETWORK_CALLS = {"connect", "accept", "accept4", "recvfrom", "recvmsg", "sendto", "sendmsg"}
 
@@ -17,7 +17,11 @@ def for_stopped(cause: str, pid: int, host: str) -> str:
 
 
 def for_late(
-    kind: Kind, worker: Worker | None, activity: Activity | None, hosts: str, operations: list[str]
+    kind: Kind,
+    worker: ThreadView | None,
+    activity: Activity | None,
+    hosts: str,
+    operations: list[str],
 ) -> list[str]:
     advice = [_for_worker(worker, activity, hosts)] if worker else []
     if kind == "never_joined":
@@ -30,7 +34,7 @@ def for_late(
     return advice
 
 
-def _for_worker(worker: Worker, activity: Activity | None, hosts: str) -> str:
+def _for_worker(worker: ThreadView, activity: Activity | None, hosts: str) -> str:
     call = worker.thread.system_call
     if worker.process.stopped_by:
         return for_stopped(worker.process.stopped_by, worker.process.pid, hosts)

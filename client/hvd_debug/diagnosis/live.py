@@ -15,7 +15,7 @@ from .explain.clues import explained
 from .logged import diagnose_output
 from .rules import lagging, unexplained
 from .rules.cycles import cycles
-from .threads import explaining_worker
+from .threads import explaining_thread
 from .wording import CONFIDENCES, describe_wait
 
 RULES = (lagging.crashed, lagging.stopped, lagging.lagging, cycles)
@@ -71,7 +71,7 @@ def _output_knows_better(analysis: Analysis, findings: list[Finding], logged: Ve
 
 
 def _locate(evidence: Evidence, finding: Finding) -> Finding:
-    worker = explaining_worker(evidence, finding.ranks[0]) if finding.ranks else None
+    worker = explaining_thread(evidence, finding.ranks[0]) if finding.ranks else None
     if worker is None:
         return finding
     activity = worker.activity if finding.kind == "lagging" else None

@@ -27,7 +27,7 @@ _MANY_STACKS = 5
 
 
 @dataclass(frozen=True)
-class Worker:
+class ThreadView:
     """A thread, in the rank or in one of its children."""
 
     process: Process
@@ -71,7 +71,7 @@ def main_stack(evidence: Evidence, rank: int) -> Sequence[Frame]:
     return evidence.main_stack(evidence.reports[rank]) if rank in evidence.reports else ()
 
 
-def explaining_worker(evidence: Evidence, rank: int) -> Worker | None:
+def explaining_thread(evidence: Evidence, rank: int) -> ThreadView | None:
     """The main thread, unless it waits for a thread or a child that is in the user's code."""
     workers = list(_workers(evidence, rank))
     if not workers or not workers[0].is_main:
@@ -80,7 +80,7 @@ def explaining_worker(evidence: Evidence, rank: int) -> Worker | None:
     if not others:
         return main
     calls = main.calls
-    helpers: list[Worker] = []
+    helpers: list[ThreadView] = []
     if _WAITS_FOR_CHILD.search(calls):
         helpers += [w for w in others if w.is_child and (w.location or _is_stuck(w.process))]
     threads = [w for w in others if not w.is_child and w.location]
@@ -95,7 +95,7 @@ def explaining_worker(evidence: Evidence, rank: int) -> Worker | None:
     return min(helpers, key=lambda w: (not _is_stuck(w.process), _is_lively(w)))
 
 
-def _may_serve(thread: Worker, calls: str) -> bool:
+def _may_serve(thread: ThreadView, calls: str) -> bool:
     """A framework calls back on threads of its own, never on one like the user's heartbeat."""
     return not _FRAMEWORK.search(calls) or (
         not thread.frames[0].file.endswith("/threading.py")
@@ -119,16 +119,16 @@ def _is_stuck(process: Process) -> bool:
     return bool(process.stopped_by) or process.state == "D"
 
 
-def _is_lively(worker: Worker) -> tuple[bool, bool]:
+def _is_lively(worker: ThreadView) -> tuple[bool, bool]:
     return worker.activity == "moving", worker.thread.burst.wakeups > 0
 
 
-def _workers(evidence: Evidence, rank: int) -> Iterator[Worker]:
+def _workers(evidence: Evidence, rank: int) -> Iterator[ThreadView]:
     report = evidence.reports.get(rank)
     if report is None:
         return
     for index, thread in enumerate(report.process.threads):
-        yield Worker(report.process, thread, evidence.stack(thread.stack), is_main=index == 0)
+        yield ThreadView(report.process, thread, evidence.stack(thread.stack), is_main=index == 0)
     for child in report.children:
         for thread in child.threads:
-            yield Worker(child, thread, evidence.stack(thread.stack), is_child=True)
+            yield ThreadView(child, thread, evidence.stack(thread.stack), is_child=True)

@@ -10,7 +10,7 @@ from hvd_debug_proto.output_pb2 import LoggedFailure, Stall
 
 from .journal import Journal
 from .lines import as_rank
-from .messages import Passage, message
+from .messages import LogMatch, message
 
 _TASK = r"/job:(\w{1,60})/replica:\d{1,7}/task:(\d{1,30})"
 # What follows a list of tasks.
@@ -28,7 +28,7 @@ _PASSED_ON = ("DEADLINE_EXCEEDED", "UNAVAILABLE", "ABORTED", "CANCELLED", "INTER
     until=_LIST_END,
     alarm=True,
 )
-def barrier_timeout(passage: Passage, journal: Journal) -> None:
+def barrier_timeout(passage: LogMatch, journal: Journal) -> None:
     name = re.search(r"(?:Barrier_id|Id): (\S{1,300}?)\.?(?:\s|$)", passage.text)
     counts = re.search(r"reached the barrier: (\d{1,9})/(\d{1,9})\D", passage.text)
     arrived, expected = map(int, counts.groups()) if counts else (0, 0)
@@ -53,20 +53,20 @@ def barrier_timeout(passage: Passage, journal: Journal) -> None:
     more_lines=200,
     until=_LIST_END,
 )
-def unhealthy_tasks(passage: Passage, journal: Journal) -> None:
+def unhealthy_tasks(passage: LogMatch, journal: Journal) -> None:
     ranks = _listed_tasks(passage, "heartbeats):")
     journal.fail(LoggedFailure.LOST, passage.line, "stopped sending heartbeats", ranks)
 
 
 @message("heartbeat timeout", opening=rf"Task (?:{_TASK}|(\d{{1,30}})) heartbeat timeout")
-def heartbeat_timeout(passage: Passage, journal: Journal) -> None:
+def heartbeat_timeout(passage: LogMatch, journal: Journal) -> None:
     role, task, bare = passage.opening.groups()
     ranks = _ranks([(role or "jax_worker", task or bare)])
     journal.fail(LoggedFailure.LOST, passage.line, "stopped sending heartbeats", ranks)
 
 
 @message("set to ERROR", opening=rf"{_TASK} has been set to ERROR in coordination service: (\w+)")
-def task_error(passage: Passage, journal: Journal) -> None:
+def task_error(passage: LogMatch, journal: Journal) -> None:
     role, task, status = passage.opening.groups()
     if status not in _PASSED_ON:
         error = passage.first_line.partition("coordination service: ")[2]
@@ -80,7 +80,7 @@ def task_error(passage: Passage, journal: Journal) -> None:
     r"|Termination timeout for `[^`]{1,300}` of \d{1,9} seconds exceeded",
     alarm=True,
 )
-def collective_timeout(passage: Passage, journal: Journal) -> None:
+def collective_timeout(passage: LogMatch, journal: Journal) -> None:
     journal.wait(Stall.COLLECTIVE, passage.line, passage.opening[0], fatal=True)
 
 
@@ -90,7 +90,7 @@ def collective_timeout(passage: Passage, journal: Journal) -> None:
     more_lines=2,
     until=r"CoordinationService/\w+\W",
 )
-def call_timeout(passage: Passage, journal: Journal) -> None:
+def call_timeout(passage: LogMatch, journal: Journal) -> None:
     """A task gave up on the service itself. Any other gRPC call times out in the same words."""
     if call := passage.find(r"CoordinationService/(RegisterTask|Barrier|WaitForAllTasks)"):
         journal.alarms += 1
@@ -106,7 +106,7 @@ def call_timeout(passage: Passage, journal: Journal) -> None:
     opening=r"JAX distributed service detected fatal errors"
     r"|Coordination service agent in error status: \w{1,40}",
 )
-def service_failed(passage: Passage, journal: Journal) -> None:
+def service_failed(passage: LogMatch, journal: Journal) -> None:
     journal.fail(LoggedFailure.NOTICED, passage.line, passage.opening[0])
 
 
@@ -115,17 +115,17 @@ def service_failed(passage: Passage, journal: Journal) -> None:
     opening=r"This thread has been waiting for (?:`[^`]{1,600}` for )?\d{1,9} seconds",
     alarm=True,
 )
-def rendezvous_stuck(passage: Passage, journal: Journal) -> None:
+def rendezvous_stuck(passage: LogMatch, journal: Journal) -> None:
     journal.wait(Stall.COLLECTIVE, passage.line, passage.opening[0])
 
 
 @message("is unstuck", opening=r"Thread is unstuck")
-def rendezvous_unstuck(passage: Passage, journal: Journal) -> None:
+def rendezvous_unstuck(passage: LogMatch, journal: Journal) -> None:
     for stall in journal.stalls[-8:]:
         stall.passed |= stall.source == Stall.COLLECTIVE and not stall.fatal
 
 
-def _listed_tasks(passage: Passage, heading: str) -> list[int]:
+def _listed_tasks(passage: LogMatch, heading: str) -> list[int]:
     listing = re.split(_LIST_END, passage.text.partition(heading)[2], maxsplit=1)[0]
     if passage.unfinished and passage.text.endswith(listing):
         listing = listing.rstrip("0123456789")  # perhaps half of a number

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hvd_debug_proto.output_pb2 import LoggedFailure, Stall
 
 from .journal import Journal
-from .messages import Passage, message
+from .messages import LogMatch, message
 
 
 @message(
@@ -14,7 +14,7 @@ from .messages import Passage, message
     more_lines=4,
     until=r"\[\[.{1,1000}?[ }\]]\W",
 )
-def mismatch(passage: Passage, journal: Journal) -> None:
+def mismatch(passage: LogMatch, journal: Journal) -> None:
     """The coordinator sends this to every rank, and does not say which of them differs."""
     sentence = passage.find(r"^(.{1,400}?another rank.{1,200}?\.)(?!\w)") or passage.first_line
     # TensorFlow adds the node: `[[{{node a}}]]`, `[[node a (defined at` or `[[Node: a = `.
@@ -24,7 +24,7 @@ def mismatch(passage: Passage, journal: Journal) -> None:
 
 
 @message("has been shut down", opening=r"Horovod has been shut down")
-def shut_down(passage: Passage, journal: Journal) -> None:
+def shut_down(passage: LogMatch, journal: Journal) -> None:
     journal.fail(LoggedFailure.NOTICED, passage.line, passage.opening[0])
 
 
@@ -33,7 +33,7 @@ def shut_down(passage: Passage, journal: Journal) -> None:
     opening=r"Wait timeout (?:after (\d{1,9}) seconds )?for key\(s\):(?: ?[\w./-]{1,80})?",
     alarm=True,
 )
-def rendezvous_timeout(passage: Passage, journal: Journal) -> None:
+def rendezvous_timeout(passage: LogMatch, journal: Journal) -> None:
     """The key counts within a context that may be one host's, so it is no global rank."""
     seconds = int(passage.opening[1] or 0)
     journal.wait(
@@ -46,7 +46,7 @@ def rendezvous_timeout(passage: Passage, journal: Journal) -> None:
     opening=r"Timed out waiting for [\w -]{1,80}\. Please check (?:connectivity|that you have)",
     alarm=True,
 )
-def start_timeout(passage: Passage, journal: Journal) -> None:
+def start_timeout(passage: LogMatch, journal: Journal) -> None:
     sentence = passage.opening[0].partition(". ")[0]
     journal.wait(Stall.HOROVOD_RENDEZVOUS, passage.line, sentence, fatal=True)
 
@@ -59,6 +59,6 @@ def start_timeout(passage: Passage, journal: Journal) -> None:
     r"|(?:Read|Write) timeout \[[\w.:%]{1,60}\]:\d{1,5}",
     alarm=True,
 )
-def gloo_timeout(passage: Passage, journal: Journal) -> None:
+def gloo_timeout(passage: LogMatch, journal: Journal) -> None:
     seconds = int(passage.opening[1] or 0) / 1000
     journal.wait(Stall.GLOO, passage.line, passage.opening[0], fatal=True, seconds=seconds)

@@ -8,7 +8,7 @@ from hvd_debug_proto.output_pb2 import LoggedFailure
 
 from .journal import Journal
 from .lines import as_rank
-from .messages import Passage, message
+from .messages import LogMatch, message
 
 # By Linux's numbers, whatever machine reads the log.
 SIGNALS = {
@@ -43,7 +43,7 @@ def signal_of(status: int) -> int:
 
 
 def _ended(
-    passage: Passage, journal: Journal, sentence: str, rank: str | None, signal: int = 0
+    passage: LogMatch, journal: Journal, sentence: str, rank: str | None, signal: int = 0
 ) -> None:
     journal.fail(ending(signal), passage.line, sentence, [as_rank(rank)], signal=signal)
 
@@ -54,14 +54,14 @@ def _ended(
     more_lines=2,
     until=r"signal \d+\D",
 )
-def ompi_signal(passage: Passage, journal: Journal) -> None:
+def ompi_signal(passage: LogMatch, journal: Journal) -> None:
     signal = int(passage.find(r"on\s*signal (\d{1,2})\D") or 0)
     sentence = re.sub(r"(?s)(signal \d+(?: \([\w ]+\))?).*", r"\1", passage.text)
     _ended(passage, journal, f"mpirun {sentence}", passage.opening[1], signal)
 
 
 @message("to process rank", opening=r"has exited due to process rank (\d{1,30}) with PID")
-def ompi_no_finalize(passage: Passage, journal: Journal) -> None:
+def ompi_no_finalize(passage: LogMatch, journal: Journal) -> None:
     rank = passage.opening[1]
     _ended(passage, journal, f"mpirun saw rank {rank} exit without MPI_Finalize", rank)
 
@@ -72,7 +72,7 @@ def ompi_no_finalize(passage: Passage, journal: Journal) -> None:
     more_lines=2,
     until=r"Exit code: +-?\d",
 )
-def first_process(passage: Passage, journal: Journal) -> None:
+def first_process(passage: LogMatch, journal: Journal) -> None:
     """From Open MPI, and from horovodrun with Gloo."""
     rank = passage.opening[1] or passage.opening[2]
     if status := passage.find(r"Exit code: +(-?\d{1,3})"):
@@ -81,7 +81,7 @@ def first_process(passage: Passage, journal: Journal) -> None:
 
 
 @message("exit with status code", opening=r"Process (\d{1,30}) exit with status code (-?\d{1,3})\.")
-def gloo_exit(passage: Passage, journal: Journal) -> None:
+def gloo_exit(passage: LogMatch, journal: Journal) -> None:
     rank, status = passage.opening.groups()
     _ended(passage, journal, passage.opening[0], rank, signal_of(int(status)))
 
@@ -92,7 +92,7 @@ def gloo_exit(passage: Passage, journal: Journal) -> None:
     opening=r"MPI_ABORT was invoked on rank (\d{1,30}) in communicator (\S{1,40})"
     r"|application called MPI_Abort\((\w{1,40})[^)]{0,40}\) - process (\d{1,30})",
 )
-def mpi_abort(passage: Passage, journal: Journal) -> None:
+def mpi_abort(passage: LogMatch, journal: Journal) -> None:
     rank, ompi_group, mpich_group, process = passage.opening.groups()
     in_world = "MPI_COMM_WORLD" in (ompi_group, mpich_group)
     _ended(passage, journal, passage.opening[0], (rank or process) if in_world else None)
@@ -103,7 +103,7 @@ def mpi_abort(passage: Passage, journal: Journal) -> None:
     "Fatal error in",
     opening=r"An error occurred in MPI_\w{1,40}|Fatal error in (?:P?MPI|internal)_\w{1,40}.{0,200}",
 )
-def mpi_error(passage: Passage, journal: Journal) -> None:
+def mpi_error(passage: LogMatch, journal: Journal) -> None:
     """Most often the call has lost its peer, so the rank that prints it is not named."""
     journal.fail(LoggedFailure.NOTICED, passage.line, passage.opening[0])
 
@@ -114,7 +114,7 @@ def mpi_error(passage: Passage, journal: Journal) -> None:
     more_lines=3,
     until=r"(?:EXIT CODE|EXIT STATUS|BY SIGNAL): -?\d",
 )
-def hydra_exit(passage: Passage, journal: Journal) -> None:
+def hydra_exit(passage: LogMatch, journal: Journal) -> None:
     """MPICH gives a pid. Intel MPI gives ranks, but also those that it has killed itself."""
     process = passage.find(r"((?:RANK \d{1,7} )?PID \d{1,9} RUNNING AT [\w.-]{1,80})")
     status = int(passage.find(r"(?:EXIT CODE|EXIT STATUS|BY SIGNAL): (-?\d{1,3})") or 0)
@@ -132,7 +132,7 @@ def hydra_exit(passage: Passage, journal: Journal) -> None:
     more_lines=6,
     until=r"Remote daemon: .{1,80} on node \S",
 )
-def ompi_lost_host(passage: Passage, journal: Journal) -> None:
+def ompi_lost_host(passage: LogMatch, journal: Journal) -> None:
     host = re.search(r"Remote daemon: .{1,80} on node ([\w.-]{1,80})", passage.text)
     sentence = passage.opening[0] + (f" on {host[1]}" if host else "")
     journal.fail(LoggedFailure.LOST, passage.line, sentence, ranks=[])
@@ -144,7 +144,7 @@ def ompi_lost_host(passage: Passage, journal: Journal) -> None:
     more_lines=2,
     until=r"exitcode +: -?\d",
 )
-def torchrun_summary(passage: Passage, journal: Journal) -> None:
+def torchrun_summary(passage: LogMatch, journal: Journal) -> None:
     journal.tasks_are_ranks = False
     rank = passage.opening[1]
     status = int(passage.find(r"exitcode +: (-?\d{1,3})") or 1)
@@ -153,14 +153,14 @@ def torchrun_summary(passage: Passage, journal: Journal) -> None:
 
 
 @message("failed (exitcode: ", opening=r"failed \(exitcode: (-?\d{1,3})\) local_rank: \d{1,7}")
-def torchrun_exit(passage: Passage, journal: Journal) -> None:
+def torchrun_exit(passage: LogMatch, journal: Journal) -> None:
     journal.tasks_are_ranks = False
     signal = signal_of(int(passage.opening[1]))
     _ended(passage, journal, f"a worker {passage.opening[0]}", None, signal)
 
 
 @message("terminated with", opening=r"command terminated with exit code (\d{1,3})")
-def kubectl_exit(passage: Passage, journal: Journal) -> None:
+def kubectl_exit(passage: LogMatch, journal: Journal) -> None:
     """Under horovodrun in Kubernetes it carries the tag of the rank whose pod has ended."""
     signal = signal_of(int(passage.opening[1]))
     journal.fail(ending(signal), passage.line, passage.opening[0], signal=signal)
@@ -175,7 +175,7 @@ def kubectl_exit(passage: Passage, journal: Journal) -> None:
     opening=r"(?:^(?:\d{1,7}: )?|line \d{1,7}: +\d{1,9} |Signal: |Fatal Python error: "
     rf"|Caught signal \d\d? \()({'|'.join(SIGNALS)})(?=$|:| \(|  | python)",
 )
-def fatal_signal(passage: Passage, journal: Journal) -> None:
+def fatal_signal(passage: LogMatch, journal: Journal) -> None:
     """From the shell, or from a handler in the dying process."""
     name = passage.opening[1]
     journal.fail(ending(SIGNALS[name]), passage.line, name, signal=SIGNALS[name])

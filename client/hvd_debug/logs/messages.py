@@ -19,14 +19,14 @@ class Message:
 
     cues: tuple[str, ...]
     opening: re.Pattern[str]
-    record: Callable[[Passage, Journal], None]
+    record: Callable[[LogMatch, Journal], None]
     more_lines: int
     until: re.Pattern[str] | None
     alarm: bool
 
 
 @dataclass
-class Passage:
+class LogMatch:
     """A message as it was printed, from its opening on, without other ranks' lines."""
 
     message: Message
@@ -55,7 +55,7 @@ class Passage:
         )
 
 
-Recorder = Callable[[Passage, Journal], None]
+Recorder = Callable[[LogMatch, Journal], None]
 
 
 def message(
@@ -79,7 +79,7 @@ class Passages:
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._open: list[Passage] = []
+        self._open: list[LogMatch] = []
 
     @property
     def listening(self) -> bool:
@@ -94,7 +94,7 @@ class Passages:
             at = line.at(opening.start())
             last = end == len(line.text)
             more_lines = kind.more_lines if last else 0
-            self._keep(Passage(kind, opening, at, text, more_lines, last and line.unfinished))
+            self._keep(LogMatch(kind, opening, at, text, more_lines, last and line.unfinished))
 
     def extend(self, line: Line) -> None:
         waiting, self._open = self._open, []
@@ -113,7 +113,7 @@ class Passages:
         while self._open:
             self._record(self._open.pop(0))
 
-    def _keep(self, passage: Passage) -> None:
+    def _keep(self, passage: LogMatch) -> None:
         if passage.complete:
             self._record(passage)
             return
@@ -121,5 +121,5 @@ class Passages:
         if len(self._open) > MAX_OPEN_PASSAGES:
             self._record(self._open.pop(0))
 
-    def _record(self, passage: Passage) -> None:
+    def _record(self, passage: LogMatch) -> None:
         passage.message.record(passage, self._journal)

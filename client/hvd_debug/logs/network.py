@@ -7,7 +7,7 @@ import re
 from hvd_debug_proto.output_pb2 import LoggedFailure
 
 from .journal import Journal
-from .messages import Passage, message
+from .messages import LogMatch, message
 
 PEER_GONE = (
     r"Connection (?:closed|reset) by (?:remote )?peer|[Ss]ocket (?:unexpectedly )?closed"
@@ -24,7 +24,7 @@ _NCCL_TROUBLE = re.compile(
 @message(
     "by peer", "remote peer", "remote process", "ocket closed", "was aborted", opening=PEER_GONE
 )
-def peer_gone(passage: Passage, journal: Journal) -> None:
+def peer_gone(passage: LogMatch, journal: Journal) -> None:
     """Data loaders and loggers lose connections too, and carry on."""
     start = passage.opening.start()
     if re.search(r"(?i)gloo|nccl|c10d|btl|mpi", passage.line.text[max(start - 300, 0) : start]):
@@ -32,7 +32,7 @@ def peer_gone(passage: Passage, journal: Journal) -> None:
 
 
 @message("NCCL WARN", opening=r"NCCL WARN ")
-def nccl_warning(passage: Passage, journal: Journal) -> None:
+def nccl_warning(passage: LogMatch, journal: Journal) -> None:
     text = passage.first_line[:400]
     if text.startswith("NCCL WARN Mismatched collective"):
         journal.fail(LoggedFailure.MISMATCHED, passage.line, text)
@@ -50,7 +50,7 @@ def nccl_warning(passage: Passage, journal: Journal) -> None:
     r"(?:unhandled (?:system|cuda) error|internal error)"
     r"|Gloo connectFullMesh failed|Connect timeout \[[\w.:%]{1,60}\]",
 )
-def library_error(passage: Passage, journal: Journal) -> None:
+def library_error(passage: LogMatch, journal: Journal) -> None:
     gone = re.search(PEER_GONE, passage.first_line[:600])
     kind = LoggedFailure.NOTICED if gone else LoggedFailure.NETWORK
     journal.fail(kind, passage.line, passage.first_line)
@@ -64,7 +64,7 @@ def library_error(passage: Passage, journal: Journal) -> None:
     r"|Open MPI failed to TCP connect to a peer MPI process"
     r"|At least one pair of MPI processes are unable to reach each other",
 )
-def mpi_cannot_connect(passage: Passage, journal: Journal) -> None:
+def mpi_cannot_connect(passage: LogMatch, journal: Journal) -> None:
     journal.fail(LoggedFailure.NETWORK, passage.line, passage.opening[0])
 
 
@@ -76,5 +76,5 @@ def mpi_cannot_connect(passage: Passage, journal: Journal) -> None:
     r"|Open MPI (?:detected an inbound MPI TCP connection request|accepted a TCP connection from)"
     r"|received unexpected process identifier",
 )
-def mpi_wrong_interface(passage: Passage, journal: Journal) -> None:
+def mpi_wrong_interface(passage: LogMatch, journal: Journal) -> None:
     journal.fail(LoggedFailure.NETWORK_WARNING, passage.line, passage.opening[0])

@@ -12,7 +12,7 @@ from hvd_debug_proto.output_pb2 import LoggedFailure, Stall
 
 from .journal import Journal
 from .lines import as_rank, ranks_in
-from .messages import Passage, message
+from .messages import LogMatch, message
 
 
 @message(
@@ -22,7 +22,7 @@ from .messages import Passage, message
     until=r"timeout=[^)]{1,40}\)",
     alarm=True,
 )
-def store_barrier(passage: Passage, journal: Journal) -> None:
+def store_barrier(passage: LogMatch, journal: Journal) -> None:
     key = passage.find(r"key: ([^\s(]{1,200}) ?\(")
     arrived = passage.find(r"(?:worker_count|num_workers_joined)=(\d{1,9})\D")
     expected = passage.find(r"world_size=(\d{1,9})\D")
@@ -38,7 +38,7 @@ def store_barrier(passage: Passage, journal: Journal) -> None:
 
 
 @message("based barrier", opening=r"Completed store-based barrier for (?:key: ?(\S{1,200}))?")
-def store_barrier_passed(passage: Passage, journal: Journal) -> None:
+def store_barrier_passed(passage: LogMatch, journal: Journal) -> None:
     key = passage.opening[1]
     for stall in journal.stalls[-8:]:
         ours = stall.source == Stall.TORCH_STORE and (not key or key in stall.operations)
@@ -51,7 +51,7 @@ def store_barrier_passed(passage: Passage, journal: Journal) -> None:
     r"(\d{1,9})/(\d{1,9}) clients joined",
     alarm=True,
 )
-def clients_missing(passage: Passage, journal: Journal) -> None:
+def clients_missing(passage: LogMatch, journal: Journal) -> None:
     seconds, arrived, expected = map(int, passage.opening.groups())
     journal.wait(
         Stall.TORCH_STORE,
@@ -76,7 +76,7 @@ def clients_missing(passage: Passage, journal: Journal) -> None:
     r"|The client socket has timed out after \w{1,20} while trying to connect to \([^)]{1,100}\)",
     alarm=True,
 )
-def store_timeout(passage: Passage, journal: Journal) -> None:
+def store_timeout(passage: LogMatch, journal: Journal) -> None:
     sentence = re.sub(r"^[Ee]rror: ", "", passage.opening[0])
     journal.wait(Stall.TORCH_STORE, passage.line, sentence, fatal=True)
 
@@ -88,7 +88,7 @@ def store_timeout(passage: Passage, journal: Journal) -> None:
     until=r"timing out",
     alarm=True,
 )
-def watchdog_timeout(passage: Passage, journal: Journal) -> None:
+def watchdog_timeout(passage: LogMatch, journal: Journal) -> None:
     operation = passage.find(r"OpType=(\w{1,60})[,)]")
     sequence = passage.find(r"SeqNum=(\d{1,18})\D")
     expired = []
@@ -114,7 +114,7 @@ def watchdog_timeout(passage: Passage, journal: Journal) -> None:
     r"|ProcessGroupNCCL's watchdog got stuck for \d{1,9} seconds|Heartbeat monitor timed out",
     alarm=True,
 )
-def watchdog_alert(passage: Passage, journal: Journal) -> None:
+def watchdog_alert(passage: LogMatch, journal: Journal) -> None:
     """Every rank is told of a time-out, the late one too, so the printer need not be waiting."""
     anybody = replace(passage.line, rank=None)
     journal.wait(Stall.NCCL_WATCHDOG, anybody, passage.opening[0], fatal=True)
@@ -126,7 +126,7 @@ def watchdog_alert(passage: Passage, journal: Journal) -> None:
     more_lines=12,
     until=r"Snapshot of ranks",
 )
-def desync_report(passage: Passage, journal: Journal) -> None:
+def desync_report(passage: LogMatch, journal: Journal) -> None:
     """What TORCH_NCCL_DESYNC_DEBUG adds to a time-out."""
     late = passage.find(r"\[([\d, ]{1,30000})\] finished collective #\d+, but didn't join")
     in_subgroup = passage.opening[1] and passage.line.rank not in (None, int(passage.opening[1]))
@@ -146,7 +146,7 @@ def desync_report(passage: Passage, journal: Journal) -> None:
     opening=r"Ranks? (\d[\d, ]{0,30000}) failed to pass monitoredBarrier in (\d{1,12}) ms",
     alarm=True,
 )
-def barrier_not_passed(passage: Passage, journal: Journal) -> None:
+def barrier_not_passed(passage: LogMatch, journal: Journal) -> None:
     """The group's rank 0 prints this. If that is another rank of the job, so are the numbers."""
     in_subgroup = passage.line.rank not in (None, 0)
     journal.wait(
@@ -166,7 +166,7 @@ def barrier_not_passed(passage: Passage, journal: Journal) -> None:
     r"|timed out in monitoredBarrier)",
     alarm=True,
 )
-def barrier_reached(passage: Passage, journal: Journal) -> None:
+def barrier_reached(passage: LogMatch, journal: Journal) -> None:
     journal.wait(
         Stall.MONITORED_BARRIER,
         passage.line,
@@ -177,7 +177,7 @@ def barrier_reached(passage: Passage, journal: Journal) -> None:
 
 
 @message("mismatch between", opening=r"Detected mismatch between collectives on ranks")
-def fingerprint_mismatch(passage: Passage, journal: Journal) -> None:
+def fingerprint_mismatch(passage: LogMatch, journal: Journal) -> None:
     """TORCH_DISTRIBUTED_DEBUG=DETAIL compares two ranks, which does not show the odd one."""
     calls = re.findall(
         r"Rank (\d{1,7}) is running (?:inconsistent )?collective: CollectiveFingerPrint\("

@@ -9,7 +9,7 @@ from hvd_debug_proto.output_pb2 import LoggedFailure
 from .journal import Journal
 from .launchers import SIGNALS, ending, signal_of
 from .lines import as_rank
-from .messages import Passage, message
+from .messages import LogMatch, message
 
 MAX_TASKS_IN_LINE = 4096
 
@@ -19,7 +19,7 @@ MAX_TASKS_IN_LINE = 4096
     opening=r"(?:JOB|STEP) \S{1,40} (?:ON \S{1,80} )?CANCELLED AT \S{1,40}"
     r"(?: DUE (?:TO|to) ([A-Z ]{1,40}[A-Z]))?",
 )
-def slurm_cancelled(passage: Passage, journal: Journal) -> None:
+def slurm_cancelled(passage: LogMatch, journal: Journal) -> None:
     reason = passage.opening[1] or ""
     kind = LoggedFailure.EVICTED
     if reason.startswith("NODE FAILURE"):
@@ -30,7 +30,7 @@ def slurm_cancelled(passage: Passage, journal: Journal) -> None:
 
 
 @message("srun: error", opening=r"srun: error: Node failure on \S{1,200}")
-def slurm_node_failure(passage: Passage, journal: Journal) -> None:
+def slurm_node_failure(passage: LogMatch, journal: Journal) -> None:
     journal.fail(LoggedFailure.LOST, passage.line, passage.opening[0], ranks=[])
 
 
@@ -39,7 +39,7 @@ def slurm_node_failure(passage: Passage, journal: Journal) -> None:
     opening=r"srun: error: \S{1,200}: tasks? ([\d,-]{1,2000}): "
     rf"(?:Exited with exit code (\d{{1,3}})|(Out Of Memory|{'|'.join(SIGNALS)}))",
 )
-def slurm_task_ended(passage: Passage, journal: Journal) -> None:
+def slurm_task_ended(passage: LogMatch, journal: Journal) -> None:
     listing, status, cause = passage.opening.groups()
     if cause == "Out Of Memory":
         # The limit is on all of a host's tasks together, and Slurm may name any one of them.
@@ -58,7 +58,7 @@ def slurm_task_ended(passage: Passage, journal: Journal) -> None:
     "Killed",
     opening=r"Detected \d{1,9} oom[-_]kill events?|OOMKilled|Out of memory: Killed process \d{1,9}",
 )
-def out_of_memory(passage: Passage, journal: Journal) -> None:
+def out_of_memory(passage: LogMatch, journal: Journal) -> None:
     journal.fail(LoggedFailure.KILLED, passage.line, passage.opening[0], ranks=[], signal=9)
 
 
@@ -67,7 +67,7 @@ def out_of_memory(passage: Passage, journal: Journal) -> None:
     "TERM_",
     opening=r"PBS: job killed: .{1,100}|TERM_(?:RUNLIMIT|MEMLIMIT|PREEMPT|(OWNER|ADMIN)): .{1,100}",
 )
-def batch_job_killed(passage: Passage, journal: Journal) -> None:
+def batch_job_killed(passage: LogMatch, journal: Journal) -> None:
     kind = LoggedFailure.CANCELLED if passage.opening[1] else LoggedFailure.EVICTED
     journal.fail(kind, passage.line, passage.opening[0], ranks=[])
 

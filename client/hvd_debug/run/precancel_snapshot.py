@@ -14,15 +14,15 @@ from hvd_debug_daemon.background import in_background
 from hvd_debug_proto.service_pb2 import STACKS
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from ..controller.connect import Look
+from ..controller.connect import SnapshotSource
 from ..controller.observe import Observation
 
 _PERIOD_S = 60.0
 _JUST_NOW_S = 3.0
 
 
-class Keepsake:
-    def __init__(self, look: Look) -> None:
+class PrecancelSnapshot:
+    def __init__(self, look: SnapshotSource) -> None:
         self._look = look
         self._kept: Future[Snapshot] | None = None
         self._taken_at = self._stalled_at = -math.inf

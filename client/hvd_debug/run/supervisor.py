@@ -25,10 +25,10 @@ from ..controller import elastic
 from ..controller.observe import examine
 from ..controller.poll import poll
 from ..controller.server import trust
-from ..controller.server.connection import Member
+from ..controller.server.connection import RankConnection
 from ..controller.server.missing import MissingRanks
 from ..controller.server.peers import Peers
-from ..controller.server.registry import Roster, is_complete, is_elastic, world_size
+from ..controller.server.registry import RankRegistry, is_complete, is_elastic, world_size
 from ..controller.server.service import serve, serve_other_hosts
 from ..diagnosis.logged import diagnose_output
 from . import launch
@@ -36,7 +36,7 @@ from .abort import abort
 from .announce import announce, run_hook, say
 from .launch import Settings
 from .output import Output
-from .precancel_snapshot import Keepsake
+from .precancel_snapshot import PrecancelSnapshot
 from .watchdog import Actions, Watchdog
 
 if TYPE_CHECKING:
@@ -75,13 +75,13 @@ class _Supervisor:
     ) -> None:
         self._settings, self._port, self._relay = settings, port, relay
         self._job = Job(id=job_id, command=[_text(word) for word in settings.command])
-        self._roster = Roster(job_id)
+        self._roster = RankRegistry(job_id)
         self._peers = Peers(
             self._roster, self._on_notice, launcher_args.starts_every_rank(settings.command)
         )
         self._missing = MissingRanks(settings.command, port.number if port else None)
         self._output = Output(copies)
-        self._keepsake = Keepsake(self._look)
+        self._keepsake = PrecancelSnapshot(self._look)
         self._watchdog = Watchdog(
             self._look,
             Actions(
@@ -99,7 +99,7 @@ class _Supervisor:
         self._said: set[str] = set()
         self._leader_reported = threading.Event()
         self._undisputed_at = time.monotonic()
-        self._members: list[Member] = []  # at the last tick
+        self._members: list[RankConnection] = []  # at the last tick
         self._threshold_s = settings.stall_after_s or threshold.of(os.environ)
         self._next_tick = 0.0
         self._next_search = time.monotonic() + _SEARCH_S

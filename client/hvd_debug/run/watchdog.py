@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..api import SNAPSHOT_STALL_AFTER_S
-from ..controller.connect import Look
+from ..controller.connect import SnapshotSource
 from ..controller.observe import examine
 from ..verdict import Verdict
 
@@ -36,7 +36,7 @@ class Actions:
 class Watchdog:
     """A healthy job is never polled: the sidecars say when a wait has grown old."""
 
-    def __init__(self, look: Look, actions: Actions) -> None:
+    def __init__(self, look: SnapshotSource, actions: Actions) -> None:
         self._look, self._actions = look, actions
         self._hang: _Hang | None = None
         self._alarms = 0

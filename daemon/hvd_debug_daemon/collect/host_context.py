@@ -12,7 +12,7 @@ from ..probes import environment, gpus, host, source, versions
 from ..probes.connections import ConnectionHistory
 
 
-class Circumstances:
+class HostContext:
     def __init__(self, pid: int, probe: Callable[[str, Callable[[], None]], None]) -> None:
         """`probe` runs one read under a deadline, and notes its failure under a name."""
         self._pid, self._probe = pid, probe

@@ -20,7 +20,7 @@ from ..probes.death import is_alive
 from ..probes.errors import Unreadable
 from . import children
 from .counters import Counters
-from .host_context import Circumstances
+from .host_context import HostContext
 from .stack_history import StackHistory
 
 _READ_S = 3.0
@@ -48,7 +48,7 @@ class RankReader:
         self._threads: list[threads.Sample] = []
         self._were_still = False
         self._children: list[children.Child] = []
-        self._circumstances = Circumstances(pid, self._probe)
+        self._host_context = HostContext(pid, self._probe)
         self._native: list[native.Sample] = []
         self._native_at = 0.0
 
@@ -93,7 +93,7 @@ class RankReader:
                 self._probe("native stacks", self._read_native, _PY_SPY_S)
             self._read_counters(requests=True)
             may_be_cut_off = self._waiting_s() > 0.5 and not self._counters.queues.awaits_a_peer()
-            self._circumstances.read_devices(list(self._counters.files), connections=may_be_cut_off)
+            self._host_context.read_devices(list(self._counters.files), connections=may_be_cut_off)
             return self._message()
 
     def _waiting_s(self) -> float:
@@ -143,7 +143,7 @@ class RankReader:
             self._probe("threads", self._read_bare_thread)
         self._probe("children", self._read_children, _PY_SPY_S)
         own_files = {frame.file for thread in self._threads for frame in thread.frames if frame.own}
-        self._circumstances.read(list(self._counters.files), own_files)
+        self._host_context.read(list(self._counters.files), own_files)
 
     def _count_progress(self, moment: float, slack_s: float) -> None:
         if moment >= self._counted_at:
@@ -211,7 +211,7 @@ class RankReader:
             report.native_threads.extend(thread.message(parts) for thread in self._native)
         else:
             self._gaps.pop("native stacks", None)
-        self._circumstances.add_to(report)
+        self._host_context.add_to(report)
         self._add_recording(report)
         if report.HasField("ending") and "stacks" in self._gaps:  # as in a hang in MPI_Finalize
             self._gaps["stacks"] = Gap(what="stacks", why="its interpreter has shut down")

@@ -28,7 +28,7 @@ _REFUSED = re.compile(r"denied|forbidden|unauthorized|host key verification", re
 
 
 @dataclass(frozen=True)
-class Trouble:
+class HostError:
     why: str
     remedy: str
     is_down: bool = True  # as opposed to up, and unable or unwilling to show us its ranks
@@ -39,7 +39,7 @@ class Link:
         self.host = host
         self.shares: Sequence[JobShare] | None = None
         self.answer: Snapshot | None = None
-        self.trouble: Trouble | None = None
+        self.trouble: HostError | None = None
         self.heard_at: float | None = None
         self.pipes: list[int] = []
         self._patience_s = _REACH_S
@@ -60,7 +60,7 @@ class Link:
             )
         except OSError as error:
             why = f"cannot start {host.command[0]} for {host.name} ({error.strerror})"
-            self.trouble = Trouble(why, f"Check that `{host.check}` works.", is_down=False)
+            self.trouble = HostError(why, f"Check that `{host.check}` works.", is_down=False)
             return
         assert process.stdin and process.stdout and process.stderr
         self._input, self._output = process.stdin, process.stdout.fileno()
@@ -80,7 +80,7 @@ class Link:
     def give_up(self) -> None:
         name, check = self.host.name, self.host.check
         why = f"{name} did not answer in time"
-        self.trouble = Trouble(why, f"Check that {name} is up, with `{check}`.")
+        self.trouble = HostError(why, f"Check that {name} is up, with `{check}`.")
 
     def read(self, pipe: int) -> bool:
         """False at the end of that pipe."""
@@ -129,24 +129,24 @@ class Link:
             elif message.HasField("snapshot") and message.answers == self._asked:
                 self.answer = message.snapshot
 
-    def _why_it_ended(self) -> Trouble:
+    def _why_it_ended(self) -> HostError:
         name, check = self.host.name, self.host.check
         if not self._is_installed:
             remedy = f"Install it on {name}, at the same path as here or on the PATH."
-            return Trouble(f"hvd-debug is not installed on {name}", remedy, is_down=False)
+            return HostError(f"hvd-debug is not installed on {name}", remedy, is_down=False)
         last = self._errors.decode(errors="replace").strip().rpartition("\n")[2][:300].rstrip(".")
         said = f" ({last})" if last else ""
         if self.shares is not None:
             remedy = f"Check that {name} is up, with `{check}`."
-            return Trouble(f"the connection to {name} was lost{said}", remedy)
+            return HostError(f"the connection to {name} was lost{said}", remedy)
         if self.heard_at is not None:
             remedy = f"Check that {name} has the same release of hvd-debug, and that it starts."
-            return Trouble(f"hvd-debug failed on {name}{said}", remedy, is_down=False)
+            return HostError(f"hvd-debug failed on {name}{said}", remedy, is_down=False)
         if _REFUSED.search(last):
             remedy = f"Check that `{check}` works without a prompt."
-            return Trouble(f"{name} does not let us in{said}", remedy, is_down=False)
+            return HostError(f"{name} does not let us in{said}", remedy, is_down=False)
         remedy = f"Check that {name} is up, with `{check}`."
-        return Trouble(f"{name} cannot be reached{said}", remedy)
+        return HostError(f"{name} cannot be reached{said}", remedy)
 
 
 def wait_for(links: Sequence[Link], is_done: Callable[[Link], bool]) -> None:

@@ -11,7 +11,7 @@ from hvd_debug_proto.report_pb2 import Gap
 from hvd_debug_proto.service_pb2 import Depth, SnapshotRequest
 from hvd_debug_proto.snapshot_pb2 import Absence, Snapshot
 
-from .link import Link, Trouble, wait_for
+from .link import HostError, Link, wait_for
 from .matching import SpreadJob
 
 _HOSTS_NAMED = 3
@@ -72,7 +72,7 @@ class RemoteLook:
             why = "it was found on none of the hosts that were looked at"
             remedy = "Name every host of the job; if you did, look for its end in the job's output."
             return Absence(cause=Absence.ELSEWHERE, gap=_gap(why, remedy))
-        troubles: list[Trouble] = list(unopened.values())
+        troubles: list[HostError] = list(unopened.values())
         why = "; ".join(trouble.why for trouble in troubles[:_HOSTS_NAMED])
         if len(troubles) > _HOSTS_NAMED:
             why += f"; and {len(troubles) - _HOSTS_NAMED} more hosts"

@@ -44,7 +44,7 @@ class _Account:
     paid_until: float = field(default_factory=lambda: -_BURST_BYTES / _BYTES_PER_S)
 
 
-class Gate:
+class Admission:
     """Used on the server's one thread."""
 
     def __init__(self, certificate: str, port: int) -> None:
@@ -82,7 +82,7 @@ class Gate:
         return max(account.paid_until - now, 1 / MESSAGES_PER_S)
 
 
-def make_sound(message: SidecarMessage, known_parts: Collection[str] = ()) -> None:
+def validate(message: SidecarMessage, known_parts: Collection[str] = ()) -> None:
     """Raises `Refused` for anything that the diagnosis could not take on trust."""
     body = message.WhichOneof("body")
     if body == "hello":

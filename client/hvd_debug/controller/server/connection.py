@@ -17,7 +17,7 @@ from ..sources import LocalRank, NoAnswer
 _NOTICE_LASTS_S = 5.0  # a waiting sidecar repeats it every second
 
 
-class Member:
+class RankConnection:
     """It is asked through its sidecar's stream or, failing that, read directly.
 
     `address` is empty for a rank on this host, which is *proven*: only the job's owner can open

@@ -20,7 +20,7 @@ from ... import launcher_args
 from ...errors import HvdDebugError
 from ...run.announce import say
 from ..remote.hosts import CONNECT_S, host_names, ssh_command
-from .connection import Member
+from .connection import RankConnection
 
 _ASK_AFTER_S = 3.0  # since the last sidecar called
 _ASK_ANYWAY_S = 20.0  # when none has
@@ -39,7 +39,7 @@ class MissingRanks:
             self._hosts = host_names(launcher_args.other_hosts(command))
         self._lacks_us: dict[str, Future[bool | None]] = {}
 
-    def investigate(self, everyone: list[Member]) -> None:
+    def investigate(self, everyone: list[RankConnection]) -> None:
         """Asks a few of the command's hosts that have not called, once, whether we are there."""
         since = max((member.joined_at for member in everyone), default=self._started_at)
         if time.monotonic() - since >= (_ASK_AFTER_S if everyone else _ASK_ANYWAY_S):
@@ -47,7 +47,7 @@ class MissingRanks:
                 if host not in self._lacks_us:
                     self._lacks_us[host] = _ask(host)
 
-    def explain(self, everyone: list[Member], rendezvous: str) -> Absence:
+    def explain(self, everyone: list[RankConnection], rendezvous: str) -> Absence:
         quiet = self._quiet_hosts(everyone)
         answers = {h: f.result() for h, f in self._lacks_us.items() if f.done() and h in quiet}
         if lacking := [host for host, lacks_us in answers.items() if lacks_us]:
@@ -75,7 +75,7 @@ class MissingRanks:
             f"closes port {self._port} of {socket.gethostname()}."
         )
 
-    def _quiet_hosts(self, everyone: list[Member]) -> list[str]:
+    def _quiet_hosts(self, everyone: list[RankConnection]) -> list[str]:
         called = {member.address for member in everyone}
         called |= {member.identity.host.partition(".")[0] for member in everyone}
         return [h for h in self._hosts if h not in called and h.partition(".")[0] not in called]

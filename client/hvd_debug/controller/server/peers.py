@@ -18,9 +18,9 @@ from ...errors import HvdDebugError
 from ...privacy import redact
 from ...run.announce import say
 from ..sources import ANSWER_S
-from .connection import Member
+from .connection import RankConnection
 from .leader_discovery import Meeting, meeting_at
-from .registry import Roster, world_size
+from .registry import RankRegistry, world_size
 from .service import serve_other_hosts
 
 _SETTLE_S = 1.5  # for the other sidecars of this host to call
@@ -30,7 +30,7 @@ _LAST_REPORTS_S = 1.5
 
 class Peers:
     def __init__(
-        self, roster: Roster, on_notice: Callable[[ReportRequest], None], is_alone: bool
+        self, roster: RankRegistry, on_notice: Callable[[ReportRequest], None], is_alone: bool
     ) -> None:
         self.meeting: Meeting | None = None
         self._roster, self._on_notice = roster, on_notice
@@ -39,9 +39,9 @@ class Peers:
         self._search: Future[None] | None = None
         self._next_search = 0.0
         self._route: Route | None = None
-        self._uplinks: dict[Member, Uplink] = {}
-        self._closed: set[Member] = set()
-        self._waiting: set[Member] = set()
+        self._uplinks: dict[RankConnection, Uplink] = {}
+        self._closed: set[RankConnection] = set()
+        self._waiting: set[RankConnection] = set()
 
     @property
     def is_following(self) -> bool:
@@ -110,7 +110,7 @@ class Peers:
         serve_other_hosts(self._roster, port)
         meeting.invite(listener, port.number, port.certificate, lambda: self._roster.is_complete)
 
-    def _lend(self, member: Member, route: Route) -> None:
+    def _lend(self, member: RankConnection, route: Route) -> None:
         if member not in self._uplinks:
             report = partial(_report, member)
             self._uplinks[member] = Uplink(route, member.hello, report, self._on_notice)
@@ -125,7 +125,7 @@ class Peers:
             uplink.send(SidecarMessage(waiting_s=member.waiting_s))
 
 
-def _report(member: Member, request: ReportRequest) -> RankReport | None:
+def _report(member: RankConnection, request: ReportRequest) -> RankReport | None:
     """Cleaned of secrets as for a bundle, since the leader is known only by its address."""
     for _ in range(2):
         answer = member.ask(request)

@@ -13,36 +13,36 @@ from hvd_debug_proto.service_pb2 import Hello
 
 from ...discovery import RankProcess, find_jobs
 from ..sources import LocalRank
-from .connection import Member
+from .connection import RankConnection
 
 # For each address. Sequential launches and restarts leave many, and the oldest matter least.
 _MOST_LEFT = 512
 
 
-class Roster:
+class RankRegistry:
     def __init__(self, job_id: str) -> None:
         self._job_id = job_id
         self._lock = threading.Lock()
-        self._members: dict[object, Member] = {}
+        self._members: dict[object, RankConnection] = {}
         self._from: defaultdict[str, list[bytes]] = defaultdict(list)
-        self._ticks: dict[Member, Future[None]] = {}
+        self._ticks: dict[RankConnection, Future[None]] = {}
 
-    def admit(self, hello: Hello, address: str = "") -> Member:
+    def admit(self, hello: Hello, address: str = "") -> RankConnection:
         with self._lock:
             key = hello.sender if address else (hello.identity.host, hello.root_pid)
             if key not in self._members or self._members[key].has_ended:
                 self._members.pop(key, None)
-                self._members[key] = Member(hello, address, self._find_here)
+                self._members[key] = RankConnection(hello, address, self._find_here)
                 if address:
                     self._make_room(address, hello.sender)
             return self._members[key]
 
-    def everyone(self) -> list[Member]:
+    def everyone(self) -> list[RankConnection]:
         """All who have called, oldest first, whether they fit the job or not."""
         with self._lock:
             return list(self._members.values())
 
-    def members(self) -> list[Member]:
+    def members(self) -> list[RankConnection]:
         """Of two with one number, one that has left gives way: the rank was restarted."""
         everyone = self.everyone()
         present = [member for member in everyone if not member.has_left]
@@ -83,7 +83,7 @@ class Roster:
             if not member.is_covered:
                 member.local = local
 
-    def tick_direct_ranks(self, members: list[Member]) -> None:
+    def tick_direct_ranks(self, members: list[RankConnection]) -> None:
         """What their sidecars would do."""
         for member in members:
             busy = member in self._ticks and not self._ticks[member].done()
@@ -104,7 +104,7 @@ class Roster:
         return next((LocalRank(rank, self._job_id, use_sidecar=False) for rank in found), None)
 
 
-def world_size(members: list[Member]) -> int:
+def world_size(members: list[RankConnection]) -> int:
     """By the ranks on this host; failing those, by the most hosts and then the most ranks."""
     sized = [member for member in members if member.identity.world_size]
     if proven := [member.identity.world_size for member in sized if member.is_proven]:
@@ -115,17 +115,17 @@ def world_size(members: list[Member]) -> int:
     return max(callers, key=lambda n: (len(set(callers[n])), len(callers[n])), default=0)
 
 
-def is_complete(members: list[Member]) -> bool:
+def is_complete(members: list[RankConnection]) -> bool:
     covered = [member for member in members if member.is_covered]
     return bool(covered) and len({m.identity.rank for m in covered}) >= world_size(covered)
 
 
-def is_elastic(members: list[Member]) -> bool:
+def is_elastic(members: list[RankConnection]) -> bool:
     witnesses = [member for member in members if member.is_proven] or members
     return bool(witnesses) and all(member.hello.elastic for member in witnesses)
 
 
-def _belongs(member: Member, size: int) -> bool:
+def _belongs(member: RankConnection, size: int) -> bool:
     """To a job of fixed size. A sidecar beside a launcher unknown to us counts fewer ranks."""
     if member.is_proven and member.has_ended:
         return True
@@ -133,14 +133,14 @@ def _belongs(member: Member, size: int) -> bool:
     return is_alike and _fits(member, size) and (member.is_proven or not member.hello.elastic)
 
 
-def _fits(member: Member, size: int) -> bool:
+def _fits(member: RankConnection, size: int) -> bool:
     return not size or member.identity.rank < size
 
 
-def _is_fixed(member: Member) -> bool:
+def _is_fixed(member: RankConnection) -> bool:
     return member.is_proven and not member.hello.elastic
 
 
-def _tick(member: Member, local: LocalRank) -> Future[None]:
+def _tick(member: RankConnection, local: LocalRank) -> Future[None]:
     rank = local.rank
     return in_background(lambda: member.note_waiting(rank.tick(member.hello.stall_after_s)))

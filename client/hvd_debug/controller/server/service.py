@@ -20,11 +20,11 @@ from hvd_debug_proto import service_pb2_grpc
 from hvd_debug_proto.service_pb2 import ReportRequest, SidecarMessage, SnapshotRequest
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from ..connect import Look
+from ..connect import SnapshotSource
 from . import admission
-from .admission import Gate, Refused
-from .connection import Member
-from .registry import Roster
+from .admission import Admission, Refused
+from .connection import RankConnection
+from .registry import RankRegistry
 
 if TYPE_CHECKING:
     from .tls import Port
@@ -48,7 +48,7 @@ _Messages = AsyncIterator[SidecarMessage]
 
 
 class _ForThisHost(service_pb2_grpc.ControllerServicer):
-    def __init__(self, roster: Roster, look: Look) -> None:
+    def __init__(self, roster: RankRegistry, look: SnapshotSource) -> None:
         self._roster, self._look = roster, look
 
     # The stubs know only of handlers that yield, and this one writes to the context.
@@ -64,8 +64,8 @@ class _ForThisHost(service_pb2_grpc.ControllerServicer):
 
 
 class _ForOtherHosts:
-    def __init__(self, roster: Roster, port: Port) -> None:
-        self._roster, self._gate = roster, Gate(port.certificate, port.number)
+    def __init__(self, roster: RankRegistry, port: Port) -> None:
+        self._roster, self._gate = roster, Admission(port.certificate, port.number)
 
     def handler(self) -> grpc.GenericRpcHandler:
         attach: Any = grpc.stream_stream_rpc_method_handler(
@@ -86,7 +86,7 @@ class _ForOtherHosts:
             yield message
 
 
-async def _attach(roster: Roster, address: str, messages: _Messages, context: Any) -> None:
+async def _attach(roster: RankRegistry, address: str, messages: _Messages, context: Any) -> None:
     try:
         first = await asyncio.wait_for(messages.__anext__(), _HELLO_S if address else None)
     except (asyncio.TimeoutError, StopAsyncIteration):
@@ -94,7 +94,7 @@ async def _attach(roster: Roster, address: str, messages: _Messages, context: An
     if not first.HasField("hello"):
         raise Refused("the first message is a Hello")
     if address:
-        admission.make_sound(first)
+        admission.validate(first)
     member = roster.admit(first.hello, address)
     outbox: asyncio.Queue[ReportRequest] = asyncio.Queue()
     loop = asyncio.get_running_loop()
@@ -114,10 +114,10 @@ async def _attach(roster: Roster, address: str, messages: _Messages, context: An
             member.disconnect()
 
 
-async def _read(messages: _Messages, member: Member) -> None:
+async def _read(messages: _Messages, member: RankConnection) -> None:
     async for message in messages:
         if not member.is_proven:
-            admission.make_sound(message, member.known_parts(message.answers))
+            admission.validate(message, member.known_parts(message.answers))
         member.receive(message)
 
 
@@ -127,7 +127,7 @@ async def _write(outbox: asyncio.Queue[ReportRequest], context: Any) -> None:
         await context.write(await outbox.get())
 
 
-def serve(roster: Roster, look: Look, folder: str) -> Future[None]:
+def serve(roster: RankRegistry, look: SnapshotSource, folder: str) -> Future[None]:
     """The future ends only if the server fails."""
 
     async def main() -> None:
@@ -140,7 +140,7 @@ def serve(roster: Roster, look: Look, folder: str) -> Future[None]:
     return event_loop.start(main())
 
 
-def serve_other_hosts(roster: Roster, port: Port) -> Future[None]:
+def serve_other_hosts(roster: RankRegistry, port: Port) -> Future[None]:
     async def main() -> None:
         handlers = [_ForOtherHosts(roster, port).handler()]
         server = grpc.aio.server(handlers=handlers, options=_PORT_OPTIONS)

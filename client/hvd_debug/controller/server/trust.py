@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 
 from ...ranks import RankSet, named
-from .connection import Member
+from .connection import RankConnection
 from .registry import is_elastic, world_size
 
 # The least time for which a job with no rank on this host is watched before it is aborted, unless
@@ -14,20 +14,20 @@ from .registry import is_elastic, world_size
 _PROBATION_S = 15.0
 
 
-def stall_after_s(members: list[Member]) -> float | None:
+def stall_after_s(members: list[RankConnection]) -> float | None:
     """What the ranks' own settings say. No claim can shorten that."""
     proven = [member.hello.stall_after_s for member in members if member.is_proven]
     return min(proven, default=None) or max((m.hello.stall_after_s for m in members), default=None)
 
 
-def dispute(everyone: list[Member]) -> str | None:
+def dispute(everyone: list[RankConnection]) -> str | None:
     """Two claims that cannot both be true, if a caller from another host makes either."""
     present = [member for member in everyone if not member.has_left]
     if is_elastic(everyone):
         present = [member for member in present if not member.is_standing_by]
     size = world_size(present)
     is_size_proven = any(member.is_proven and member.identity.world_size for member in present)
-    claimants: defaultdict[int, list[Member]] = defaultdict(list)
+    claimants: defaultdict[int, list[RankConnection]] = defaultdict(list)
     for member in present:
         if member.identity.world_size in (0, size):
             claimants[member.identity.rank].append(member)
@@ -39,7 +39,9 @@ def dispute(everyone: list[Member]) -> str | None:
     return None
 
 
-def doubt_about_abort(everyone: list[Member], threshold_s: float, is_chosen: bool) -> str | None:
+def doubt_about_abort(
+    everyone: list[RankConnection], threshold_s: float, is_chosen: bool
+) -> str | None:
     """Why the hang may be a stranger's invention. `is_chosen`: the user set the threshold."""
     if all(member.is_proven for member in everyone):
         return None
@@ -53,7 +55,7 @@ def doubt_about_abort(everyone: list[Member], threshold_s: float, is_chosen: boo
     return None
 
 
-def working_here(members: list[Member], threshold_s: float) -> str | None:
+def working_here(members: list[RankConnection], threshold_s: float) -> str | None:
     """The ranks on this host all completed operations just before their latest reports."""
     here = [member for member in members if member.is_proven and not member.has_ended]
     if here and all(member.idle_s < threshold_s / 2 for member in here):
@@ -62,6 +64,6 @@ def working_here(members: list[Member], threshold_s: float) -> str | None:
     return None
 
 
-def _who(member: Member) -> str:
+def _who(member: RankConnection) -> str:
     where = f" ({member.address})" if member.address else ""
     return f"pid {member.hello.root_pid} on {member.identity.host}{where}"

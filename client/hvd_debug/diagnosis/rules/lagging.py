@@ -12,7 +12,7 @@ from ...verdict import Activity, Confidence, Finding, Kind, Location
 from .. import advice
 from ..analysis import Analysis
 from ..evidence import location_of
-from ..threads import Worker, explaining_worker, main_location
+from ..threads import ThreadView, explaining_thread, main_location
 from ..waits.horovod import JOIN
 from ..wording import describe_waits, hosts_of, operations_of, strongest, weakest, who
 
@@ -62,7 +62,7 @@ def lagging(analysis: Analysis) -> Iterator[Finding]:
     evidence = analysis.evidence
     late = (_stalling(analysis) - analysis.halted) & evidence.reported
     before_start = RankSet.union(w.awaited for w in analysis.stalled if w.kind == STARTUP)
-    workers = {rank: explaining_worker(evidence, rank) for rank in late}
+    workers = {rank: explaining_thread(evidence, rank) for rank in late}
     # Activity is measured on a few ranks only; those on the same line are taken to be alike.
     measured = {w.location: w.activity for w in reversed(workers.values()) if w and w.activity}
     alike: dict[tuple[Kind, Activity | None, Location | None], list[int]] = {}
@@ -77,7 +77,11 @@ def lagging(analysis: Analysis) -> Iterator[Finding]:
 
 
 def _late(
-    analysis: Analysis, kind: Kind, ranks: RankSet, worker: Worker | None, activity: Activity | None
+    analysis: Analysis,
+    kind: Kind,
+    ranks: RankSet,
+    worker: ThreadView | None,
+    activity: Activity | None,
 ) -> Finding:
     evidence = analysis.evidence
     finding = _holding_up(analysis, kind, ranks)
@@ -132,7 +136,7 @@ def _holding_up(analysis: Analysis, kind: Kind, ranks: RankSet) -> Finding:
     )
 
 
-def _doing(worker: Worker, activity: Activity | None) -> str:
+def _doing(worker: ThreadView, activity: Activity | None) -> str:
     call, burst = worker.thread.system_call, worker.thread.burst
     inside = f'{call.name}("{call.target}")' if call.target else call.name
     if worker.process.stopped_by:
