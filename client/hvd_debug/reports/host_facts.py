@@ -8,8 +8,8 @@ from itertools import islice
 from hvd_debug_proto.report_pb2 import RankReport
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from ..diagnosis.explain.clues import describe_gpu
 from ..verdict import Verdict
+from ..wording import describe_gpu
 
 _MOST_LINES = 300
 

@@ -14,9 +14,9 @@ from markupsafe import Markup
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..diagnosis.analysis import Analysis
-from ..diagnosis.explain.differences import describe_difference
 from ..ranks import MAX_RANKS, named, ranges
 from ..verdict import Verdict
+from ..wording import describe_difference
 from . import host_facts, job_facts, wait_graph
 from .plain import printable
 from .rank_map import ROLES, rank_map, roles

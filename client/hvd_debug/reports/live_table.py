@@ -9,9 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from ..diagnosis.analysis import Analysis
-from ..diagnosis.wording import some
 from ..ranks import ranges
 from ..verdict import Verdict
+from ..wording import some
 from .plain import printable
 from .rank_table import Row, rank_rows
 from .text import COLOURS

@@ -13,10 +13,9 @@ from hvd_debug_proto.report_pb2 import Frame
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..diagnosis.evidence import Evidence
-from ..diagnosis.explain.differences import describe_difference
-from ..diagnosis.wording import some
 from ..ranks import RankSet, named, ranges
 from ..verdict import Finding, Location, Side, Verdict
+from ..wording import describe_difference, some
 from .plain import printable
 from .stack_tree import Branch, library_of, merged_stacks
 

@@ -1,0 +1,34 @@
+"""Phrases that both the diagnosis and the reports use."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hvd_debug_proto.surroundings_pb2 import Gpu
+
+from .ranks import ranges
+from .verdict import Difference
+
+
+def some(names: Sequence[str], most: int = 2) -> str:
+    """`a, b and 2 more`."""
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")
+
+
+def describe_difference(difference: Difference) -> str:
+    name, value, usual = difference.name, difference.value, difference.others_value
+    if difference.what == "script":
+        return f"{name} has other contents than on {ranges(difference.others)}"
+    joint = "=" if difference.what == "environment" else " "
+    own = f"{name} is unset" if value is None else f"{name}{joint}{value}"
+    return f"{own} ({'unset' if usual is None else usual} on {ranges(difference.others)})"
+
+
+def describe_gpu(gpu: Gpu) -> str:
+    facts = [f"GPU {gpu.index} {gpu.name}".strip()]
+    if gpu.HasField("busy_percent"):
+        facts.append(f"{gpu.busy_percent}% busy")
+    if gpu.memory.limit_bytes:
+        facts.append(f"{gpu.memory.used_bytes >> 20} of {gpu.memory.limit_bytes >> 20} MiB")
+    return ", ".join([*facts, *gpu.errors])
