@@ -3,8 +3,10 @@ PYTHON ?= python3
 DEV := .envs/dev
 HOROVOD := .envs/horovod
 OPENMPI := .envs/openmpi
+TORCH := .envs/torch
 JAX := .envs/jax
 CODEGEN := .envs/codegen
+CONDA_ENV := $(DEV)/bin/python tools/make_conda_env.py
 PROTOS := $(wildcard proto/hvd_debug_proto/*.proto)
 PROTOC = PATH="$(abspath $(CODEGEN))/bin:$$PATH" python -m grpc_tools.protoc -I proto
 # conda's bytecode is stale once unpacked. Unless it is written again, imports take twice as long.
@@ -17,7 +19,7 @@ demo: $(DEV)/.done $(HOROVOD)/.done
 	  $(DEV)/bin/hvd-debug run --stall-after 5 --on-hang abort --out build/demo -- \
 	  horovodrun -np 4 python examples/blocked_loader.py; test $$? -eq 3
 
-test: $(DEV)/.done $(HOROVOD)/.done $(JAX)/.done
+test: $(DEV)/.done $(HOROVOD)/.done $(TORCH)/.done $(JAX)/.done
 	$(DEV)/bin/pytest $(ARGS)
 
 # With the tests that need Open MPI and Gloo. Those with two hosts also need root.
@@ -55,8 +57,13 @@ $(DEV)/.done: pyproject.toml
 	$(DEV)/bin/pip install --quiet --editable '.[dev]' py-rattler
 	touch $@
 
-$(HOROVOD)/.done: tools/make_horovod_env.py | $(DEV)/.done
-	$(DEV)/bin/python $< $(HOROVOD)
+$(HOROVOD)/.done: | $(DEV)/.done
+	$(CONDA_ENV) $(HOROVOD) python=3.9 pip horovod=0.28.1 pytorch-cpu=2.1 tensorflow-cpu=2.15 'numpy<2'
+	touch $@
+
+$(TORCH)/.done: | $(DEV)/.done
+	$(CONDA_ENV) $(TORCH) python=3.13 pip pytorch-cpu numpy
+	$(TORCH)/bin/python -m pip install --quiet lightning
 	touch $@
 
 # Apart from Horovod's, whose Python and NumPy are too old for today's JAX.

@@ -1,11 +1,30 @@
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
+import hypothesis
 import pytest
 
 from tests.cluster import two_hosts
 from tests.harness import HOROVOD, HVD_DEBUG, Job
+
+# The same examples on every run, and no test fails because the machine is slow.
+hypothesis.settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("repeatable")
+
+
+def pytest_configure():
+    """Undo `&` and `nohup`, which ignore these signals: every job would inherit that."""
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)  # unlike SIG_IGN, a handler ends at exec
 
 
 @pytest.fixture

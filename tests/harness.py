@@ -2,8 +2,10 @@
 
 import ast
 import contextlib
+import itertools
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -15,8 +17,9 @@ import psutil
 ROOT = Path(__file__).resolve().parent.parent
 JOBS = ROOT / "tests" / "jobs"
 HVD_DEBUG = str(Path(sys.executable).with_name("hvd-debug"))
-# The job's environment, from `make test`. hvd-debug is not installed in it.
-HOROVOD = ROOT / ".envs" / "horovod"
+# The jobs' environments, which the Makefile builds. hvd-debug is not installed in them.
+HOROVOD = ROOT / ".envs" / "horovod"  # Python 3.9, MPICH, mpi4py, Horovod, PyTorch 2.1, TensorFlow
+TORCH_ENV = ROOT / ".envs" / "torch"  # Python 3.13, the newest PyTorch, Lightning
 PYTHON = str(HOROVOD / "bin" / "python")
 PATIENCE_S = 180
 
@@ -28,6 +31,34 @@ def until(condition, what="a condition"):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.05)
     return value
+
+
+def on_path(environment):
+    """The `env` of a job whose `python` and launcher are those of `environment`."""
+    return {"PATH": f"{environment / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+
+
+# Below the ports that Linux hands out by itself, so none is taken before its job binds it.
+_PORTS = itertools.cycle(range(20_000, 29_000))
+_reservations = []
+
+
+def free_port():
+    """A port that nothing uses, and that no other test gets while this process lives."""
+    while True:
+        port, reservation = next(_PORTS), socket.socket(socket.AF_UNIX)
+        with contextlib.suppress(OSError):
+            reservation.bind(f"\0hvd-debug-test-port-{port}")
+            socket.create_server(("", port)).close()
+            _reservations.append(reservation)
+            return port
+        reservation.close()
+
+
+def torchrun(np, script, *arguments):
+    address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    options = ["--nproc-per-node", np, "--monitor-interval", 0.2, *address]
+    return ["torchrun", *map(str, [*options, JOBS / script, *arguments])]
 
 
 def mpirun(np, script, *arguments, wrap=()):
@@ -76,7 +107,7 @@ class Job:
         folder.mkdir(exist_ok=True)
         self.env = {
             **os.environ,
-            "PATH": f"{HOROVOD / 'bin'}{os.pathsep}{os.environ['PATH']}",
+            **on_path(HOROVOD),
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
             "PYTHONWARNINGS": "ignore",

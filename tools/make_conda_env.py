@@ -1,0 +1,19 @@
+"""Make an environment from conda-forge's packages, without conda.
+
+Usage: make_conda_env.py FOLDER SPEC...
+"""
+
+import asyncio
+import sys
+from pathlib import Path
+
+from rattler import VirtualPackage, install, solve
+
+
+async def main(folder: Path, specs: list[str]) -> None:
+    records = await solve(["conda-forge"], specs, virtual_packages=VirtualPackage.detect())
+    await install(records, folder, show_progress=sys.stderr.isatty())
+
+
+if __name__ == "__main__":
+    asyncio.run(main(Path(sys.argv[1]).resolve(), sys.argv[2:]))
