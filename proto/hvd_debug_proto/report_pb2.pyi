@@ -81,6 +81,7 @@ class RankReport(google.protobuf.message.Message):
     SURROUNDINGS_FIELD_NUMBER: builtins.int
     SCRIPTS_FIELD_NUMBER: builtins.int
     NATIVE_THREADS_FIELD_NUMBER: builtins.int
+    FLIGHT_RECORDER_FIELD_NUMBER: builtins.int
     @property
     def identity(self) -> global___Identity: ...
     @property
@@ -122,6 +123,11 @@ class RankReport(google.protobuf.message.Message):
     @property
     def native_threads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NativeThread]:
         """Every thread, with or without Python frames. Present only when asked for (depth NATIVE)."""
+    @property
+    def flight_recorder(self) -> global___Recording:
+        """PyTorch's Flight Recorder, Gloo's and NCCL's together. Absent when it is off or holds nothing.
+        Its calls are never `blocking`: it knows what is unfinished, not which thread waits for it.
+        """
     def __init__(
         self,
         *,
@@ -142,9 +148,10 @@ class RankReport(google.protobuf.message.Message):
         surroundings: hvd_debug_proto.surroundings_pb2.Surroundings | None = ...,
         scripts: builtins.str = ...,
         native_threads: collections.abc.Iterable[global___NativeThread] | None = ...,
+        flight_recorder: global___Recording | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["ending", b"ending", "horovod", b"horovod", "identity", b"identity", "parts", b"parts", "process", b"process", "progress", b"progress", "recording", b"recording", "stack_call", b"stack_call", "surroundings", b"surroundings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["children", b"children", "ending", b"ending", "environment", b"environment", "gaps", b"gaps", "horovod", b"horovod", "identity", b"identity", "launcher_variables", b"launcher_variables", "native_threads", b"native_threads", "parts", b"parts", "process", b"process", "progress", b"progress", "recording", b"recording", "sampled_ago_s", b"sampled_ago_s", "scripts", b"scripts", "stack_call", b"stack_call", "surroundings", b"surroundings", "versions", b"versions"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["ending", b"ending", "flight_recorder", b"flight_recorder", "horovod", b"horovod", "identity", b"identity", "parts", b"parts", "process", b"process", "progress", b"progress", "recording", b"recording", "stack_call", b"stack_call", "surroundings", b"surroundings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["children", b"children", "ending", b"ending", "environment", b"environment", "flight_recorder", b"flight_recorder", "gaps", b"gaps", "horovod", b"horovod", "identity", b"identity", "launcher_variables", b"launcher_variables", "native_threads", b"native_threads", "parts", b"parts", "process", b"process", "progress", b"progress", "recording", b"recording", "sampled_ago_s", b"sampled_ago_s", "scripts", b"scripts", "stack_call", b"stack_call", "surroundings", b"surroundings", "versions", b"versions"]) -> None: ...
 
 global___RankReport = RankReport
 
@@ -779,7 +786,7 @@ global___StackCall = StackCall
 
 @typing_extensions.final
 class Recording(google.protobuf.message.Message):
-    """What the recorder wrote inside the rank."""
+    """A rank's communication calls, as written by our recorder or by PyTorch's Flight Recorder."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -818,6 +825,12 @@ class Group(google.protobuf.message.Message):
     MEMBERS_FIELD_NUMBER: builtins.int
     COLLECTIVES_FIELD_NUMBER: builtins.int
     OWN_RANK_FIELD_NUMBER: builtins.int
+    BACKEND_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    STARTED_FIELD_NUMBER: builtins.int
+    COMPLETED_FIELD_NUMBER: builtins.int
+    OMITTED_FIELD_NUMBER: builtins.int
+    UNEVEN_NUMBERS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The same on every member, and different for every other group of the job."""
     members: builtins.str
@@ -828,6 +841,19 @@ class Group(google.protobuf.message.Message):
     """This rank's number in the library's world, which `members` counts in. A job can give the
     library other numbers than the launcher's.
     """
+    backend: builtins.str
+    """The rest is from Flight Recorder only. "nccl" or "gloo"."""
+    description: builtins.str
+    """PyTorch's description of the group: "default_pg", "mesh_dp"."""
+    started: builtins.int
+    """The numbers of the last collectives that have started and completed; absent when unknown."""
+    completed: builtins.int
+    omitted: builtins.int
+    """How many of its unfinished calls a limit has left out of `Recording.open`."""
+    uneven_numbers: builtins.bool
+    """Gloo counts sends and receives among its collectives and does not record them. Where it has,
+    `collectives` and `Call.sequence` cannot be compared between ranks.
+    """
     def __init__(
         self,
         *,
@@ -835,10 +861,21 @@ class Group(google.protobuf.message.Message):
         members: builtins.str = ...,
         collectives: builtins.int = ...,
         own_rank: builtins.int | None = ...,
+        backend: builtins.str = ...,
+        description: builtins.str = ...,
+        started: builtins.int | None = ...,
+        completed: builtins.int | None = ...,
+        omitted: builtins.int = ...,
+        uneven_numbers: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["_own_rank", b"_own_rank", "own_rank", b"own_rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_own_rank", b"_own_rank", "collectives", b"collectives", "id", b"id", "members", b"members", "own_rank", b"own_rank"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_completed", b"_completed", "_own_rank", b"_own_rank", "_started", b"_started", "completed", b"completed", "own_rank", b"own_rank", "started", b"started"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_completed", b"_completed", "_own_rank", b"_own_rank", "_started", b"_started", "backend", b"backend", "collectives", b"collectives", "completed", b"completed", "description", b"description", "id", b"id", "members", b"members", "omitted", b"omitted", "own_rank", b"own_rank", "started", b"started", "uneven_numbers", b"uneven_numbers"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_completed", b"_completed"]) -> typing_extensions.Literal["completed"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_own_rank", b"_own_rank"]) -> typing_extensions.Literal["own_rank"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_started", b"_started"]) -> typing_extensions.Literal["started"] | None: ...
 
 global___Group = Group
 
@@ -861,6 +898,9 @@ class Call(google.protobuf.message.Message):
     ERROR_FIELD_NUMBER: builtins.int
     TOOK_S_FIELD_NUMBER: builtins.int
     POLLED_S_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    OUTPUTS_FIELD_NUMBER: builtins.int
+    STARTED_FIELD_NUMBER: builtins.int
     library: builtins.str
     name: builtins.str
     """As the user wrote it: "bcast", "Allreduce", "all_reduce". For Horovod, the tensor's name."""
@@ -890,6 +930,17 @@ class Call(google.protobuf.message.Message):
     """How long a call that has ended lasted."""
     polled_s: builtins.float
     """Since a test last found this request unfinished; absent if none has."""
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Flight Recorder only: every tensor, as in "float32[2, 4]". Unlike `arguments`, these may
+        rightly differ between ranks.
+        """
+    @property
+    def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    started: builtins.bool
+    """Flight Recorder only: its kernel was seen to start. False says nothing, as PyTorch looks only
+    with TORCH_NCCL_ENABLE_TIMING.
+    """
     def __init__(
         self,
         *,
@@ -908,9 +959,12 @@ class Call(google.protobuf.message.Message):
         error: builtins.str = ...,
         took_s: builtins.float = ...,
         polled_s: builtins.float | None = ...,
+        inputs: collections.abc.Iterable[builtins.str] | None = ...,
+        outputs: collections.abc.Iterable[builtins.str] | None = ...,
+        started: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["_peer", b"_peer", "_polled_s", b"_polled_s", "_tag", b"_tag", "arguments", b"arguments", "peer", b"peer", "polled_s", b"polled_s", "site", b"site", "tag", b"tag"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_peer", b"_peer", "_polled_s", b"_polled_s", "_tag", b"_tag", "age_s", b"age_s", "alternative", b"alternative", "arguments", b"arguments", "blocking", b"blocking", "error", b"error", "group", b"group", "kind", b"kind", "library", b"library", "name", b"name", "peer", b"peer", "polled_s", b"polled_s", "sequence", b"sequence", "site", b"site", "tag", b"tag", "took_s", b"took_s"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_peer", b"_peer", "_polled_s", b"_polled_s", "_tag", b"_tag", "age_s", b"age_s", "alternative", b"alternative", "arguments", b"arguments", "blocking", b"blocking", "error", b"error", "group", b"group", "inputs", b"inputs", "kind", b"kind", "library", b"library", "name", b"name", "outputs", b"outputs", "peer", b"peer", "polled_s", b"polled_s", "sequence", b"sequence", "site", b"site", "started", b"started", "tag", b"tag", "took_s", b"took_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_peer", b"_peer"]) -> typing_extensions.Literal["peer"] | None: ...
     @typing.overload
