@@ -5,7 +5,7 @@ import json
 import click
 
 from ..discovery import find_jobs
-from ..reports.job_list import job_lines, job_record
+from ..discovery.listing import job_lines, job_record
 from ..reports.plain import printable
 
 

@@ -29,7 +29,7 @@ def select_job(pid: int | None = None, job_id: str | None = None) -> Job:
         remedy += "." if os.geteuid() == 0 else "; for another user's job, use sudo."
         raise HvdDebugError("No distributed job was found.", remedy)
     if len(jobs) > 1:
-        from ..reports.job_list import job_lines
+        from .listing import job_lines
 
         raise HvdDebugError(
             f"{len(jobs)} jobs are running.", "Choose one with --job or --pid.", job_lines(jobs)

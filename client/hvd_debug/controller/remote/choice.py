@@ -37,6 +37,6 @@ def choose(
 
 
 def _lines(jobs: list[SpreadJob], prefix: str) -> list[str]:
-    from ...reports.job_list import spread_job_lines
+    from ...discovery.listing import spread_job_lines
 
     return spread_job_lines(jobs, prefix)

@@ -18,8 +18,8 @@ from hvd_debug_proto import parts
 from hvd_debug_proto.report_pb2 import Identity, RankReport
 from hvd_debug_proto.service_pb2 import Hello, SidecarMessage
 
+from ... import network
 from ...bundle.checks import Unsound, check_report
-from . import network
 
 MAX_MESSAGE_BYTES = 4 << 20
 MAX_RANKS = 1 << 16

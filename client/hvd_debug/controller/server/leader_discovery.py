@@ -19,8 +19,8 @@ from dataclasses import dataclass
 from hvd_debug_daemon.inrank import variables
 from hvd_debug_daemon.rpc import channels
 
+from ... import network
 from ...errors import HvdDebugError
-from . import network
 
 _PORTS = range(61_000, 65_536)  # above those that Linux gives to outgoing connections
 _NONCE_BYTES = 16

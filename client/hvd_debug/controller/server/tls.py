@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from hvd_debug_daemon.inrank import variables
 
-from . import network
+from ... import network
 
 _MAX_ADDRESSES = 32
 

@@ -13,7 +13,7 @@ from ..privacy import redact
 
 if TYPE_CHECKING:
     from ..controller.remote.matching import SpreadJob
-    from ..discovery import Job
+    from . import Job
 
 _COMMAND_WIDTH = 80
 
