@@ -1,84 +1,145 @@
-"""Whether a launch may start ranks on other hosts, and on which, from its words and variables."""
+"""Reads a launch command to learn whether it may start ranks on other hosts, and on which.
+
+Only a known launcher's own options are read. Whatever follows the program's name belongs to that
+program, which may well have a `--host` or an `-f` of its own.
+"""
 
 from __future__ import annotations
 
 import os
 import re
-import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import dropwhile
+from typing import NamedTuple
 
-from hvd_debug_daemon.inrank import procfs
+from hvd_debug_daemon.inrank import launchers
+from hvd_debug_daemon.inrank.launchers import HOROVOD, HYDRA, JSRUN, OPEN_MPI, PALS, SLURM, TORCHRUN
 
-# These start ranks elsewhere only when an option or a variable below says so.
-_KNOWN = {"horovodrun", "mpiexec", "mpiexec.hydra", "mpirun", "orterun", "prterun", "torchrun"}
-_LISTS = {"H", "host", "hosts"}
-_FILES = {"default-hostfile", "f", "hostfile", "machine", "machinefile"}
-_OTHER_WAYS = re.compile(
-    r"-+(app|config-?file|host-discovery-script|jsrun|rankfile|rf|nolocal)(=|$)"
-    r"|.*(_hostfile|_dash_host|rankfile)"
-)
-_HOST_FILES = re.compile(
+from . import network
+
+# These start ranks on other hosts only when an option or a variable below says so.
+_MPIRUNS = {*OPEN_MPI.commands, *HYDRA.commands}
+_PARSED = {*_MPIRUNS, *HOROVOD.commands}
+
+_HOST_LISTS = {"H", "host", "hosts"}
+_HOST_FILES = {"default-hostfile", "f", "hostfile", "machine", "machinefile"}
+_OTHER_PLACEMENTS = re.compile(r"app|config-?file|host-discovery-script|jsrun|rankfile|rf|nolocal")
+# In a value, as in `--mca orte_default_hostfile FILE` or `--mpi-args="--hostfile FILE"`.
+_PLACEMENT_IN_A_VALUE = re.compile(r"hostfile|_dash_host|rankfile|(^|\s)--?(H|hosts?)\b")
+_HOST_VARIABLES = re.compile(
     r"(OMPI|PRTE)_MCA_\w*(hostfile|dash_host|rankfile)\w*|(I_MPI_)?HYDRA_HOST_FILE"
     r"|PBS_NODEFILE|PE_HOSTFILE|LSB_(MCPU_)?HOSTS"
 )
+
+# How many values an option takes, from the help of horovodrun, Open MPI, MPICH and Intel MPI.
+_NO_VALUE = re.compile(
+    r"""[dlqsv] | verbose | quiet | gloo | mpi | jsrun | tcp | autotune | stall-check | nolocal
+    | no-.* | no(prefix|vm|oversubscribe) | (enable|disable|display|do-not|use|hierarchical)-.*
+    | allow-run-as-root | oversubscribe | pernode | by(core|node|slot) | bind-to-.*
+    | .*-(output|timestamp|bindings|exitcodes) | merge-stderr-to-stdout | prepend-rank | rr
+    | g?env(all|none) | debug(-daemons)?
+    | print-rank-map | timeline-mark-cycles | mpi-threads-disable""",
+    re.VERBOSE,
+)
+_PROGRAM_AS_VALUE = re.compile(r".*-(exec|agent|script)|debugger")
+_TWO_VALUES = re.compile(r"(g|o|g?prte|g?pmix)?mca|g?env")
 _MAX_FILE_BYTES = 1 << 20
+
+
+class Option(NamedTuple):
+    name: str  # without its dashes
+    values: list[str]
 
 
 def is_one_host(command: Sequence[str], environment: Mapping[str, str]) -> bool:
     """True only where that is plain. A shell script, for one, may do anything."""
-    words = _without_env(command)
-    if not words:
-        return True
-    is_python = os.path.basename(words[0]).startswith("python")
-    program = procfs.program(words)
-    if program in ("torchrun", "torch.distributed.run", "torch.distributed.launch"):
+    assigned, words = _split_env(command)
+    program = launchers.program(words)
+    if program in TORCHRUN.commands:
         return True  # its other hosts have a `run` of their own: see leader_discovery.py
-    if not (is_python or program in _KNOWN) or _is_allocated_elsewhere(environment):
+    is_script = os.path.basename(words[0]).startswith("python")
+    if not (program in _PARSED or is_script) or _is_allocated_elsewhere(
+        {**environment, **assigned}
+    ):
         return False
-    if any(_OTHER_WAYS.match(word) or _HOST_FILES.match(word) for word in command):
-        return False
-    return not other_hosts(command) and not any(name in _FILES for name, _ in _options(words))
+    return not other_hosts(command) and not any(map(_places_ranks, own_options(command) or ()))
 
 
 def starts_every_rank(command: Sequence[str]) -> bool:
-    """So there is no other `run` to meet, even if the ranks have a rendezvous."""
-    words = _without_env(command)
-    return bool(words) and procfs.program(words) in (_KNOWN | {"srun"}) - {"torchrun"}
+    """True if the command starts the ranks of all hosts, so the job has no other `run`."""
+    program = launchers.program(_split_env(command)[1])
+    return program in {*_PARSED, *SLURM.commands, *JSRUN.commands, *PALS.commands}
 
 
 def other_hosts(command: Sequence[str]) -> list[str]:
-    """Those that the command names, itself or in a host file."""
+    """The other hosts that the launcher's options name, directly or in a host file."""
     entries = []
-    for name, value in _options(command):
-        if name in _LISTS:
-            entries += value.split(",")
-        elif name in _FILES and os.path.isfile(value):
-            with suppress(OSError), open(value, errors="replace") as file:
+    for name, values in own_options(command) or ():
+        if name in _HOST_LISTS and values:
+            entries += values[0].split(",")
+        elif name in _HOST_FILES and values and os.path.isfile(values[0]):
+            with suppress(OSError), open(values[0], encoding="utf-8-sig", errors="replace") as file:
                 entries += file.read(_MAX_FILE_BYTES).splitlines()
-    names = (re.split(r"[\s:#]", entry.strip())[0] for entry in entries)
-    own = socket.gethostname()
-    here = {"", "localhost", "127.0.0.1", own, own.partition(".")[0]}
-    return [name for name in dict.fromkeys(names) if name not in here]
+    names = dict.fromkeys(re.split(r"[\s:#]", entry.strip())[0] for entry in entries)
+    return [name for name in names if name and not network.is_this_host(name)]
 
 
-def _options(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    for word, following in zip(words, [*words[1:], ""]):
-        if word.startswith("-"):
-            name, equals, value = word.lstrip("-").partition("=")
-            yield name, value if equals else following
+def own_options(command: Sequence[str]) -> list[Option] | None:
+    """The options of horovodrun, mpirun or mpiexec. None for any other command."""
+    program, words = launchers.split_command(_split_env(command)[1])
+    if program not in _PARSED:
+        return None
+    options = _take_options(words)
+    # `mpirun OPTIONS a.out ARGUMENTS : OPTIONS b.out ARGUMENTS` starts several programs.
+    while program in _MPIRUNS and ":" in words:
+        del words[: words.index(":") + 1]
+        options += _take_options(words)
+    return options
 
 
-def _without_env(command: Sequence[str]) -> list[str]:
-    words = list(command)
-    if os.path.basename(words[0]) == "env":
-        del words[0]
-        while words and "=" in words[0]:
-            del words[0]
-    return words
+def _take_options(words: list[str]) -> list[Option]:
+    """Removes the options from the start of `words`, up to the program's name."""
+    options = []
+    while words and words[0].startswith("-") and words[0] != "--":
+        word = words.pop(0)
+        if re.match(r"-H[^=]", word):  # horovodrun takes -Hnode1:2
+            word = f"-H={word[2:]}"
+        name, equals, value = word.lstrip("-").partition("=")
+        count = 0 if equals else _value_count(name, words[0] if words else "-")
+        options.append(Option(name, [value] if equals else words[:count]))
+        del words[:count]
+    return options
+
+
+def _value_count(name: str, following: str) -> int:
+    """An option that is not listed takes one value, unless an option or a program follows it."""
+    if _TWO_VALUES.fullmatch(name):
+        return 1 if "=" in following else 2  # Hydra also takes `-env NAME=VALUE`
+    if name in _HOST_LISTS | _HOST_FILES or _PROGRAM_AS_VALUE.fullmatch(name):
+        return 1
+    is_executable = os.path.isfile(following) and os.access(following, os.X_OK)
+    is_python = re.fullmatch(r"python[\d.]*", os.path.basename(following))
+    is_flag = _NO_VALUE.fullmatch(name) or re.match(r"-\D|-$|:$", following)
+    return 0 if is_flag or is_executable or is_python else 1
+
+
+def _places_ranks(option: Option) -> bool:
+    if option.name in _HOST_FILES or _OTHER_PLACEMENTS.fullmatch(option.name):
+        return True
+    return any(map(_PLACEMENT_IN_A_VALUE.search, option.values))
+
+
+def _split_env(command: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Splits `env NAME=VALUE COMMAND` into the variables and the command."""
+    if os.path.basename(command[0]) != "env":
+        return {}, list(command)
+    words = list(dropwhile(lambda word: "=" in word, command[1:]))
+    assignments = (word.partition("=") for word in command[1 : len(command) - len(words)])
+    return {name: value for name, _, value in assignments}, words or ["env"]
 
 
 def _is_allocated_elsewhere(environment: Mapping[str, str]) -> bool:
     nodes = environment.get("SLURM_JOB_NODELIST")
     is_here = nodes in (None, environment.get("SLURMD_NODENAME"))
-    return not is_here or any(map(_HOST_FILES.fullmatch, environment))
+    return not is_here or any(map(_HOST_VARIABLES.fullmatch, environment))

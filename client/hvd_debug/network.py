@@ -1,4 +1,4 @@
-"""This host's addresses, and whose its sockets are."""
+"""Tells this host's names and addresses from other hosts', and who owns its sockets."""
 
 from __future__ import annotations
 
@@ -7,38 +7,55 @@ import os
 import socket
 from contextlib import suppress
 
-import psutil
-
 _ESTABLISHED, _LISTENING = "01", "0A"
 
 
+def is_this_host(name: str, *, resolve: bool = False) -> bool:
+    """For a host name or an address. Only with `resolve` is DNS asked, which can be slow."""
+    own = socket.gethostname()
+    if is_loopback(name) or name in (own, own.partition(".")[0], "0.0.0.0", "::"):
+        return True
+    if _address(name):
+        return name in own_addresses()
+    return resolve and any(map(is_this_host, addresses_of(name)))
+
+
+def is_loopback(name: str) -> bool:
+    address = _address(name)
+    return address.is_loopback if address else name == "localhost"
+
+
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name.removeprefix("::ffff:"))
+    except ValueError:
+        return None
+
+
+def addresses_of(name: str) -> list[str]:
+    """Sorted, and empty if the name cannot be resolved."""
+    try:
+        return sorted({str(entry[4][0]) for entry in socket.getaddrinfo(name, None)})
+    except (OSError, UnicodeError):
+        return []
+
+
 def own_addresses() -> list[str]:
-    """All that another host might use. A link that looks down may be up a moment later."""
-    found = [
+    """Those that another host might use, IPv4 first. A link that is down may come up later."""
+    import psutil  # slow to load, and `run` imports this module before it starts the job
+
+    found = dict.fromkeys(
         entry.address
         for entries in psutil.net_if_addrs().values()
         for entry in entries
         if entry.family in (socket.AF_INET, socket.AF_INET6)
-    ]
-    usable = [one for one in found if not (is_loopback(one) or one.startswith("fe80:"))]
-    return sorted(set(usable), key=lambda address: (":" in address, found.index(address)))
-
-
-def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
-
-
-def is_this_host(name: str) -> bool:
-    try:
-        addresses = {str(entry[4][0]) for entry in socket.getaddrinfo(name, None)}
-    except (OSError, UnicodeError):
-        return False
-    own = {*own_addresses(), "0.0.0.0", "::"}
-    return any(address in own or is_loopback(address) for address in addresses)
+        and not (entry.address.startswith("fe80:") or is_loopback(entry.address))
+    )
+    return sorted(found, key=lambda address: ":" in address)
 
 
 def bind(port: int, *, shared: bool = False) -> socket.socket:
-    """On every interface. Linux lets only the same user share a port."""
+    """Binds a port on every interface. Linux lets only the same user use a `shared` one."""
     family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
     bound = socket.socket(family)
     try:
@@ -59,13 +76,13 @@ def join(host: str, port: int) -> str:
 
 
 def split(endpoint: str) -> tuple[str, int]:
-    """Raises ValueError."""
+    """Splits HOST:PORT. Raises ValueError."""
     host, _, port = endpoint.rpartition(":")
     return host.strip("[]").removeprefix("::ffff:"), int(port)
 
 
 def is_another_users(port: int, peer_port: int = 0) -> bool:
-    """Of this host's socket with these ports; without a peer, of the one that listens."""
+    """Whether another user owns the socket with these ports; with no peer, the listener."""
     wanted = (f":{port:04X}", f":{peer_port:04X}")
     for table in ("/proc/net/tcp", "/proc/net/tcp6"):
         with suppress(FileNotFoundError), open(table) as rows:

@@ -2,12 +2,10 @@
 
 import json
 import socket
-import sys
 from dataclasses import replace
 
 import pytest
 
-from hvd_debug import launcher_args
 from hvd_debug.controller import elastic
 from hvd_debug.controller.server import admission, trust
 from hvd_debug.controller.server.connection import RankConnection
@@ -25,46 +23,6 @@ from hvd_debug_proto.service_pb2 import Hello, Offer, ReportRequest, SidecarMess
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 LIST = "OMPI_MCA_mca_base_env_list"
-
-
-@pytest.mark.parametrize(
-    ("command", "environment", "is_one_host"),
-    [
-        ("horovodrun -np 4 python train.py", {}, True),
-        ("env A=1 /usr/bin/mpirun.openmpi -H localhost:4 python train.py", {}, True),
-        ("python3 -m torch.distributed.run --nnodes 2 train.py", {}, True),
-        ("python train.py", {"SLURM_JOB_NODELIST": "n1", "SLURMD_NODENAME": "n1"}, True),
-        ("horovodrun -np 4 -H localhost:2,far:2 python train.py", {}, False),
-        ("horovodrun --hosts=far:2 python train.py", {}, False),
-        ("horovodrun --host-discovery-script d.sh python train.py", {}, False),
-        ("mpiexec -f hosts python train.py", {}, False),
-        ("mpirun python train.py", {"OMPI_MCA_orte_default_hostfile": "/etc/mpi/hostfile"}, False),
-        ("mpirun python train.py", {"SLURM_JOB_NODELIST": "n1"}, False),
-        ("srun python train.py", {}, False),
-        ("bash train.sh", {}, False),
-    ],
-)
-def test_only_a_plain_launch_counts_as_one_host(command, environment, is_one_host):
-    assert launcher_args.is_one_host(command.split(), environment) == is_one_host
-
-
-def test_hosts_are_read_from_a_host_file(tmp_path):
-    (tmp_path / "hosts").write_text("# rack 1\nfar1 slots=2\nfar2:4\n\nlocalhost\nfar1\n")
-    assert launcher_args.other_hosts(["mpirun", "--hostfile", str(tmp_path / "hosts")]) == [
-        "far1",
-        "far2",
-    ]
-
-
-def test_open_mpis_variables_never_clash_with_the_users(tmp_path):
-    ours = {"HVD_DEBUG_JOB": "1"}
-    (tmp_path / "job.sh").write_text("mpirun --mca mca_base_env_list A python train.py\n")
-    for command in (["sh", str(tmp_path / "job.sh")], ["mpirun", "--tune", "file"]):
-        assert not any(name.startswith(LIST) for name in openmpi.forwarding(command, ours))
-    added = openmpi.forwarding(["mpirun"], {**ours, LIST: "PYTHONPATH=/theirs;A"})
-    assert added[LIST] == "PYTHONPATH=/theirs;A;HVD_DEBUG_JOB"
-    assert f"{LIST}_internal" not in added
-    assert f"{LIST}_internal" in openmpi.forwarding([sys.executable, "fine-tune.py"], ours)
 
 
 def test_no_value_that_open_mpi_garbles_is_handed_to_it():

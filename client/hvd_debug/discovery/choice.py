@@ -11,6 +11,7 @@ from hvd_debug_daemon.probes.errors import denied
 from ..errors import HvdDebugError
 from . import self_numbered
 from .jobs import Job
+from .listing import job_lines
 from .scan import ancestors, find_jobs, live_processes
 
 
@@ -29,8 +30,6 @@ def select_job(pid: int | None = None, job_id: str | None = None) -> Job:
         remedy += "." if os.geteuid() == 0 else "; for another user's job, use sudo."
         raise HvdDebugError("No distributed job was found.", remedy)
     if len(jobs) > 1:
-        from .listing import job_lines
-
         raise HvdDebugError(
             f"{len(jobs)} jobs are running.", "Choose one with --job or --pid.", job_lines(jobs)
         )

@@ -4,12 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-_LOCAL_SIZES = (
-    "HOROVOD_LOCAL_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "LOCAL_WORLD_SIZE",
-)
+from hvd_debug_daemon.inrank.launchers import LAUNCHERS, SLURM, Launcher, number
 
 
 @dataclass(frozen=True)
@@ -21,6 +16,25 @@ class RankProcess:
     uid: int
     folder: str | None  # its sidecar's
     environment: dict[str, str] = field(compare=False, repr=False)
+
+    @property
+    def launchers(self) -> list[Launcher]:
+        """Those that numbered this job, unlike an `srun` that started its `torchrun`s."""
+        return [
+            launcher
+            for launcher in LAUNCHERS
+            if (number(self.environment, launcher.size) or 0) == self.world_size
+            and (self.world_size or launcher.rank in self.environment)
+        ]
+
+    @property
+    def local_size(self) -> int:
+        """How many ranks the launcher says that it put on this host, or 0."""
+        sizes = [number(self.environment, launcher.local_size) or 0 for launcher in LAUNCHERS]
+        tasks_here = self.environment.get("SLURM_GTIDS")
+        if tasks_here and not any(sizes) and SLURM in self.launchers:
+            return tasks_here.count(",") + 1
+        return max(sizes)
 
 
 @dataclass
@@ -39,18 +53,8 @@ class Job:
 
     @property
     def local_size(self) -> int:
-        """How many ranks the launcher says that it put on this host; 0 if it does not say."""
-        return max((_local_size(rank) for rank in self.ranks), default=0)
+        return max((rank.local_size for rank in self.ranks), default=0)
 
     @property
     def is_all_here(self) -> bool:
         return self.has_only_local_addresses or 0 < self.local_size == self.world_size
-
-
-def _local_size(rank: RankProcess) -> int:
-    told = [rank.environment.get(name, "") for name in _LOCAL_SIZES]
-    sizes = [int(size) for size in told if size.isdecimal() and len(size) < 7]
-    tasks = rank.environment.get("SLURM_GTIDS")  # those of the step on this node
-    if tasks and not sizes and rank.environment.get("SLURM_STEP_NUM_TASKS") == str(rank.world_size):
-        return tasks.count(",") + 1
-    return max(sizes, default=0)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from hvd_debug_daemon.collect import rank_process
-from hvd_debug_daemon.inrank import procfs, runtime_dir, variables
+from hvd_debug_daemon.inrank import launchers, procfs, runtime_dir, variables
 from hvd_debug_daemon.probes.deadline import Prober
 from hvd_debug_daemon.probes.errors import Unreadable
 
@@ -15,12 +15,7 @@ from . import self_numbered
 from .jobs import Job, RankProcess
 
 # What ranks have in common when no launcher that we know stands above them.
-_RENDEZVOUS = (
-    "HOROVOD_GLOO_RENDEZVOUS_ADDR",
-    "HOROVOD_GLOO_RENDEZVOUS_PORT",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-)
+_RENDEZVOUS = (*launchers.HOROVOD.job, "MASTER_ADDR", "MASTER_PORT")
 _BLOCKED_READ_S = 1.0
 
 
@@ -87,16 +82,16 @@ def _identify(pid: int) -> RankProcess | Job | None:
         return None
     uid = os.stat(f"/proc/{pid}").st_uid
     own_folder = _folder(pid, environment, uid)
-    if procfs.is_launcher(pid):
+    if launchers.is_launcher(pid):
         if own_folder and not os.path.exists(os.path.join(own_folder, runtime_dir.IDENTITY)):
             command = procfs.command(pid)
             launch = command[command.index("--") + 1 :] if "--" in command else command
             return Job(runtime_dir.job_id(own_folder), pid, launch, uid, controller=own_folder)
         return None
-    place = procfs.place_of(pid)
+    place = launchers.place_of(pid)
     if own_folder:
         with suppress(OSError, ValueError):
-            place = procfs.Place(*runtime_dir.read_identity(own_folder)[:2], pid)
+            place = launchers.Place(*runtime_dir.read_identity(own_folder)[:2], pid)
     if place is None:
         return None
     started = procfs.stat(place.root).started
@@ -111,15 +106,15 @@ def _folder(pid: int, environment: dict[str, str], uid: int) -> str | None:
 
 def _job_of(rank: RankProcess) -> Job:
     """Two launches in one batch script or one shell are two jobs."""
-    launchers: list[int] = []
+    above: list[int] = []
     for pid in ancestors(rank.root):
         with suppress(OSError):
-            name = procfs.program(procfs.command(pid))
-            if name in procfs.LAUNCHERS and not (name == "slurmstepd:" and launchers):
-                launchers.append(pid)
+            name = launchers.program(procfs.command(pid))
+            if name in launchers.PROGRAMS and not (name in launchers.SLURM.daemons and above):
+                above.append(pid)
     rendezvous = " ".join(rank.environment.get(name, "") for name in _RENDEZVOUS).strip()
-    if launchers and not (rendezvous and _is_batch_step(launchers[-1])):
-        top, key = launchers[-1], f"{launchers[-1]} {procfs.stat(launchers[-1]).started}"
+    if above and not (rendezvous and _is_batch_step(above[-1])):
+        top, key = above[-1], f"{above[-1]} {procfs.stat(above[-1]).started}"
     else:
         top, key = rank.root, rendezvous or str(procfs.stat(rank.root).parent)
     job_id = rank.environment.get(variables.JOB) or runtime_dir.job_id(f"{rank.uid} {key}")

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import os
-import socket
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from ipaddress import ip_address
 from types import ModuleType
 
 from hvd_debug_daemon import frameworks
 from hvd_debug_daemon.collect import rank_process
 from hvd_debug_daemon.frameworks import Membership
-from hvd_debug_daemon.inrank import procfs, runtime_dir, variables
+from hvd_debug_daemon.inrank import launchers, procfs, runtime_dir, variables
 from hvd_debug_daemon.probes import live_environment, steps
 from hvd_debug_daemon.probes.deadline import Prober
 from hvd_debug_daemon.probes.errors import Unreadable
 from hvd_debug_daemon.probes.memory import mapped_files
 
 from ..errors import HvdDebugError
+from ..network import is_loopback, is_this_host
 
 _BLOCKED_READ_S = 1.0
 
@@ -101,7 +100,7 @@ def _candidates(stats: Mapping[int, procfs.Stat]) -> Iterator[Candidate]:
 
 
 def _candidate(pid: int, stat: procfs.Stat) -> Candidate | None:
-    if procfs.is_launcher(pid) or ((place := procfs.place_of(pid)) and place.world_size > 1):
+    if launchers.is_launcher(pid) or ((place := launchers.place_of(pid)) and place.world_size > 1):
         return None
     files, environment = mapped_files(pid), procfs.environment(pid)
     uid = os.stat(f"/proc/{pid}").st_uid
@@ -140,8 +139,8 @@ def _is_all_here(workers: list[tuple[Membership, Candidate]]) -> bool:
     """By the addresses that they were given or, without any, by those that they talk to."""
     addresses = workers[0][0].addresses
     hosts = {address.rpartition(":")[0].strip("[]") for address in addresses}
-    if len(addresses) == workers[0][0].world_size and hosts == {socket.gethostname()}:
-        return True
+    # Workers on other hosts may know a lone coordinator by this host's name or address.
+    is_complete = len(addresses) == workers[0][0].world_size
     if not hosts:
         import psutil  # slow to load
 
@@ -149,13 +148,7 @@ def _is_all_here(workers: list[tuple[Membership, Candidate]]) -> bool:
             for _, one in workers:
                 connections = psutil.Process(one.pid).net_connections("tcp")
                 hosts |= {connection.raddr.ip for connection in connections if connection.raddr}
-    return bool(hosts) and all(map(_is_loopback, hosts))
-
-
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ip_address(host.removeprefix("::ffff:")).is_loopback
-    return host == "localhost"
+    return bool(hosts) and all(map(is_this_host if is_complete else is_loopback, hosts))
 
 
 def _by_elimination(
@@ -174,5 +167,5 @@ def _by_elimination(
 
 def _program(one: Candidate) -> str:
     with suppress(OSError):
-        return procfs.program(procfs.command(one.pid))
+        return launchers.program(procfs.command(one.pid))
     return f"ended {one.pid}"

@@ -7,6 +7,9 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
+
+from ..launcher_args import own_options
 
 # Open MPI 4 ends the job if the first list meets the second, or `-x`. The second is where it
 # keeps the `-x` lines of a --tune file, and so it goes well with `-x` and with horovodrun.
@@ -44,6 +47,9 @@ def _for_version_4(command: Sequence[str], environment: Mapping[str, str]) -> di
 
 def _settings(command: Sequence[str], environment: Mapping[str, str]) -> Iterator[str]:
     """The texts in which mpirun may be configured: the command, its scripts, Open MPI's files."""
+    if (options := own_options(command)) is not None:  # the rest is the program's, not mpirun's
+        words = [word for name, values in options for word in (f"-{name}", *values)]
+        command = [*takewhile(lambda word: not word.startswith("-"), command), *words]
     yield from (*command, *environment)
     path = environment.get("PATH")
     prefix = os.path.dirname(

@@ -5,18 +5,10 @@ from __future__ import annotations
 import re
 
 from ..inrank import procfs
+from ..inrank.launchers import LAUNCHERS
 
-_PER_RANK = re.compile(
-    r"""
-    (HOROVOD_(RANK|SIZE|LOCAL_\w+|CROSS_\w+|HOSTNAME))
-    | (LOCAL_|GROUP_|ROLE_|NODE_)?RANK | LOCAL_WORLD_SIZE | TORCHELASTIC_\w+ | TF_CONFIG
-    | (PMI|PMIX|HYDRA|HYDI|PRTE|ORTE|SLURM|SLURMD|SSH|XDG|DBUS|HVD_DEBUG)_\w+
-    | MPI_LOCAL\w+ | MPIR_CVAR_CH3_INTERFACE_HOSTNAME | GFORTRAN_UNBUFFERED_PRECONNECTED
-    | OMPI_(?!MCA_(btl|pml|mtl|coll|osc|oob)) \w+
-    | HOSTNAME | SHLVL | OLDPWD | _
-    """,
-    re.VERBOSE,
-)
+_OF_THE_SESSION = r"(SSH|XDG|DBUS|HVD_DEBUG)_\w+|HOSTNAME|SHLVL|OLDPWD|_|TF_CONFIG"
+_PER_RANK = re.compile("|".join([_OF_THE_SESSION, *(row.per_rank for row in LAUNCHERS)]))
 
 
 def read(pid: int) -> tuple[dict[str, str], dict[str, str]]:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from typing import BinaryIO
 
-from hvd_debug_daemon.inrank import procfs
+from hvd_debug_daemon.inrank import launchers
 from hvd_debug_proto.agent_pb2 import AgentMessage, AgentRequest, JobShares
 from hvd_debug_proto.snapshot_pb2 import Absence, Job, Snapshot
 
@@ -21,7 +21,7 @@ from .host_jobs import describe
 
 def serve(requests: Iterable[bytes], answers: BinaryIO) -> None:
     # srun numbers us as a task. Our py-spy must not inherit that and be taken for a rank.
-    for name in procfs.RANK_VARIABLES:
+    for name in launchers.RANK_VARIABLES:
         os.environ.pop(name, None)
     lock = threading.Lock()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...discovery import listing
 from ...errors import HvdDebugError
 from .link import Link
 from .matching import SpreadJob
@@ -37,6 +38,11 @@ def choose(
 
 
 def _lines(jobs: list[SpreadJob], prefix: str) -> list[str]:
-    from ...discovery.listing import spread_job_lines
-
-    return spread_job_lines(jobs, prefix)
+    rows = [["JOB", "USER", "RANKS FOUND", "HOSTS", "COMMAND"]]
+    for spread in jobs:
+        job, hosts = spread.job, sorted({share.host for share in spread.shares})
+        found = f"{len(spread.ranks)} of {job.world_size}"
+        where = ",".join(hosts) if len(hosts) <= 2 else f"{hosts[0]} and {len(hosts) - 1} more"
+        command = listing.shortened(listing.redacted(job.command))
+        rows.append([prefix + job.id, spread.shares[0].user, found, where, command])
+    return listing.table(rows)

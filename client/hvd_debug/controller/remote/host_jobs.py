@@ -9,12 +9,11 @@ import time
 from contextlib import suppress
 from hashlib import blake2b
 
-import psutil
-
 from hvd_debug_daemon.collect.naming import user_name
-from hvd_debug_daemon.inrank import procfs
+from hvd_debug_daemon.inrank import launchers, procfs
 from hvd_debug_proto.agent_pb2 import JobShare
 
+from ... import network
 from ...discovery import Job, RankProcess, ancestors
 
 
@@ -30,11 +29,11 @@ def describe(job: Job) -> JobShare:
     )
     share.job.id, share.job.world_size = job.id, job.world_size
     share.job.command.extend(job.command)
-    if "SLURM_JOB_ID" in first.environment:
-        share.slurm_step = _values(first, "SLURM_JOB_ID", "SLURM_STEP_ID", joint=".")
+    if slurm_job := first.environment.get("SLURM_JOB_ID"):
+        share.slurm_step = f"{slurm_job}.{first.environment.get('SLURM_STEP_ID', '')}"
     if first.world_size and (job.is_all_here or len(job.ranks) == job.world_size):
         return share
-    if launch := _launch(first):
+    if launch := _launch_name(first):
         keys = [launch]
     else:
         keys, share.key_is_reusable = _rendezvous(first), True
@@ -44,31 +43,24 @@ def describe(job: Job) -> JobShare:
     return share
 
 
-def _launch(rank: RankProcess) -> str | None:
-    """The name that the launcher gave to this launch, and to no other that is running.
-
-    A launcher's variables count only if it numbered these ranks: above `torchrun`, it did not.
-    """
-    variables, size = rank.environment, str(rank.world_size)
-    if "HOROVOD_GLOO_RENDEZVOUS_PORT" in variables:
-        return _values(rank, "HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT")
-    if variables.get("OMPI_COMM_WORLD_SIZE") == size:
-        # Up to Open MPI 4 the namespace holds only 16 bits of hash, so mpirun's address is added.
-        return _values(rank, "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_hnp_uri")
-    if variables.get("PMI_SIZE") == size and (port := _hydra_control_port(rank.root)):
-        return port
-    if variables.get("SLURM_STEP_NUM_TASKS") == size:
-        return _values(rank, "SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID")
+def _launch_name(rank: RankProcess) -> str | None:
+    """The name that the launcher gave to this launch, and to no other that is running."""
+    for launcher in rank.launchers:
+        values = [rank.environment.get(name, "") for name in launcher.job]
+        if name := " ".join(values + _daemon_options(rank.root, launcher)).strip():
+            return name
     return None
 
 
-def _hydra_control_port(pid: int) -> str | None:
+def _daemon_options(pid: int, launcher: launchers.Launcher) -> list[str]:
+    """The values of the launcher's `job_options`, from the nearest of its daemons that has any."""
     for ancestor in ancestors(pid):
-        with suppress(OSError, ValueError, IndexError):
-            words = procfs.command(ancestor)
-            if procfs.program(words) == "hydra_pmi_proxy":
-                return words[words.index("--control-port") + 1]
-    return None
+        with suppress(OSError):
+            program, words = launchers.split_command(procfs.command(ancestor))
+            values = [b for a, b in zip(words, words[1:]) if a in launcher.job_options]
+            if values and program in launcher.daemons:
+                return values
+    return []
 
 
 def _rendezvous(rank: RankProcess) -> list[str]:
@@ -78,29 +70,13 @@ def _rendezvous(rank: RankProcess) -> list[str]:
     host, _, port = variables.get("JAX_COORDINATOR_ADDRESS", "").rpartition(":")
     if "MASTER_ADDR" in variables:
         host, port = variables["MASTER_ADDR"], variables.get("MASTER_PORT", "")
-    return [f"{name} {port} {rank.world_size}" for name in _names_of(host)] if host else []
+    return (
+        [f"{name} {port} {rank.world_size}" for name in _names_of(host.strip("[]"))] if host else []
+    )
 
 
 def _names_of(host: str) -> list[str]:
-    """One address for another host. For this one, where `localhost` would do, every address."""
-    try:
-        address = min(str(found[4][0]) for found in socket.getaddrinfo(host.strip("[]"), None))
-    except (OSError, UnicodeError):
-        return [host]
-    own = [
-        one.address
-        for interface in psutil.net_if_addrs().values()
-        for one in interface
-        if one.family in (socket.AF_INET, socket.AF_INET6) and not _is_local_only(one.address)
-    ]
-    if address in own or _is_local_only(address):
-        return [socket.gethostname(), *own]
-    return [address]
-
-
-def _is_local_only(address: str) -> bool:
-    return address.startswith("127.") or address in ("0.0.0.0", "::", "::1")
-
-
-def _values(rank: RankProcess, *names: str, joint: str = " ") -> str:
-    return joint.join(rank.environment.get(name, "") for name in names)
+    """One address for another host. For this one, every name that other hosts may know it by."""
+    if network.is_this_host(host, resolve=True):
+        return [socket.gethostname(), *network.own_addresses()]
+    return network.addresses_of(host)[:1] or [host]

@@ -74,11 +74,6 @@ def this_host() -> Host:
     return Host(socket.gethostname(), agent_command(), "hvd-debug jobs")
 
 
-def is_this_host(name: str) -> bool:
-    own = socket.gethostname()
-    return name in ("localhost", "127.0.0.1", "::1", own, own.partition(".")[0])
-
-
 def over_ssh(name: str) -> Host:
     return Host(name, ssh_command(name, shlex.join(agent_command())), f"ssh {name} true")
 

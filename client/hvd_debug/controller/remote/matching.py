@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from hvd_debug_daemon.inrank import procfs
+from hvd_debug_daemon.inrank import launchers
 from hvd_debug_proto.agent_pb2 import JobShare
 from hvd_debug_proto.snapshot_pb2 import Job
-
-# What stands in for the launcher on the other hosts. Its command says nothing of the job.
-_PROXIES = ("hydra_pmi_proxy", "orted", "prted", "slurmstepd:")
 
 
 @dataclass(frozen=True)
@@ -55,4 +52,4 @@ def _launches(shares: list[JobShare]) -> Iterator[list[JobShare]]:
 
 
 def _is_proxy(share: JobShare) -> bool:
-    return procfs.program(list(share.job.command) or [""]) in _PROXIES
+    return launchers.program(list(share.job.command) or [""]) in launchers.DAEMONS

@@ -49,7 +49,6 @@ class Admission:
 
     def __init__(self, certificate: str, port: int) -> None:
         self._pass, self._port = channels.pass_for(certificate).encode(), port
-        self._own = set(network.own_addresses())
         self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
 
     @contextmanager
@@ -58,8 +57,7 @@ class Admission:
         if not hmac.compare_digest(metadata.get(channels.PASS, "").encode(), self._pass):
             raise Refused("the caller does not have this job's certificate")
         address, port = network.split(unquote(peer).partition(":")[2])
-        is_local = address in self._own or network.is_loopback(address)
-        if is_local and network.is_another_users(port, self._port):
+        if network.is_this_host(address) and network.is_another_users(port, self._port):
             raise Refused("the caller is another user")
         account = self._accounts[address]
         if account.streams >= MAX_STREAMS_PER_ADDRESS:

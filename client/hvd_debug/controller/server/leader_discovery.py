@@ -43,7 +43,7 @@ class Meeting:
 
     def open(self) -> socket.socket | None:
         """The leader's listener; None if this is not the host, or another `run` here was first."""
-        if network.is_this_host(self.host):
+        if network.is_this_host(self.host, resolve=True):
             with suppress(OSError):
                 listener = network.bind(self.port)
                 listener.listen(_MAX_GUESTS)

@@ -1,0 +1,170 @@
+"""The launchers that we know, and the rank that a launcher has given to a process.
+
+To support another launcher, add a row to `LAUNCHERS`.
+
+Wrapper shells and DataLoader workers inherit a rank's variables, so a rank is a tree of
+processes. The top of that tree is the rank's *root*.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import namedtuple
+
+from . import procfs
+
+# A namedtuple, because every Python of the job loads this module and dataclasses is slow to import.
+Launcher = namedtuple(
+    "Launcher",
+    [
+        "rank",  # the variable with a process's rank
+        "size",  # the variable with the world size
+        "local_size",  # the variable with the number of ranks on this host
+        "commands",  # the programs that users start
+        "daemons",  # the programs that start the ranks on each host
+        "job",  # the variables that together name one launch, on every host
+        "job_options",  # or the options of its daemons that do
+        "per_rank",  # a pattern for the variables that it sets for each rank or each launch
+    ],
+    defaults=["", "", "", (), (), (), (), ""],
+)
+
+HOROVOD = Launcher(
+    rank="HOROVOD_RANK",
+    size="HOROVOD_SIZE",
+    local_size="HOROVOD_LOCAL_SIZE",
+    commands=("horovodrun", "horovod.runner.launch"),
+    job=("HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"),
+    per_rank=r"HOROVOD_(RANK|SIZE|LOCAL_\w+|CROSS_\w+|HOSTNAME)",
+)
+OPEN_MPI = Launcher(
+    rank="OMPI_COMM_WORLD_RANK",
+    size="OMPI_COMM_WORLD_SIZE",
+    local_size="OMPI_COMM_WORLD_LOCAL_SIZE",
+    commands=("mpirun", "mpiexec", "orterun", "prterun"),
+    daemons=("orted", "prted"),
+    # Up to Open MPI 4 the namespace holds only 16 bits of hash, so mpirun's address is added.
+    job=("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_hnp_uri"),
+    per_rank=r"(PRTE|ORTE)_\w+|OMPI_(?!MCA_(btl|pml|mtl|coll|osc|oob))\w+",
+)
+HYDRA = Launcher(  # MPICH and Intel MPI
+    rank="PMI_RANK",
+    size="PMI_SIZE",
+    local_size="MPI_LOCALNRANKS",
+    commands=("mpirun", "mpiexec"),
+    daemons=("hydra_pmi_proxy", "hydra_bstrap_proxy"),
+    job_options=("--control-port", "--upstream-host", "--upstream-port"),
+    per_rank=r"(PMI|HYDRA|HYDI)_\w+|MPI_LOCAL\w+|MPIR_CVAR_CH3_INTERFACE_HOSTNAME"
+    r"|GFORTRAN_UNBUFFERED_PRECONNECTED",
+)
+TORCHRUN = Launcher(
+    rank="RANK",
+    size="WORLD_SIZE",
+    local_size="LOCAL_WORLD_SIZE",
+    commands=("torchrun", "torch.distributed.run", "torch.distributed.launch"),
+    per_rank=r"(LOCAL_|GROUP_|ROLE_|NODE_|CROSS_)?RANK|LOCAL_WORLD_SIZE|TORCHELASTIC_\w+",
+)
+# These two give their ranks torchrun's variables.
+ACCELERATE = Launcher(commands=("accelerate", "accelerate-launch", "accelerate.commands.launch"))
+DEEPSPEED = Launcher(commands=("deepspeed",), daemons=("deepspeed.launcher.launch",))
+JSRUN = Launcher(
+    rank="JSM_NAMESPACE_RANK",
+    size="JSM_NAMESPACE_SIZE",
+    local_size="JSM_NAMESPACE_LOCAL_SIZE",
+    commands=("jsrun",),
+    daemons=("jsmd",),
+    job=("LSB_JOBID", "PMIX_NAMESPACE"),
+    per_rank=r"JSM_\w+",
+)
+SLURM = Launcher(
+    rank="SLURM_PROCID",
+    size="SLURM_STEP_NUM_TASKS",
+    commands=("srun",),
+    daemons=("slurmstepd:",),
+    job=("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID"),
+    per_rank=r"SLURMD?_\w+",
+)
+PALS = Launcher(  # HPE Cray's. It has no variable of its own for the size.
+    rank="PALS_RANKID",
+    size="PMI_SIZE",
+    local_size="PALS_LOCAL_SIZE",
+    commands=("aprun",),
+    daemons=("palsd",),
+    job=("PALS_APID",),
+    per_rank=r"PALS_\w+",
+)
+PMIX = Launcher(rank="PMIX_RANK", job=("PMIX_NAMESPACE",), per_rank=r"PMIX_\w+")
+
+# The most specific first: a process may have the variables of several.
+LAUNCHERS = (HOROVOD, OPEN_MPI, HYDRA, TORCHRUN, ACCELERATE, DEEPSPEED, JSRUN, SLURM, PALS, PMIX)
+
+RANK_VARIABLES = tuple(launcher.rank for launcher in LAUNCHERS if launcher.rank)
+DAEMONS = frozenset(name for launcher in LAUNCHERS for name in launcher.daemons)
+PROGRAMS = DAEMONS.union(*(launcher.commands for launcher in LAUNCHERS))
+OURS = frozenset({"hvd-debug", "hvd_debug", "hvd_debug_daemon"})
+
+Place = namedtuple("Place", "rank world_size root")
+
+
+def split_command(words: list[str]) -> tuple[str, list[str]]:
+    """The program that a command runs, and its arguments. For Python, its script or module."""
+    name, rest = os.path.basename(words[0].partition(" ")[0]), words[1:]
+    if name.startswith("python"):
+        while rest and rest[0].startswith("-"):
+            rest = rest[2 if rest[0] in ("-W", "-X") else 1 :]
+        if rest:
+            name, rest = os.path.basename(rest[0]), rest[1:]
+    return "mpirun" if name.startswith(("mpirun.", "mpiexec.")) else name, rest
+
+
+def program(words: list[str]) -> str:
+    return split_command(words)[0]
+
+
+def is_launcher(pid: int) -> bool:
+    """True for a launcher and for our own programs, which are no ranks even if numbered."""
+    return program(procfs.command(pid)) in PROGRAMS | OURS
+
+
+def number(variables: dict[str, str], name: str) -> int | None:
+    """A variable's value, if it is fit to be a rank or a count of ranks."""
+    value = variables.get(name, "")
+    return int(value) if value.isdecimal() and len(value) < 7 else None
+
+
+def place_of(pid: int) -> Place | None:
+    """The rank whose tree holds this process, if any. Raises OSError if it cannot be read."""
+    numbers = _numbers(procfs.environment(pid))
+    if not numbers:
+        return None
+    while True:
+        parent = procfs.stat(pid).parent
+        try:
+            inherited = _numbers(procfs.environment(parent))
+            same_rank = _same_rank(inherited, numbers) and not is_launcher(parent)
+        except OSError:  # init, or another user's daemon
+            inherited, same_rank = {}, False
+        if not same_rank:
+            fresh = [value for name, value in numbers.items() if inherited.get(name) != value]
+            rank, world_size = (fresh or list(numbers.values()))[0]
+            return Place(rank, world_size, pid)
+        pid, numbers = parent, inherited
+
+
+def _numbers(variables: dict[str, str]) -> dict[str, tuple[int, int]]:
+    """The (rank, world size) that each launcher gave. The size is 0 if it gave none."""
+    numbers = {}
+    for launcher in LAUNCHERS:
+        rank, size = number(variables, launcher.rank), number(variables, launcher.size)
+        # A batch script has SLURM_PROCID too, and is no rank.
+        if rank is not None and (size or launcher is not SLURM):
+            numbers[launcher.rank] = (rank, size or 0)
+    return numbers
+
+
+def _same_rank(parent: dict[str, tuple[int, int]], child: dict[str, tuple[int, int]]) -> bool:
+    """The child adds no number of its own, though a wrapper may copy one: `RANK=$PMI_RANK`."""
+    return all(
+        any(rank == known and size in (0, known_size) for known, known_size in parent.values())
+        for rank, size in child.values()
+    )
