@@ -25,6 +25,11 @@ class OutputEvidence(google.protobuf.message.Message):
     STALLS_FIELD_NUMBER: builtins.int
     FAILURES_FIELD_NUMBER: builtins.int
     GAPS_FIELD_NUMBER: builtins.int
+    LIBRARIES_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
+    WORK_FIELD_NUMBER: builtins.int
+    UNREAD_ERROR_FIELD_NUMBER: builtins.int
+    RESTARTS_FIELD_NUMBER: builtins.int
     @property
     def stalls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Stall]: ...
     @property
@@ -32,16 +37,160 @@ class OutputEvidence(google.protobuf.message.Message):
     @property
     def gaps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Parts of the output that could not be read or kept, each as a sentence."""
+    @property
+    def libraries(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The libraries and backends that the messages come from, as in diagnosis/libraries.py."""
+    world_size: builtins.int
+    """The job's size; 0 if the output does not give it."""
+    @property
+    def work(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LoggedWork]:
+        """What each rank last said of its NCCL work, for each process group."""
+    unread_error: builtins.str
+    """The first line that looks like an error and that no rule has read."""
+    @property
+    def restarts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LogPlace]:
+        """Where a launcher restarted the ranks after a failure."""
     def __init__(
         self,
         *,
         stalls: collections.abc.Iterable[global___Stall] | None = ...,
         failures: collections.abc.Iterable[global___LoggedFailure] | None = ...,
         gaps: collections.abc.Iterable[builtins.str] | None = ...,
+        libraries: collections.abc.Iterable[builtins.str] | None = ...,
+        world_size: builtins.int = ...,
+        work: collections.abc.Iterable[global___LoggedWork] | None = ...,
+        unread_error: builtins.str = ...,
+        restarts: collections.abc.Iterable[global___LogPlace] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["failures", b"failures", "gaps", b"gaps", "stalls", b"stalls"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["failures", b"failures", "gaps", b"gaps", "libraries", b"libraries", "restarts", b"restarts", "stalls", b"stalls", "unread_error", b"unread_error", "work", b"work", "world_size", b"world_size"]) -> None: ...
 
 global___OutputEvidence = OutputEvidence
+
+@typing_extensions.final
+class Error(google.protobuf.message.Message):
+    """What an error's text says of its origin. Errors from a live rank are classified in the same way."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Kind:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Error._Kind.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        OWN: Error._Kind.ValueType  # 0
+        """any other error: the rank's own"""
+        TIMED_OUT: Error._Kind.ValueType  # 1
+        """it gave up waiting for other ranks"""
+        PEER_LOST: Error._Kind.ValueType  # 2
+        """another rank closed a connection or shut the library down"""
+        ARGUMENTS_DIFFER: Error._Kind.ValueType  # 3
+        """one operation with different shapes, types or roots"""
+        DEVICES_DIFFER: Error._Kind.ValueType  # 4
+        OPERATIONS_DIFFER: Error._Kind.ValueType  # 5
+        CANNOT_CONNECT: Error._Kind.ValueType  # 6
+        FABRIC: Error._Kind.ValueType  # 7
+        """InfiniBand, UCX or libfabric failed to deliver"""
+        NCCL_SYSTEM: Error._Kind.ValueType  # 8
+        """NCCL could not use a device, shared memory or the system"""
+        GPU_MEMORY: Error._Kind.ValueType  # 9
+        HOST_MEMORY: Error._Kind.ValueType  # 10
+        GPU_FAULT: Error._Kind.ValueType  # 11
+        """the GPU or its driver failed"""
+        LAUNCHER: Error._Kind.ValueType  # 12
+        """a launcher's report that some rank failed"""
+        INTERRUPTED: Error._Kind.ValueType  # 13
+        WRAPPER: Error._Kind.ValueType  # 14
+        """only says that the real error follows"""
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    OWN: Error.Kind.ValueType  # 0
+    """any other error: the rank's own"""
+    TIMED_OUT: Error.Kind.ValueType  # 1
+    """it gave up waiting for other ranks"""
+    PEER_LOST: Error.Kind.ValueType  # 2
+    """another rank closed a connection or shut the library down"""
+    ARGUMENTS_DIFFER: Error.Kind.ValueType  # 3
+    """one operation with different shapes, types or roots"""
+    DEVICES_DIFFER: Error.Kind.ValueType  # 4
+    OPERATIONS_DIFFER: Error.Kind.ValueType  # 5
+    CANNOT_CONNECT: Error.Kind.ValueType  # 6
+    FABRIC: Error.Kind.ValueType  # 7
+    """InfiniBand, UCX or libfabric failed to deliver"""
+    NCCL_SYSTEM: Error.Kind.ValueType  # 8
+    """NCCL could not use a device, shared memory or the system"""
+    GPU_MEMORY: Error.Kind.ValueType  # 9
+    HOST_MEMORY: Error.Kind.ValueType  # 10
+    GPU_FAULT: Error.Kind.ValueType  # 11
+    """the GPU or its driver failed"""
+    LAUNCHER: Error.Kind.ValueType  # 12
+    """a launcher's report that some rank failed"""
+    INTERRUPTED: Error.Kind.ValueType  # 13
+    WRAPPER: Error.Kind.ValueType  # 14
+    """only says that the real error follows"""
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Error = Error
+
+@typing_extensions.final
+class LoggedWork(google.protobuf.message.Message):
+    """A rank's place in the sequence of a process group's NCCL operations."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: builtins.int
+    GROUP_FIELD_NUMBER: builtins.int
+    ENQUEUED_FIELD_NUMBER: builtins.int
+    COMPLETED_FIELD_NUMBER: builtins.int
+    OPERATION_FIELD_NUMBER: builtins.int
+    SEQUENCE_FIELD_NUMBER: builtins.int
+    INPUT_ELEMENTS_FIELD_NUMBER: builtins.int
+    OUTPUT_ELEMENTS_FIELD_NUMBER: builtins.int
+    PLACE_FIELD_NUMBER: builtins.int
+    rank: builtins.int
+    """The global rank; absent if only the rank within a subgroup is known."""
+    group: builtins.str
+    """"0" for the default group; empty if the message does not name one."""
+    enqueued: builtins.int
+    """Sequence numbers; absent if not given, and 0 before the first operation."""
+    completed: builtins.int
+    operation: builtins.str
+    """The first operation that timed out on this rank, if any."""
+    sequence: builtins.int
+    input_elements: builtins.int
+    output_elements: builtins.int
+    @property
+    def place(self) -> global___LogPlace: ...
+    def __init__(
+        self,
+        *,
+        rank: builtins.int | None = ...,
+        group: builtins.str = ...,
+        enqueued: builtins.int | None = ...,
+        completed: builtins.int | None = ...,
+        operation: builtins.str = ...,
+        sequence: builtins.int = ...,
+        input_elements: builtins.int | None = ...,
+        output_elements: builtins.int | None = ...,
+        place: global___LogPlace | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_completed", b"_completed", "_enqueued", b"_enqueued", "_input_elements", b"_input_elements", "_output_elements", b"_output_elements", "_rank", b"_rank", "completed", b"completed", "enqueued", b"enqueued", "input_elements", b"input_elements", "output_elements", b"output_elements", "place", b"place", "rank", b"rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_completed", b"_completed", "_enqueued", b"_enqueued", "_input_elements", b"_input_elements", "_output_elements", b"_output_elements", "_rank", b"_rank", "completed", b"completed", "enqueued", b"enqueued", "group", b"group", "input_elements", b"input_elements", "operation", b"operation", "output_elements", b"output_elements", "place", b"place", "rank", b"rank", "sequence", b"sequence"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_completed", b"_completed"]) -> typing_extensions.Literal["completed"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_enqueued", b"_enqueued"]) -> typing_extensions.Literal["enqueued"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_input_elements", b"_input_elements"]) -> typing_extensions.Literal["input_elements"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_output_elements", b"_output_elements"]) -> typing_extensions.Literal["output_elements"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_rank", b"_rank"]) -> typing_extensions.Literal["rank"] | None: ...
+
+global___LoggedWork = LoggedWork
 
 @typing_extensions.final
 class LogPlace(google.protobuf.message.Message):
@@ -94,6 +243,11 @@ class Stall(google.protobuf.message.Message):
         COORDINATION_BARRIER: Stall._Source.ValueType  # 9
         COLLECTIVE: Stall._Source.ValueType  # 10
         """TensorFlow's or XLA's own"""
+        SERVING: Stall._Source.ValueType  # 11
+        """vLLM's or SGLang's"""
+        NCCL_RAS: Stall._Source.ValueType  # 12
+        NCCL_SETUP: Stall._Source.ValueType  # 13
+        """PyTorch waits for the first rank of a new communicator"""
 
     class Source(_Source, metaclass=_SourceEnumTypeWrapper): ...
     SOURCE_UNKNOWN: Stall.Source.ValueType  # 0
@@ -111,6 +265,11 @@ class Stall(google.protobuf.message.Message):
     COORDINATION_BARRIER: Stall.Source.ValueType  # 9
     COLLECTIVE: Stall.Source.ValueType  # 10
     """TensorFlow's or XLA's own"""
+    SERVING: Stall.Source.ValueType  # 11
+    """vLLM's or SGLang's"""
+    NCCL_RAS: Stall.Source.ValueType  # 12
+    NCCL_SETUP: Stall.Source.ValueType  # 13
+    """PyTorch waits for the first rank of a new communicator"""
 
     @typing_extensions.final
     class Absence(google.protobuf.message.Message):
@@ -203,7 +362,7 @@ class Stall(google.protobuf.message.Message):
     expected: builtins.int
     @property
     def expired(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Stall.Expired]:
-        """From the NCCL watchdog."""
+        """From the NCCL watchdog, in older bundles. OutputEvidence.work has replaced it."""
     def __init__(
         self,
         *,
@@ -303,6 +462,9 @@ class LoggedFailure(google.protobuf.message.Message):
     SIGNAL_FIELD_NUMBER: builtins.int
     SURVIVED_FIELD_NUMBER: builtins.int
     PROGRESS_FOLLOWED_FIELD_NUMBER: builtins.int
+    ERROR_KIND_FIELD_NUMBER: builtins.int
+    LOG_NAME_FIELD_NUMBER: builtins.int
+    FIRST_TO_END_FIELD_NUMBER: builtins.int
     kind: global___LoggedFailure.Kind.ValueType
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -321,6 +483,11 @@ class LoggedFailure(google.protobuf.message.Message):
     """The same rank went on training afterwards."""
     progress_followed: builtins.bool
     """Some rank printed progress afterwards, which may only have been in its buffer."""
+    error_kind: global___Error.Kind.ValueType
+    log_name: builtins.str
+    """The name of the log that holds it, if there are several."""
+    first_to_end: builtins.bool
+    """The launcher says that this rank ended before the others that it lists."""
     def __init__(
         self,
         *,
@@ -335,8 +502,11 @@ class LoggedFailure(google.protobuf.message.Message):
         signal: builtins.int = ...,
         survived: builtins.bool = ...,
         progress_followed: builtins.bool = ...,
+        error_kind: global___Error.Kind.ValueType = ...,
+        log_name: builtins.str = ...,
+        first_to_end: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["place", b"place"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["file", b"file", "function", b"function", "kind", b"kind", "line_number", b"line_number", "message", b"message", "operations", b"operations", "place", b"place", "progress_followed", b"progress_followed", "ranks", b"ranks", "signal", b"signal", "survived", b"survived"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["error_kind", b"error_kind", "file", b"file", "first_to_end", b"first_to_end", "function", b"function", "kind", b"kind", "line_number", b"line_number", "log_name", b"log_name", "message", b"message", "operations", b"operations", "place", b"place", "progress_followed", b"progress_followed", "ranks", b"ranks", "signal", b"signal", "survived", b"survived"]) -> None: ...
 
 global___LoggedFailure = LoggedFailure

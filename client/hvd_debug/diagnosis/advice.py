@@ -1,19 +1,167 @@
-"""What to try next, chosen by the evidence."""
+"""What to try next: one table for live jobs and for logs, chosen by the job's libraries."""
 
 from __future__ import annotations
 
 from ..verdict import Activity, Kind, Side
+from .evidence import Evidence
+from .libraries import libraries_of
 from .threads import SLEEPS, ThreadView
 
+TORCH = "torch.distributed"
+ANY = ""
+
+# A row is a sentence, or a sentence for each library. The first library that the job uses is
+# taken, or else ANY; without either, the row is left out.
+ADVICE: dict[str, str | dict[str, str]] = {
+    # A rank that is stopped or late
+    "debugger": "Continue or detach {cause} on {hosts}.",
+    "frozen": "Thaw the cgroup of pid {pid} on {hosts}, or unpause its container.",
+    "stopped": "Resume it with `kill -CONT {pid}` on {hosts}, then find out what stopped it.",
+    "slow": {
+        "horovod": "It is slow, not stuck. Share this work among all ranks, or raise --stall-after "
+        "and HOROVOD_STALL_CHECK_TIME_SECONDS.",
+        TORCH: "It is slow, not stuck. Share this work among all ranks, or raise --stall-after "
+        "and the timeout of init_process_group().",
+        ANY: "It is slow, not stuck. Share this work among all ranks, or raise --stall-after.",
+    },
+    "endless_loop": "Look for an endless loop on this line, or for input that makes it very slow.",
+    "file_lock": "Find who holds the lock on {target}: run `lslocks` on {hosts}.",
+    "file_read": "Check that {target} can be read on {hosts}.",
+    "file_write": "Check that {target} can be written on {hosts}.",
+    "kernel": "Look for a hung file system or driver in `dmesg` on {hosts}.",
+    "pipe": "Check the process at the other end of that pipe.",
+    "peer": "Check {target} from {hosts}, and give the call a time-out.",
+    "sleep": "It sleeps on this line. Check what it waits for, and why only this rank does.",
+    "lock": "It waits for a lock, queue or event. Check the thread that should release it.",
+    "child": "It waits for a child process. Check why that child does not end.",
+    "forked_worker": "A forked worker can inherit a held lock: give the DataLoader "
+    'multiprocessing_context="spawn", or try num_workers=0.',
+    "late": "Check why this rank is on this line while the others have gone on.",
+    "start_first": "Call {operation} on every rank before anything that can block.",
+    # Ranks that wait for each other
+    "send_first": {
+        "mpi": "Let one side send first, or use Sendrecv or non-blocking calls. "
+        "Check that peers and tags agree.",
+        ANY: "Let one side send first, or use non-blocking calls. Check that peers and tags agree.",
+    },
+    "group_order": "Call the operations of overlapping groups in the same order on every rank.",
+    "same_arguments": "Give the operation the same shape, type, device and root on every rank. "
+    "Check the last, short batch.",
+    "same_device": "Put the tensor on the same kind of device on every rank. Does each see a GPU?",
+    "unnamed_tensors": {
+        "horovod": "Unnamed tensors are matched by a counter, and one rank has made more calls "
+        "than the rest. Pass an explicit name=, and look for a call that only it makes."
+    },
+    "same_names": {
+        "horovod": "Pass a name= that is the same on every rank, and keep collectives out of "
+        "tf.cond.",
+        ANY: "Make this line call the same operation on every rank.",
+    },
+    "same_path": "Every rank must make the same collective calls in the same order. Look for one "
+    "under a condition such as `if rank == 0`, or for a step that some ranks skip.",
+    "uneven_steps": {
+        "horovod": "If the ranks have unequal numbers of steps, even out the shards or use "
+        "hvd.join().",
+        TORCH: "If the ranks have unequal numbers of steps, even out the shards or use DDP's "
+        "join() context.",
+        ANY: "If the ranks have unequal numbers of steps, even out their shares of the data.",
+    },
+    # The network
+    "no_groups": "Stacks do not show groups or arguments, so the calls may differ in those. "
+    "Start the job with `hvd-debug run` to see them.",
+    "interface": "Check the network between the hosts. Name the interface that joins them, and "
+    "not docker0 or lo{interface_settings}.",
+    "firewall": "Check that no firewall stands between the hosts.",
+    "nccl_debug": {
+        "nccl": "Run with NCCL_DEBUG=INFO and read the first WARN line. Try NCCL_P2P_DISABLE=1."
+    },
+    "nccl_system": {"nccl": "In a container, give NCCL a larger /dev/shm (--shm-size)."},
+    "fabric": "Check the ports, cables and error counters of the hosts on both ends, and whether "
+    "the peer's host or process went down at that time.",
+    # A rank that failed
+    "own_error": "Fix this error. The other ranks' errors and time-outs follow from it.",
+    "still_exiting": {
+        "mpi4py": "The rank is still exiting, which can wait for the others for ever. "
+        "`python -m mpi4py` makes an exception end an MPI job.",
+        ANY: "The rank is still exiting, which can wait for the others for ever.",
+    },
+    "gpu_memory": "Lower the batch size, and check that no two ranks share a GPU.",
+    "host_memory": "Ask for more memory, or use less: fewer data workers, or a smaller cache.",
+    "gpu_fault": "Check that GPU with `nvidia-smi -q` and the Xid lines of `dmesg` on {hosts}. "
+    "If the fault comes again, take the host out of service.",
+    "left_early": "A rank may leave only when all do. Have them agree on it, as with an allreduce.",
+    "sigkill": "SIGKILL most often comes from the out-of-memory killer or the scheduler. "
+    "Look at `dmesg` on {hosts}, and at the job's limits.",
+    "native_crash": "Run with PYTHONFAULTHANDLER=1 to see the line on which it crashed.",
+    "native_crash_here": "Native code crashed below this line. Check that its libraries were "
+    "built for each other, or load the core file in gdb.",
+    "lost_host": "Look for a preemption, a reboot or an out-of-memory kill on that host.",
+    "earlier_error": "Look for an earlier error, and for a rank that printed none: it may have "
+    "been killed, or have finished early with fewer steps.",
+    # Only the job's output is known
+    "last_output": "Read the last output of {ranks}: look for an error or a blocked read.",
+    "silent_rank": "Look for a rank that reports no time-out, and read its last output.",
+    "extra_call": "Check that every rank calls {operation}.",
+    "rank_0_works": {
+        "horovod": "If rank 0 alone evaluates or saves, share that work or raise "
+        "HOROVOD_STALL_CHECK_TIME_SECONDS.",
+        ANY: "If rank 0 alone evaluates or saves, share that work or raise the time-out.",
+    },
+    "all_started": "Check that every rank was started, and read the output of any that stopped.",
+    "rendezvous": {
+        "horovod": "If ranks are only slow to reach hvd.init(), raise horovodrun's "
+        "--gloo-timeout-seconds or --start-timeout.",
+        TORCH: "Check that all ranks have the same MASTER_ADDR, MASTER_PORT and WORLD_SIZE, "
+        "and make the same new_group() calls.",
+    },
+    "stale_store": {
+        TORCH: "Ranks of another run, or restarted ones, use the same store. End what is left of "
+        "earlier runs, use a fresh MASTER_PORT, and call init_process_group() once."
+    },
+    "raise_timeout": {
+        "horovod": "If a rank is only slow, raise horovodrun's --gloo-timeout-seconds.",
+        TORCH: "If a rank is only slow, raise the timeout of init_process_group().",
+        ANY: "If a rank is only slow, raise the time-out.",
+    },
+    "flight_recorder": {
+        "nccl": "Set TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1, "
+        "and give the files that PyTorch then writes to `hvd-debug logs`."
+    },
+    "tag_ranks": {
+        "openmpi": "Tag the output with ranks: `mpirun --tag-output`.",
+        "mpich": "Tag the output with ranks: `mpiexec -l`.",
+        TORCH: "Tag the output with ranks: `torchrun --tee 3` or `srun --label`.",
+        ANY: "Have the launcher tag the output with ranks, as `srun --label` does.",
+    },
+    "look_live": "Start the job with `hvd-debug run`, or call `hvd-debug snapshot` while it hangs, "
+    "to see each rank's line.",
+}
+_INTERFACE_SETTINGS = {
+    "horovod": "horovodrun --network-interface",
+    "nccl": "NCCL_SOCKET_IFNAME",
+    "gloo": "GLOO_SOCKET_IFNAME",
+    "openmpi": "--mca btl_tcp_if_include",
+    "mpich": "FI_TCP_IFACE",
+}
 _NETWORK_CALLS = {"connect", "accept", "accept4", "recvfrom", "recvmsg", "sendto", "sendmsg"}
 
 
+def advise(evidence: Evidence | None, *topics: str, **values: object) -> list[str]:
+    """The sentences of these rows that fit the job, with `values` filled in."""
+    libraries = (libraries_of(evidence) if evidence else {"horovod", "mpi"}) | {ANY}
+    settings = ", ".join(text for name, text in _INTERFACE_SETTINGS.items() if name in libraries)
+    values["interface_settings"] = f": {settings}" if settings else ""
+    sentences = []
+    for topic in topics:
+        row = ADVICE[topic]
+        choices = {ANY: row} if isinstance(row, str) else row
+        sentences += [text for name, text in choices.items() if name in libraries][:1]
+    return [sentence.format(**values) for sentence in sentences]
+
+
 def for_stopped(cause: str, pid: int, host: str) -> str:
-    if "debugger" in cause:
-        return f"Continue or detach {cause} on {host}."
-    if "freezer" in cause:
-        return f"Thaw the cgroup of pid {pid} on {host}, or unpause its container."
-    return f"Resume it with `kill -CONT {pid}` on {host}, then find out what stopped it."
+    topic = "debugger" if "debugger" in cause else "frozen" if "freezer" in cause else "stopped"
+    return advise(None, topic, cause=cause, pid=pid, hosts=host)[0]
 
 
 def for_late(
@@ -22,84 +170,54 @@ def for_late(
     activity: Activity | None,
     hosts: str,
     operations: list[str],
+    evidence: Evidence | None = None,
 ) -> list[str]:
-    advice = [_for_worker(worker, activity, hosts)] if worker else []
+    advice = []
+    if worker and worker.process.stopped_by:
+        advice = [for_stopped(worker.process.stopped_by, worker.process.pid, hosts)]
+    elif worker:
+        target = worker.thread.system_call.target or "the peer"
+        advice = advise(evidence, _topic_of(worker, activity), target=target, hosts=hosts)
     if kind == "never_joined":
-        advice.append(f"Call {operations[0]} on every rank before anything that can block.")
+        advice += advise(evidence, "start_first", operation=operations[0])
     if worker and worker.is_child and worker.thread.system_call.name == "futex":
-        advice.append(
-            "A forked worker can inherit a held lock: give the DataLoader "
-            'multiprocessing_context="spawn", or try num_workers=0.'
-        )
+        advice += advise(evidence, "forked_worker")
     return advice
 
 
-def _for_worker(worker: ThreadView, activity: Activity | None, hosts: str) -> str:
+def _topic_of(worker: ThreadView, activity: Activity | None) -> str:
     call = worker.thread.system_call
-    if worker.process.stopped_by:
-        return for_stopped(worker.process.stopped_by, worker.process.pid, hosts)
-    if activity == "moving":
-        return (
-            "It is slow, not stuck. Share this work among all ranks, or raise --stall-after "
-            "and HOROVOD_STALL_CHECK_TIME_SECONDS."
-        )
-    if activity == "spinning":
-        return "Look for an endless loop on this line, or for input that makes it very slow."
+    if activity in ("moving", "spinning"):
+        return "slow" if activity == "moving" else "endless_loop"
     if call.target.startswith("/"):
         if call.name in ("flock", "fcntl"):
-            return f"Find who holds the lock on {call.target}: run `lslocks` on {hosts}."
-        access = "written" if "write" in call.name or "sync" in call.name else "read"
-        return f"Check that {call.target} can be {access} on {hosts}."
+            return "file_lock"
+        return "file_write" if "write" in call.name or "sync" in call.name else "file_read"
     if worker.thread.state == "D":
-        return f"Look for a hung file system or driver in `dmesg` on {hosts}."
+        return "kernel"
     if call.target.startswith("pipe:"):
-        return "Check the process at the other end of that pipe."
+        return "pipe"
     if call.name in _NETWORK_CALLS or call.target:
-        return f"Check {call.target or 'the peer'} from {hosts}, and give the call a time-out."
+        return "peer"
     if call.name in SLEEPS:
-        return "It sleeps on this line. Check what it waits for, and why only this rank does."
-    if call.name == "futex":
-        return "It waits for a lock, queue or event. Check the thread that should release it."
-    if call.name in ("wait4", "waitid"):
-        return "It waits for a child process. Check why that child does not end."
-    return "Check why this rank is on this line while the others have gone on."
+        return "sleep"
+    return {"futex": "lock", "wait4": "child", "waitid": "child"}.get(call.name, "late")
 
 
-def for_cycle(kind: Kind, sides: list[Side]) -> list[str]:
-    names = [name for side in sides for name in side.operations]
+def for_cycle(kind: Kind, sides: list[Side], evidence: Evidence | None = None) -> list[str]:
+    names = {name for side in sides for name in side.operations}
+    unnamed = ["unnamed_tensors"] if any(".noname." in name for name in names) else []
     if kind == "deadlock":
-        if any(word in name.lower() for name in names for word in ("send", "recv", "probe")):
-            return [
-                "Let one side send first, or use Sendrecv or non-blocking calls. "
-                "Check that peers and tags agree."
-            ]
-        return ["Call the operations of overlapping groups in the same order on every rank."]
+        is_message = any(w in name.lower() for name in names for w in ("send", "recv", "probe"))
+        return advise(evidence, "send_first" if is_message else "group_order")
     if kind == "mismatch":
-        if len(set(names)) == 1:
-            return ["Give the operation the same shape, type, device and root on every rank."]
-        if any(".noname." in name for name in names):
-            return [
-                "Unnamed tensors are matched by a counter, and one rank has made more calls "
-                "than the rest. Pass an explicit name=, and look for a call that only it makes."
-            ]
-        return ["Pass a name= that is the same on every rank, and keep collectives out of tf.cond."]
-    return [
-        "Every rank must make the same collective calls in the same order. Look for one under a "
-        "condition such as `if rank == 0`, or for a step that some ranks skip.",
-        "If the ranks have unequal numbers of steps, even out the shards or use hvd.join().",
-    ]
+        topics = ["same_arguments"] if len(names) == 1 else unnamed or ["same_names"]
+        return advise(evidence, *topics)
+    return advise(evidence, "same_path", "uneven_steps", *unnamed)
 
 
-def for_transport(*, several_hosts: bool, has_groups: bool) -> list[str]:
-    advice = []
-    if not has_groups:
-        advice.append(
-            "Stacks do not show groups or arguments, so the calls may differ in those. "
-            "Start the job with `hvd-debug run` to see them."
-        )
-    if several_hosts:
-        advice.append(
-            "Check the network between the hosts, and name the interface: --network-interface, "
-            "btl_tcp_if_include, GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME."
-        )
-    return [*advice, "On GPUs, run with NCCL_DEBUG=INFO, and try NCCL_P2P_DISABLE=1."]
+def for_transport(
+    *, several_hosts: bool, has_groups: bool, evidence: Evidence | None = None
+) -> list[str]:
+    topics = ["no_groups"] * (not has_groups) + ["interface"] * several_hosts
+    return advise(evidence, *topics, "nccl_debug")

@@ -10,13 +10,15 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hvd_debug_proto.output_pb2 import Error
 from hvd_debug_proto.report_pb2 import Ending
 from hvd_debug_proto.snapshot_pb2 import Absence
 
 from ..ranks import RankSet
 from ..verdict import Confidence, Location
+from .error_kinds import headline
 from .evidence import Evidence, location_of
-from .victims import has_timed_out, is_victims_error
+from .victims import error_kind, is_victims_error
 from .waits.graph import Wait
 
 _CANCELLATION_SLACK_S = 1.0  # a scheduler may signal the ranks just before it signals us
@@ -84,7 +86,7 @@ def timed_out(evidence: Evidence, recorded: Sequence[Wait] = ()) -> RankSet:
     # NCCL's watchdog gives up by aborting the process.
     long = RankSet.union(wait.ranks for wait in recorded if wait.age_s >= evidence.threshold_s)
     aborted = evidence.where(lambda report: report.ending.signal == signal.SIGABRT)
-    return (long & aborted) | evidence.where(lambda r: r.HasField("ending") and has_timed_out(r))
+    return (long & aborted) | evidence.where(lambda r: error_kind(r) == Error.TIMED_OUT)
 
 
 def _endings(evidence: Evidence) -> _Endings:
@@ -171,7 +173,7 @@ def _may_have_finished(evidence: Evidence, rank: int) -> bool:
 
 def _describe(ending: Ending) -> str:
     if ending.exception:
-        message = ending.message.strip().partition("\n")[0][:_MAX_MESSAGE]
+        message = headline(ending.message)[:_MAX_MESSAGE]
         return f"raised {ending.exception}" + (f": {message}" if message else "")
     if ending.signal and not (ending.orderly and ending.signal in _LAUNCHERS_SIGNALS):
         names = {number.value: number.name for number in signal.Signals}

@@ -1,0 +1,132 @@
+"""Classifies an error by its text: is it the rank's own, or the effect of another rank's?
+
+This is the only place that does so, for a live rank's exception and for a line of output alike.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from hvd_debug_proto.output_pb2 import Error
+
+VICTIMS = (Error.TIMED_OUT, Error.PEER_LOST)
+DISAGREEMENTS = (Error.ARGUMENTS_DIFFER, Error.DEVICES_DIFFER, Error.OPERATIONS_DIFFER)
+NETWORK = (Error.CANNOT_CONNECT, Error.FABRIC, Error.NCCL_SYSTEM)
+
+# Wordings that leave no doubt, wherever they were raised. The first row that matches decides.
+_WORDINGS = {
+    Error.LAUNCHER: (
+        r"ChildFailedError|Process(?:Exited|Raised)Exception|Horovod detected that"
+        r"|mpirun failed with|WorkerGroupError|TrainingFailedError|EngineDeadError"
+        r"|Engine core initialization failed"
+        r"|CalledProcessError: Command .{0,300}(?:local_rank|mpirun|horovodrun|torchrun|deepspeed)"
+    ),
+    Error.INTERRUPTED: r"^[\w.]*(?:KeyboardInterrupt|SignalException)\b",
+    Error.HOST_MEMORY: (
+        r"^[\w.]*(?<!OutOf)MemoryError\b|std::bad_alloc|DefaultCPUAllocator|Cannot allocate memory$"
+        r"|node running low on memory"
+    ),
+    Error.GPU_MEMORY: (
+        r"[Oo]ut ?[Oo]f ?[Mm]emory|OOM when allocating|ResourceExhaustedError|RESOURCE_EXHAUSTED"
+        r"|CUDA_ERROR_OUT_OF_MEMORY|Failed to CUDA (?:calloc|malloc)|STATUS_ALLOC_FAILED"
+    ),
+    Error.GPU_FAULT: (
+        r"ECC error|ECC_UNCORRECTABLE|uncorrectable NVLink error|fallen off the bus|GPU is lost"
+        r"|NVRM: Xid|peer GPU memory over nvlink"
+    ),
+    # A faulty kernel or a bad argument, even if a collective is the first call to report it.
+    Error.OWN: (
+        r"^(?:Key|Type|Attribute|Name|Index|Import|ModuleNotFound)Error\b|DataLoader (?:timed|work)"
+        r"|(?:CUDA|HIP) error: |Cuda failure|Duplicate GPU detected|[Aa]ddress already in use"
+    ),
+    Error.OPERATIONS_DIFFER: r"Mismatched (?:operations: One rank|collective detected)",
+    Error.DEVICES_DIFFER: r"Mismatched [\w /]{0,40}device[\w /]{0,20}: One rank",
+    Error.ARGUMENTS_DIFFER: (
+        r"Mismatched [\w /]{1,50}: One rank|mismatch between collectives|collective mismatch error"
+        r"|[Mm]essage truncated|MPI_ERR_TRUNCATE|op\.preamble\.length <= op\.nbytes"
+        r"|Received data size doesn't match expected size|has inconsistent [1-9]\d{0,5} params"
+    ),
+    Error.FABRIC: (
+        r"Got (?:completion|CQE) .{0,200}(?:error|status=)|[Tt]ransport retry count(?:er)? exceeded"
+        r"|RETRY EXCEEDED ERROR|OFI poll failed|Request \S+ completed with error"
+    ),
+    Error.TIMED_OUT: (
+        r"Watchdog caught collective operation timeout|(?:pass|reached|in) monitoredBarrier"
+        r"|Timed out waiting \d+ms for (?:send|recv)|Socket Timeout|[Ww]ait timeout (?:after|for)"
+        r"|store.based barrier|waiting for clients|RendezvousTimeoutError|Barrier timed out"
+        r"|Collective has timed out|RPC call to \w+ timed out"
+        # DDP reads the other ranks' counts from a buffer that an aborted collective never filled.
+        r"|has inconsistent (?:0|-\d+|\d{7,}) params"
+    ),
+    Error.PEER_LOST: (
+        r"Horovod has been shut down|Connection closed by (?:remote )?peer|remote process exited"
+        r"|communicator was aborted|Collective ops is aborted|RayActorError|ActorDiedError"
+        r"|Rendezvous(?:Closed|Connection)Error|stopped sending heartbeats|heartbeat timeout"
+        # Format-1 bundles keep only the start of Keras's message, which ends in the shutdown.
+        r"|UnknownError: Graph execution error:\s+Detected at node \S*Horovod"
+    ),
+}
+# Wordings that a download or a database has too. They count only within communication.
+_WORDINGS_IN_COMMUNICATION = {
+    Error.TIMED_OUT: r"(?i)\btimed out|\btime-?out(?![=\w])|timeouterror|deadline.?exceeded",
+    Error.PEER_LOST: (
+        r"(?i)connection (?:was likely )?(?:closed|reset|refused)|broken ?pipe|has been shut down"
+        r"|socket (?:unexpectedly )?closed|process fail|failed to recv|unavailable"
+        r"|AbortedError|CancelledError"
+    ),
+    Error.CANNOT_CONNECT: (
+        r"(?i)failed to connect|connectFullMesh|no route to host|network is unreachable"
+        r"|no socket interface found"
+    ),
+    Error.NCCL_SYSTEM: (
+        r"unhandled (?:system|cuda) error|internal error|nccl(?:System|Internal|UnhandledCuda)Error"
+    ),
+}
+# The libraries' catch-all errors, which a rank most often gets when a peer has gone.
+_CATCH_ALL = re.compile(r"HorovodInternalError|Dist(?:Network|Store)Error|MPI_\w+ failed")
+_NAMES_A_LIBRARY = re.compile(
+    r"(?i:gloo|nccl|c10d|horovod|coordination ?service)|\bP?MPI|Dist\w+Error|/job:|TCPStore"
+)
+_LIBRARY_FILE = re.compile(
+    r"(?:^|-packages/)(?:torch/distributed|horovod|mpi4py|tensorflow/python/distribute"
+    r"|jax/_src/distributed)"
+)
+# A line that TensorFlow, or a process pool, puts before the real error.
+_PREAMBLE = re.compile(
+    r"[\w.]+(?:Error|Exception):? *$|Graph execution error|root error\(s\) found|in user code:"
+    r"|^Detected at node|^Node: |^Traceback \("
+)
+# A frame and its source line, quoted within a message.
+_QUOTED_FRAME = re.compile(r'^( +)File "[^\n]*\n(?:\1 +\S[^\n]*\n)?', re.MULTILINE)
+
+_CERTAIN = [(kind, re.compile(pattern)) for kind, pattern in _WORDINGS.items()]
+_IN_COMMUNICATION = [(kind, re.compile(text)) for kind, text in _WORDINGS_IN_COMMUNICATION.items()]
+
+
+def classify(text: str, library_files: Iterable[str] = ()) -> Error.Kind.ValueType:
+    """`text` is `Type: message`; `library_files` are the frames below the user's own code."""
+    text = _QUOTED_FRAME.sub("", text)
+    if found := [kind for kind, wording in _CERTAIN if wording.search(text)]:
+        return found[0]
+    if _NAMES_A_LIBRARY.search(text) or any(map(_LIBRARY_FILE.search, library_files)):
+        if found := [kind for kind, wording in _IN_COMMUNICATION if wording.search(text)]:
+            return found[0]
+        if _CATCH_ALL.search(text):
+            return Error.PEER_LOST
+    return Error.OWN if any(map(states_the_error, text.splitlines())) else Error.WRAPPER
+
+
+def states_the_error(line: str) -> bool:
+    """Whether a line of a message says what went wrong, as opposed to where."""
+    if line.lstrip().startswith("(0) "):  # the first of TensorFlow's "root errors"
+        return True
+    return bool(line[:1].strip()) and not _PREAMBLE.search(line) and line != "…"
+
+
+def headline(message: str) -> str:
+    """The line of an exception's message that says what went wrong."""
+    lines = message.strip().splitlines() or [""]
+    if _PREAMBLE.search(lines[0]):
+        return next(filter(states_the_error, lines), lines[0]).strip()
+    return lines[0]
