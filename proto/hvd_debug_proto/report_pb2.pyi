@@ -4,7 +4,8 @@ isort:skip_file
 What is known about one rank. Field numbers and names are permanent: bundles store the names.
 
 Ranks are global ranks. A time is an age in seconds on the rank's own host, never a clock
-reading, so nothing compares clocks across hosts.
+reading, so nothing compares clocks across hosts. The age of a wait leaves out the time in which
+the rank was seen to be suspended.
 """
 import builtins
 import collections.abc
@@ -412,6 +413,8 @@ class Process(google.protobuf.message.Message):
     STOPPED_BY_FIELD_NUMBER: builtins.int
     CPU_PERCENT_FIELD_NUMBER: builtins.int
     THREADS_FIELD_NUMBER: builtins.int
+    TRANSFER_FIELD_NUMBER: builtins.int
+    BUSY_FIELD_NUMBER: builtins.int
     pid: builtins.int
     parent_pid: builtins.int
     @property
@@ -426,6 +429,11 @@ class Process(google.protobuf.message.Message):
     @property
     def threads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Thread]:
         """Python threads, the main one first."""
+    @property
+    def transfer(self) -> global___Transfer:
+        """Data that any of its threads moves. Measured only when the request asks for activity."""
+    busy: builtins.bool
+    """For a child, measured likewise: it computes, itself or through short-lived children."""
     def __init__(
         self,
         *,
@@ -437,12 +445,38 @@ class Process(google.protobuf.message.Message):
         stopped_by: builtins.str = ...,
         cpu_percent: builtins.float | None = ...,
         threads: collections.abc.Iterable[global___Thread] | None = ...,
+        transfer: global___Transfer | None = ...,
+        busy: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["_cpu_percent", b"_cpu_percent", "cpu_percent", b"cpu_percent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_cpu_percent", b"_cpu_percent", "command", b"command", "cpu_percent", b"cpu_percent", "parent_pid", b"parent_pid", "pid", b"pid", "state", b"state", "stopped_by", b"stopped_by", "threads", b"threads", "working_directory", b"working_directory"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_cpu_percent", b"_cpu_percent", "cpu_percent", b"cpu_percent", "transfer", b"transfer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_cpu_percent", b"_cpu_percent", "busy", b"busy", "command", b"command", "cpu_percent", b"cpu_percent", "parent_pid", b"parent_pid", "pid", b"pid", "state", b"state", "stopped_by", b"stopped_by", "threads", b"threads", "transfer", b"transfer", "working_directory", b"working_directory"]) -> None: ...
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_cpu_percent", b"_cpu_percent"]) -> typing_extensions.Literal["cpu_percent"] | None: ...
 
 global___Process = Process
+
+@typing_extensions.final
+class Transfer(google.protobuf.message.Message):
+    """Data being read or written, in amounts that a log message or a poll does not explain."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WRITING_FIELD_NUMBER: builtins.int
+    BYTES_PER_S_FIELD_NUMBER: builtins.int
+    TARGET_FIELD_NUMBER: builtins.int
+    writing: builtins.bool
+    bytes_per_s: builtins.float
+    target: builtins.str
+    """The file or peer address; empty when unknown."""
+    def __init__(
+        self,
+        *,
+        writing: builtins.bool = ...,
+        bytes_per_s: builtins.float = ...,
+        target: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["bytes_per_s", b"bytes_per_s", "target", b"target", "writing", b"writing"]) -> None: ...
+
+global___Transfer = Transfer
 
 @typing_extensions.final
 class Thread(google.protobuf.message.Message):
@@ -455,6 +489,7 @@ class Thread(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     SYSTEM_CALL_FIELD_NUMBER: builtins.int
     BURST_FIELD_NUMBER: builtins.int
+    TRANSFER_FIELD_NUMBER: builtins.int
     tid: builtins.int
     """The kernel's thread id; 0 when unknown."""
     name: builtins.str
@@ -467,6 +502,9 @@ class Thread(google.protobuf.message.Message):
     @property
     def burst(self) -> global___Burst:
         """Present when the request asked for activity."""
+    @property
+    def transfer(self) -> global___Transfer:
+        """Data that this thread moves. Measured along with `burst`."""
     def __init__(
         self,
         *,
@@ -477,9 +515,10 @@ class Thread(google.protobuf.message.Message):
         state: builtins.str = ...,
         system_call: global___SystemCall | None = ...,
         burst: global___Burst | None = ...,
+        transfer: global___Transfer | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["burst", b"burst", "system_call", b"system_call"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["burst", b"burst", "holds_gil", b"holds_gil", "name", b"name", "stack", b"stack", "state", b"state", "system_call", b"system_call", "tid", b"tid"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["burst", b"burst", "system_call", b"system_call", "transfer", b"transfer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["burst", b"burst", "holds_gil", b"holds_gil", "name", b"name", "stack", b"stack", "state", b"state", "system_call", b"system_call", "tid", b"tid", "transfer", b"transfer"]) -> None: ...
 
 global___Thread = Thread
 
@@ -511,16 +550,20 @@ class SystemCall(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     TARGET_FIELD_NUMBER: builtins.int
+    ON_STDIN_FIELD_NUMBER: builtins.int
     name: builtins.str
     target: builtins.str
     """The file, pipe or peer address that it waits on."""
+    on_stdin: builtins.bool
+    """It waits to read the process's standard input."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         target: builtins.str = ...,
+        on_stdin: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["name", b"name", "target", b"target"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["name", b"name", "on_stdin", b"on_stdin", "target", b"target"]) -> None: ...
 
 global___SystemCall = SystemCall
 
@@ -741,6 +784,8 @@ class StackCall(google.protobuf.message.Message):
         """It is in a Python callback, or blocked on a file."""
         ON_DEVICE: StackCall._Step.ValueType  # 4
         """The rank uses an accelerator, where waiting and computing look alike."""
+        DEVICE_SYNC: StackCall._Step.ValueType  # 5
+        """The rank uses a GPU, and its line waits for it, as `.item()` does. `library` is "cuda"."""
 
     class Step(_Step, metaclass=_StepEnumTypeWrapper):
         """A step of TensorFlow or JAX holds computation, input and collectives under one frame."""
@@ -754,6 +799,8 @@ class StackCall(google.protobuf.message.Message):
     """It is in a Python callback, or blocked on a file."""
     ON_DEVICE: StackCall.Step.ValueType  # 4
     """The rank uses an accelerator, where waiting and computing look alike."""
+    DEVICE_SYNC: StackCall.Step.ValueType  # 5
+    """The rank uses a GPU, and its line waits for it, as `.item()` does. `library` is "cuda"."""
 
     LIBRARY_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
@@ -761,6 +808,8 @@ class StackCall(google.protobuf.message.Message):
     AGE_S_FIELD_NUMBER: builtins.int
     FROZEN_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
+    TID_FIELD_NUMBER: builtins.int
+    BACKGROUND_FIELD_NUMBER: builtins.int
     library: builtins.str
     """"horovod", "mpi4py", "torch.distributed", ..."""
     name: builtins.str
@@ -770,6 +819,12 @@ class StackCall(google.protobuf.message.Message):
     frozen: builtins.bool
     """The interpreter did nothing at all in that time, so this is one call and not a loop of them."""
     step: global___StackCall.Step.ValueType
+    tid: builtins.int
+    """The thread that is in the call; 0 when unknown."""
+    background: builtins.bool
+    """That is not the main thread, which is in the user's code and does not wait for it. So it may
+    be the training loop, or only a heartbeat.
+    """
     def __init__(
         self,
         *,
@@ -779,8 +834,10 @@ class StackCall(google.protobuf.message.Message):
         age_s: builtins.float = ...,
         frozen: builtins.bool = ...,
         step: global___StackCall.Step.ValueType = ...,
+        tid: builtins.int = ...,
+        background: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["age_s", b"age_s", "frozen", b"frozen", "kind", b"kind", "library", b"library", "name", b"name", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["age_s", b"age_s", "background", b"background", "frozen", b"frozen", "kind", b"kind", "library", b"library", "name", b"name", "step", b"step", "tid", b"tid"]) -> None: ...
 
 global___StackCall = StackCall
 
@@ -982,6 +1039,7 @@ class Progress(google.protobuf.message.Message):
     SEEN_FIELD_NUMBER: builtins.int
     MOVED_S_FIELD_NUMBER: builtins.int
     SLACK_S_FIELD_NUMBER: builtins.int
+    UNSUSPENDED_S_FIELD_NUMBER: builtins.int
     idle_s: builtins.float
     """How long the rank has completed no operation, at least."""
     seen: builtins.bool
@@ -990,6 +1048,10 @@ class Progress(google.protobuf.message.Message):
     """Since its stacks were last seen to change; absent if they never were."""
     slack_s: builtins.float
     """How much longer it may have been idle: a completion is only known to lie between two reads."""
+    unsuspended_s: builtins.float
+    """Present when the rank was suspended during `idle_s`, or may have been before we watched it:
+    how long it is known to have been free to run. A wait for it proves no more than this.
+    """
     def __init__(
         self,
         *,
@@ -997,10 +1059,14 @@ class Progress(google.protobuf.message.Message):
         seen: builtins.bool = ...,
         moved_s: builtins.float | None = ...,
         slack_s: builtins.float = ...,
+        unsuspended_s: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["_moved_s", b"_moved_s", "moved_s", b"moved_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_moved_s", b"_moved_s", "idle_s", b"idle_s", "moved_s", b"moved_s", "seen", b"seen", "slack_s", b"slack_s"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_moved_s", b"_moved_s", "_unsuspended_s", b"_unsuspended_s", "moved_s", b"moved_s", "unsuspended_s", b"unsuspended_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_moved_s", b"_moved_s", "_unsuspended_s", b"_unsuspended_s", "idle_s", b"idle_s", "moved_s", b"moved_s", "seen", b"seen", "slack_s", b"slack_s", "unsuspended_s", b"unsuspended_s"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_moved_s", b"_moved_s"]) -> typing_extensions.Literal["moved_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_unsuspended_s", b"_unsuspended_s"]) -> typing_extensions.Literal["unsuspended_s"] | None: ...
 
 global___Progress = Progress
 
