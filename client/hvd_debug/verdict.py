@@ -43,6 +43,17 @@ class Difference:
 
 
 @dataclass(frozen=True)
+class Operation:
+    """One of the last operations of a side."""
+
+    number: int | None  # in its group; None where the library does not count
+    name: str
+    arguments: dict[str, str]
+    location: Location | None
+    shared: bool = False  # every side made this one alike
+
+
+@dataclass(frozen=True)
 class Side:
     """Ranks that wait in the same way, within a divergence, mismatch or deadlock."""
 
@@ -51,6 +62,8 @@ class Side:
     location: Location | None = None
     arguments: dict[str, str] = field(default_factory=dict)  # shape, dtype, device, root, tag
     waits_for: list[int] = field(default_factory=list)
+    history: list[Operation] = field(default_factory=list)  # oldest first, ending in its wait
+    caller: str = ""  # the library callback that made the call, such as "MetricAverageCallback"
 
 
 @dataclass(frozen=True)
@@ -94,6 +107,17 @@ class Waiting:
 
 
 @dataclass(frozen=True)
+class RankState:
+    """Ranks that are in the same state, on the same operations and on the same line."""
+
+    ranks: list[int]
+    state: str  # a finding's kind, or "waiting", "working", "stopped", "ended" or "unseen"
+    operations: list[str]  # those that they wait on
+    seconds: float | None  # the age of their oldest wait
+    location: Location | None
+
+
+@dataclass(frozen=True)
 class Unseen:
     """Something that could not be observed."""
 
@@ -113,6 +137,7 @@ class Verdict:
     hung_seconds: float | None = None
     waits: list[Waiting] = field(default_factory=list)
     unseen: list[Unseen] = field(default_factory=list)
+    rank_states: list[RankState] = field(default_factory=list)  # empty for a log
 
     def to_dict(self) -> dict[str, Any]:
         """The documented JSON form."""

@@ -29,7 +29,9 @@ class Analysis:
         queued = horovod_waits(evidence)
         waits = [*queued, *recorded, *startup_waits(evidence)]
         waits += stack_waits(evidence, RankSet.union(wait.ranks for wait in waits), self.halted)
-        self.graph = WaitGraph(self._allow_for_halted(w) for w in waits if w.ranks - self.halted)
+        self.graph = WaitGraph(
+            self._allow_for_halted(w) for w in waits if w.ranks - self.halted or not w.ranks
+        )
 
         threshold_s = evidence.threshold_s
         just_worked = evidence.where(
@@ -63,7 +65,7 @@ class Analysis:
 
     def _has_stalled(self, wait: Wait) -> bool:
         """A hang is one wait that lasts while the awaited ranks complete no operation."""
-        if wait.ranks & self._timed_out:
+        if wait.stall is not None or wait.ranks & self._timed_out:
             return True
         if wait.age_s < self.evidence.threshold_s:
             return False

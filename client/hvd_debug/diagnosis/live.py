@@ -13,6 +13,7 @@ from .analysis import Analysis
 from .evidence import Evidence
 from .explain.clues import explained
 from .logged import diagnose_output
+from .rank_states import rank_states
 from .rules import lagging, unexplained
 from .rules.cycles import cycles
 from .threads import explaining_thread
@@ -50,6 +51,7 @@ def conclude(analysis: Analysis) -> Verdict:
             for w in analysis.graph.waits[:MAX_WAITS]
         ],
         unseen=_unseen(evidence),
+        rank_states=rank_states(analysis, findings),
     )
 
 

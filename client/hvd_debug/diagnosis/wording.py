@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from ..ranks import RankSet, named, verb
 from ..verdict import Confidence
+from ..wording import some
 from .evidence import Evidence
 from .waits.graph import Wait
 
@@ -19,12 +20,6 @@ def weakest(*confidences: Confidence) -> Confidence:
 
 def strongest(waits: Iterable[Wait]) -> Confidence:
     return min((wait.confidence for wait in waits), key=CONFIDENCES.index, default="possible")
-
-
-def some(names: Sequence[str], most: int = 2) -> str:
-    """`a, b and 2 more`."""
-    more = len(names) - most
-    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")
 
 
 def who(evidence: Evidence, ranks: RankSet) -> str:

@@ -10,12 +10,13 @@ from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP
 
 from ...ranks import RankSet, named, verb
 from ...verdict import Confidence, Finding, Kind, Location, Side
+from ...wording import some
 from .. import advice
 from ..analysis import Analysis
 from ..threads import main_location, main_stack
 from ..waits.graph import Wait
 from ..waits.horovod import JOIN
-from ..wording import operations_of, some, weakest, who
+from ..wording import operations_of, weakest, who
 
 _OPERATION_TYPE = re.compile(
     r"Horovod(?:Grouped)?([A-Z][a-z]+)|^(?:grouped_)?(\w+?)\."  # TensorFlow's names; PyTorch's
@@ -163,7 +164,16 @@ def _same_call(analysis: Analysis, one: _Side, other: _Side) -> bool:
         sites = {wait.site for wait in side.waits}
         return {_type_of(name) for name in operations_of(side.waits)}, lines, sites
 
-    return one.location is not None and call(one) == call(other)
+    if one.location is None and other.location is None:
+        return _differ_in_arguments_or_counter(one.describe(), other.describe())
+    return call(one) == call(other)
+
+
+def _differ_in_arguments_or_counter(one: Side, other: Side) -> bool:
+    if one.operations == other.operations:
+        return one.arguments != other.arguments
+    names = one.operations + other.operations
+    return all(".noname." in name for name in names) and len(set(map(_type_of, names))) == 1
 
 
 def _type_of(operation: str) -> str:
@@ -189,7 +199,9 @@ def _finding(
         waiting_ranks=list(analysis.graph.held_up_by(ranks) if ranks else analysis.graph.waiting),
         operations=operations_of(w for side in named_sides or all_sides for w in side.waits),
         confidence=weakest(
-            "likely" if from_stacks else "certain", confidence, *(w.confidence for w in waits)
+            "likely" if from_stacks else "certain",
+            confidence,
+            *("possible" if w.tentative else w.confidence for w in waits),
         ),
         summary=summary,
         location=named_sides[0].location if named_sides else None,

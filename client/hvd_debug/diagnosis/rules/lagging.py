@@ -27,7 +27,7 @@ def crashed(analysis: Analysis) -> Iterator[Finding]:
         ranks = failure.ranks if failure.is_error else failure.ranks & missed
         if not ranks:
             continue
-        finding = _holding_up(analysis, "crashed", ranks)
+        finding = holding_up(analysis, "crashed", ranks)
         summary = f"{who(analysis.evidence, ranks)} {failure.what}"
         if finding.waiting_ranks:
             summary += f", which left {named(finding.waiting_ranks)} waiting"
@@ -49,7 +49,7 @@ def stopped(analysis: Analysis) -> Iterator[Finding]:
         ranks = RankSet(members)
         pid = evidence.reports[ranks.first].process.pid
         yield replace(
-            _holding_up(analysis, "stopped", ranks),
+            holding_up(analysis, "stopped", ranks),
             confidence="certain",
             doing=f"stopped by {cause}",
             location=main_location(evidence, ranks.first),
@@ -84,7 +84,7 @@ def _late(
     activity: Activity | None,
 ) -> Finding:
     evidence = analysis.evidence
-    finding = _holding_up(analysis, kind, ranks)
+    finding = holding_up(analysis, kind, ranks)
     confidence: Confidence = "certain" if ranks <= evidence.with_stacks else "likely"
     if kind == "never_joined" and activity == "moving":
         confidence = "possible"  # it may only be slow to start
@@ -120,7 +120,7 @@ def _stalling(analysis: Analysis) -> RankSet:
     return analysis.graph.sinks & RankSet.union(wait.awaited for wait in analysis.stalled)
 
 
-def _holding_up(analysis: Analysis, kind: Kind, ranks: RankSet) -> Finding:
+def holding_up(analysis: Analysis, kind: Kind, ranks: RankSet) -> Finding:
     waits = analysis.graph.on(ranks)
     waiting = analysis.graph.held_up_by(ranks)
     operations = operations_of(waits)

@@ -9,15 +9,18 @@ from hvd_debug_proto.snapshot_pb2 import Absence
 
 from ...ranks import RankSet, named, verb
 from ...verdict import Finding
+from ...wording import some
 from .. import advice
 from ..analysis import Analysis
-from ..wording import describe_waits, operations_of, some, strongest, weakest, who
+from ..wording import describe_waits, operations_of, strongest, weakest, who
 
 
 def unreported(analysis: Analysis, is_explained: bool) -> Iterator[Finding]:
     """Ranks that gave no usable report. They may be victims, so none is called lagging."""
     evidence = analysis.evidence
-    stalled = [wait for wait in analysis.graph.waits if wait in analysis.stalled]
+    stalled = [
+        wait for wait in analysis.graph.waits if wait in analysis.stalled and wait.stall is None
+    ]
     unseen = RankSet.union(w.awaited - evidence.reported for w in stalled) & analysis.graph.sinks
     if not is_explained:
         unseen |= RankSet.union(wait.unsure for wait in stalled)
@@ -55,7 +58,7 @@ def transport(analysis: Analysis) -> Iterator[Finding]:
     waiting = stuck | analysis.graph.held_up_by(stuck)
     operations = operations_of(waits) or operations_of(analysis.graph.on(stuck))
     what = some(operations) or "an operation"
-    hosts = sorted({evidence.host(rank) for rank in waiting})
+    hosts = sorted({evidence.host(rank) for rank in waiting} - {""})
     has_groups = any(wait.group or wait.kind == STARTUP or not wait.operations for wait in waits)
     yield Finding(
         kind="transport",
@@ -67,7 +70,7 @@ def transport(analysis: Analysis) -> Iterator[Finding]:
         "and it does not finish",
         evidence=[
             *describe_waits(waits),
-            f"the ranks run on {some(hosts, most=8)}",
+            *([f"the ranks run on {some(hosts, most=8)}"] if hosts else []),
         ],
         advice=advice.for_transport(several_hosts=len(hosts) > 1, has_groups=has_groups),
     )

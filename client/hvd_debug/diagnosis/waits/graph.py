@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from hvd_debug_proto.output_pb2 import Stall
 from hvd_debug_proto.report_pb2 import COLLECTIVE, Arguments, CallKind
 
 from ...ranks import RankSet
@@ -32,6 +33,8 @@ class Wait:
     arguments: dict[str, str] = field(default_factory=dict)
     site: Location | None = None  # where it was submitted, if the stack does not show that
     moved_on: bool = False  # the call has returned on some of the ranks, so their stacks mislead
+    tentative: bool = False  # the ranks may be blocked elsewhere, so a cycle through it is unproven
+    stall: Stall | None = None  # the message in the job's output that it comes from
 
 
 class WaitGraph:
