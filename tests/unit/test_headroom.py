@@ -1,7 +1,6 @@
 """How near the limits on processes and threads are."""
 
 import os
-import resource
 
 import pytest
 
@@ -12,10 +11,10 @@ from hvd_debug_daemon.inrank import headroom
 def limits(tmp_path, monkeypatch):
     """`limits(line of /proc/PID/cgroup, {folder: (pids.max, pids.current)}, ulimit)`."""
 
-    def set_up(line, groups, ulimit=resource.RLIM_INFINITY):
+    def set_up(line, groups, ulimit="unlimited"):
+        files = {"cgroup": line, "limits": f"Max processes   {ulimit}   unlimited   processes"}
         monkeypatch.setattr(headroom, "CGROUP_ROOT", str(tmp_path))
-        monkeypatch.setattr(headroom, "read_proc", lambda *_: line)
-        monkeypatch.setattr(resource, "getrlimit", lambda _: (ulimit, ulimit))
+        monkeypatch.setattr(headroom, "read_proc", lambda _, name: files[name])
         for folder, (limit, used) in groups.items():
             (tmp_path / folder).mkdir(parents=True, exist_ok=True)
             (tmp_path / folder / "pids.max").write_text(f"{limit}\n")

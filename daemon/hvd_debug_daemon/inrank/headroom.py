@@ -6,7 +6,6 @@ Ours count against the same limits as the job's, and the job must never be the o
 from __future__ import annotations
 
 import os
-import resource
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -55,9 +54,10 @@ def _limits() -> list[tuple[str, int, int | None]]:
             with suppress(OSError, ValueError):  # no such controller, or "max"
                 limit, used = (int(_read(f"{folder}/pids.{name}")) for name in ("max", "current"))
                 limits.append(("the cgroup's pids.max", limit, used))
-    limit = resource.getrlimit(resource.RLIMIT_NPROC)[0]
-    if limit != resource.RLIM_INFINITY:
-        limits.append(("`ulimit -u`", limit, None))
+    # Importing `resource` in a rank would hide a module of the job's with that name.
+    soft = read_proc(os.getpid(), "limits").partition("Max processes")[2].split()[0]
+    if soft.isdecimal():
+        limits.append(("`ulimit -u`", int(soft), None))
     return limits
 
 
