@@ -1,0 +1,26 @@
+"""Which stacks show a wait for the GPU."""
+
+import pytest
+
+from hvd_debug_proto.device_sync import device_sync
+from hvd_debug_proto.report_pb2 import Frame
+from tests.builders import SITE, own
+
+
+@pytest.mark.parametrize(
+    ("line", "below", "name"),
+    [
+        ("total += loss.item()", "", ".item()"),
+        ("x = batch.to(device)", "", "a copy to or from the GPU"),
+        ("x = batch.to(device, non_blocking=True)", "", ""),
+        ("if torch.isnan(loss):", "", "reading a tensor's value"),
+        ("for key, value in table.items():", "", ""),
+        ("wait()", "torch/cuda/__init__.py:synchronize", "torch.cuda.synchronize"),
+        ("print(loss)", "torch/_tensor_str.py:__init__", "printing a tensor"),
+        ("x = next(loader).cuda()", "torch/utils/data/dataloader.py:_get_data", ""),
+    ],
+)
+def test_a_line_or_a_library_frame_names_the_sync(line, below, name):
+    file, _, function = below.partition(":")
+    library = [Frame(file=f"{SITE}/{file}", function=function)] if below else []
+    assert device_sync([own(7, source=line), *library]) == name
