@@ -35,6 +35,10 @@ class _CallKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     RECEIVE: _CallKind.ValueType  # 2
     STARTUP: _CallKind.ValueType  # 3
     """Initialisation or rendezvous, which every rank of the job must reach."""
+    LOCK: _CallKind.ValueType  # 4
+    """A lock on an MPI window. `peer` is its target, and `tag` is 1 if it is exclusive. A call that
+    is open and not `blocking` is a lock that the rank holds.
+    """
 
 class CallKind(_CallKind, metaclass=_CallKindEnumTypeWrapper): ...
 
@@ -43,6 +47,10 @@ SEND: CallKind.ValueType  # 1
 RECEIVE: CallKind.ValueType  # 2
 STARTUP: CallKind.ValueType  # 3
 """Initialisation or rendezvous, which every rank of the job must reach."""
+LOCK: CallKind.ValueType  # 4
+"""A lock on an MPI window. `peer` is its target, and `tag` is 1 if it is exclusive. A call that
+is open and not `blocking` is a lock that the rank holds.
+"""
 global___CallKind = CallKind
 
 @typing_extensions.final
@@ -82,6 +90,7 @@ class RankReport(google.protobuf.message.Message):
     SURROUNDINGS_FIELD_NUMBER: builtins.int
     SCRIPTS_FIELD_NUMBER: builtins.int
     NATIVE_THREADS_FIELD_NUMBER: builtins.int
+    WORK_FIELD_NUMBER: builtins.int
     FLIGHT_RECORDER_FIELD_NUMBER: builtins.int
     @property
     def identity(self) -> global___Identity: ...
@@ -125,6 +134,9 @@ class RankReport(google.protobuf.message.Message):
     def native_threads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NativeThread]:
         """Every thread, with or without Python frames. Present only when asked for (depth NATIVE)."""
     @property
+    def work(self) -> global___Work:
+        """Present when the request asked for activity, and the rank moves data or has a busy child."""
+    @property
     def flight_recorder(self) -> global___Recording:
         """PyTorch's Flight Recorder, Gloo's and NCCL's together. Absent when it is off or holds nothing.
         Its calls are never `blocking`: it knows what is unfinished, not which thread waits for it.
@@ -149,10 +161,11 @@ class RankReport(google.protobuf.message.Message):
         surroundings: hvd_debug_proto.surroundings_pb2.Surroundings | None = ...,
         scripts: builtins.str = ...,
         native_threads: collections.abc.Iterable[global___NativeThread] | None = ...,
+        work: global___Work | None = ...,
         flight_recorder: global___Recording | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["ending", b"ending", "flight_recorder", b"flight_recorder", "horovod", b"horovod", "identity", b"identity", "parts", b"parts", "process", b"process", "progress", b"progress", "recording", b"recording", "stack_call", b"stack_call", "surroundings", b"surroundings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["children", b"children", "ending", b"ending", "environment", b"environment", "flight_recorder", b"flight_recorder", "gaps", b"gaps", "horovod", b"horovod", "identity", b"identity", "launcher_variables", b"launcher_variables", "native_threads", b"native_threads", "parts", b"parts", "process", b"process", "progress", b"progress", "recording", b"recording", "sampled_ago_s", b"sampled_ago_s", "scripts", b"scripts", "stack_call", b"stack_call", "surroundings", b"surroundings", "versions", b"versions"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["ending", b"ending", "flight_recorder", b"flight_recorder", "horovod", b"horovod", "identity", b"identity", "parts", b"parts", "process", b"process", "progress", b"progress", "recording", b"recording", "stack_call", b"stack_call", "surroundings", b"surroundings", "work", b"work"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["children", b"children", "ending", b"ending", "environment", b"environment", "flight_recorder", b"flight_recorder", "gaps", b"gaps", "horovod", b"horovod", "identity", b"identity", "launcher_variables", b"launcher_variables", "native_threads", b"native_threads", "parts", b"parts", "process", b"process", "progress", b"progress", "recording", b"recording", "sampled_ago_s", b"sampled_ago_s", "scripts", b"scripts", "stack_call", b"stack_call", "surroundings", b"surroundings", "versions", b"versions", "work", b"work"]) -> None: ...
 
 global___RankReport = RankReport
 
@@ -165,12 +178,17 @@ class Identity(google.protobuf.message.Message):
     HOST_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
     USER_FIELD_NUMBER: builtins.int
+    INFERRED_FROM_FIELD_NUMBER: builtins.int
     rank: builtins.int
     world_size: builtins.int
     """0 when unknown."""
     host: builtins.str
     job: builtins.str
     user: builtins.str
+    inferred_from: builtins.str
+    """Empty when a launcher or the library gave the rank its number. Otherwise what we inferred it
+    from, as the end of "inferred from ...": "the order in which the processes started".
+    """
     def __init__(
         self,
         *,
@@ -179,8 +197,9 @@ class Identity(google.protobuf.message.Message):
         host: builtins.str = ...,
         job: builtins.str = ...,
         user: builtins.str = ...,
+        inferred_from: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["host", b"host", "job", b"job", "rank", b"rank", "user", b"user", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["host", b"host", "inferred_from", b"inferred_from", "job", b"job", "rank", b"rank", "user", b"user", "world_size", b"world_size"]) -> None: ...
 
 global___Identity = Identity
 
@@ -378,6 +397,7 @@ class Frame(google.protobuf.message.Message):
     OWN_FIELD_NUMBER: builtins.int
     CONTEXT_FIELD_NUMBER: builtins.int
     CONTEXT_START_FIELD_NUMBER: builtins.int
+    POLLS_FIELD_NUMBER: builtins.int
     file: builtins.str
     line: builtins.int
     function: builtins.str
@@ -387,6 +407,8 @@ class Frame(google.protobuf.message.Message):
     def context(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The source lines around `line`, starting at line `context_start`. Own frames only."""
     context_start: builtins.int
+    polls: builtins.str
+    """If the line is in a loop that does nothing but poll, the call that it polls with: "Iprobe"."""
     def __init__(
         self,
         *,
@@ -396,8 +418,9 @@ class Frame(google.protobuf.message.Message):
         own: builtins.bool = ...,
         context: collections.abc.Iterable[builtins.str] | None = ...,
         context_start: builtins.int = ...,
+        polls: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["context", b"context", "context_start", b"context_start", "file", b"file", "function", b"function", "line", b"line", "own", b"own"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["context", b"context", "context_start", b"context_start", "file", b"file", "function", b"function", "line", b"line", "own", b"own", "polls", b"polls"]) -> None: ...
 
 global___Frame = Frame
 
@@ -413,8 +436,6 @@ class Process(google.protobuf.message.Message):
     STOPPED_BY_FIELD_NUMBER: builtins.int
     CPU_PERCENT_FIELD_NUMBER: builtins.int
     THREADS_FIELD_NUMBER: builtins.int
-    TRANSFER_FIELD_NUMBER: builtins.int
-    BUSY_FIELD_NUMBER: builtins.int
     pid: builtins.int
     parent_pid: builtins.int
     @property
@@ -429,11 +450,6 @@ class Process(google.protobuf.message.Message):
     @property
     def threads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Thread]:
         """Python threads, the main one first."""
-    @property
-    def transfer(self) -> global___Transfer:
-        """Data that any of its threads moves. Measured only when the request asks for activity."""
-    busy: builtins.bool
-    """For a child, measured likewise: it computes, itself or through short-lived children."""
     def __init__(
         self,
         *,
@@ -445,38 +461,12 @@ class Process(google.protobuf.message.Message):
         stopped_by: builtins.str = ...,
         cpu_percent: builtins.float | None = ...,
         threads: collections.abc.Iterable[global___Thread] | None = ...,
-        transfer: global___Transfer | None = ...,
-        busy: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["_cpu_percent", b"_cpu_percent", "cpu_percent", b"cpu_percent", "transfer", b"transfer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_cpu_percent", b"_cpu_percent", "busy", b"busy", "command", b"command", "cpu_percent", b"cpu_percent", "parent_pid", b"parent_pid", "pid", b"pid", "state", b"state", "stopped_by", b"stopped_by", "threads", b"threads", "transfer", b"transfer", "working_directory", b"working_directory"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_cpu_percent", b"_cpu_percent", "cpu_percent", b"cpu_percent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_cpu_percent", b"_cpu_percent", "command", b"command", "cpu_percent", b"cpu_percent", "parent_pid", b"parent_pid", "pid", b"pid", "state", b"state", "stopped_by", b"stopped_by", "threads", b"threads", "working_directory", b"working_directory"]) -> None: ...
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_cpu_percent", b"_cpu_percent"]) -> typing_extensions.Literal["cpu_percent"] | None: ...
 
 global___Process = Process
-
-@typing_extensions.final
-class Transfer(google.protobuf.message.Message):
-    """Data being read or written, in amounts that a log message or a poll does not explain."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    WRITING_FIELD_NUMBER: builtins.int
-    BYTES_PER_S_FIELD_NUMBER: builtins.int
-    TARGET_FIELD_NUMBER: builtins.int
-    writing: builtins.bool
-    bytes_per_s: builtins.float
-    target: builtins.str
-    """The file or peer address; empty when unknown."""
-    def __init__(
-        self,
-        *,
-        writing: builtins.bool = ...,
-        bytes_per_s: builtins.float = ...,
-        target: builtins.str = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["bytes_per_s", b"bytes_per_s", "target", b"target", "writing", b"writing"]) -> None: ...
-
-global___Transfer = Transfer
 
 @typing_extensions.final
 class Thread(google.protobuf.message.Message):
@@ -489,7 +479,6 @@ class Thread(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     SYSTEM_CALL_FIELD_NUMBER: builtins.int
     BURST_FIELD_NUMBER: builtins.int
-    TRANSFER_FIELD_NUMBER: builtins.int
     tid: builtins.int
     """The kernel's thread id; 0 when unknown."""
     name: builtins.str
@@ -502,9 +491,6 @@ class Thread(google.protobuf.message.Message):
     @property
     def burst(self) -> global___Burst:
         """Present when the request asked for activity."""
-    @property
-    def transfer(self) -> global___Transfer:
-        """Data that this thread moves. Measured along with `burst`."""
     def __init__(
         self,
         *,
@@ -515,12 +501,47 @@ class Thread(google.protobuf.message.Message):
         state: builtins.str = ...,
         system_call: global___SystemCall | None = ...,
         burst: global___Burst | None = ...,
-        transfer: global___Transfer | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["burst", b"burst", "system_call", b"system_call", "transfer", b"transfer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["burst", b"burst", "holds_gil", b"holds_gil", "name", b"name", "stack", b"stack", "state", b"state", "system_call", b"system_call", "tid", b"tid", "transfer", b"transfer"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["burst", b"burst", "system_call", b"system_call"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["burst", b"burst", "holds_gil", b"holds_gil", "name", b"name", "stack", b"stack", "state", b"state", "system_call", b"system_call", "tid", b"tid"]) -> None: ...
 
 global___Thread = Thread
+
+@typing_extensions.final
+class Work(google.protobuf.message.Message):
+    """Work that a rank's stacks do not show. A log message or a poll is too little to count."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BYTES_PER_S_FIELD_NUMBER: builtins.int
+    WRITING_FIELD_NUMBER: builtins.int
+    TARGET_FIELD_NUMBER: builtins.int
+    CHILD_PID_FIELD_NUMBER: builtins.int
+    CHILD_PROGRAM_FIELD_NUMBER: builtins.int
+    CHILDREN_CPU_PERCENT_FIELD_NUMBER: builtins.int
+    bytes_per_s: builtins.float
+    """Data that is read or written; 0 for a child that only computes."""
+    writing: builtins.bool
+    target: builtins.str
+    """The file or peer address; empty when unknown."""
+    child_pid: builtins.int
+    """The descendant that does the work, with its program's name; 0 when the rank itself does."""
+    child_program: builtins.str
+    children_cpu_percent: builtins.float
+    """Of one core, for all descendants together."""
+    def __init__(
+        self,
+        *,
+        bytes_per_s: builtins.float = ...,
+        writing: builtins.bool = ...,
+        target: builtins.str = ...,
+        child_pid: builtins.int = ...,
+        child_program: builtins.str = ...,
+        children_cpu_percent: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["bytes_per_s", b"bytes_per_s", "child_pid", b"child_pid", "child_program", b"child_program", "children_cpu_percent", b"children_cpu_percent", "target", b"target", "writing", b"writing"]) -> None: ...
+
+global___Work = Work
 
 @typing_extensions.final
 class NativeThread(google.protobuf.message.Message):
@@ -851,6 +872,7 @@ class Recording(google.protobuf.message.Message):
     OPEN_FIELD_NUMBER: builtins.int
     RECENT_FIELD_NUMBER: builtins.int
     STARTED_FIELD_NUMBER: builtins.int
+    COUNTS_MESSAGES_FIELD_NUMBER: builtins.int
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Group]: ...
     @property
@@ -862,6 +884,8 @@ class Recording(google.protobuf.message.Message):
     @property
     def started(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Libraries whose start-up has completed on this rank."""
+    counts_messages: builtins.bool
+    """The groups' `sent` and `received` are complete. False in older recordings."""
     def __init__(
         self,
         *,
@@ -869,8 +893,9 @@ class Recording(google.protobuf.message.Message):
         open: collections.abc.Iterable[global___Call] | None = ...,
         recent: collections.abc.Iterable[global___Call] | None = ...,
         started: collections.abc.Iterable[builtins.str] | None = ...,
+        counts_messages: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["groups", b"groups", "open", b"open", "recent", b"recent", "started", b"started"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["counts_messages", b"counts_messages", "groups", b"groups", "open", b"open", "recent", b"recent", "started", b"started"]) -> None: ...
 
 global___Recording = Recording
 
@@ -878,10 +903,44 @@ global___Recording = Recording
 class Group(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing_extensions.final
+    class SentEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing_extensions.final
+    class ReceivedEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ID_FIELD_NUMBER: builtins.int
     MEMBERS_FIELD_NUMBER: builtins.int
     COLLECTIVES_FIELD_NUMBER: builtins.int
     OWN_RANK_FIELD_NUMBER: builtins.int
+    SENT_FIELD_NUMBER: builtins.int
+    RECEIVED_FIELD_NUMBER: builtins.int
     BACKEND_FIELD_NUMBER: builtins.int
     DESCRIPTION_FIELD_NUMBER: builtins.int
     STARTED_FIELD_NUMBER: builtins.int
@@ -898,6 +957,11 @@ class Group(google.protobuf.message.Message):
     """This rank's number in the library's world, which `members` counts in. A job can give the
     library other numbers than the launcher's.
     """
+    @property
+    def sent(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
+        """By peer: the sends that this rank has begun, and the receives that it has begun to wait for."""
+    @property
+    def received(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]: ...
     backend: builtins.str
     """The rest is from Flight Recorder only. "nccl" or "gloo"."""
     description: builtins.str
@@ -918,6 +982,8 @@ class Group(google.protobuf.message.Message):
         members: builtins.str = ...,
         collectives: builtins.int = ...,
         own_rank: builtins.int | None = ...,
+        sent: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
+        received: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
         backend: builtins.str = ...,
         description: builtins.str = ...,
         started: builtins.int | None = ...,
@@ -926,7 +992,7 @@ class Group(google.protobuf.message.Message):
         uneven_numbers: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["_completed", b"_completed", "_own_rank", b"_own_rank", "_started", b"_started", "completed", b"completed", "own_rank", b"own_rank", "started", b"started"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_completed", b"_completed", "_own_rank", b"_own_rank", "_started", b"_started", "backend", b"backend", "collectives", b"collectives", "completed", b"completed", "description", b"description", "id", b"id", "members", b"members", "omitted", b"omitted", "own_rank", b"own_rank", "started", b"started", "uneven_numbers", b"uneven_numbers"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_completed", b"_completed", "_own_rank", b"_own_rank", "_started", b"_started", "backend", b"backend", "collectives", b"collectives", "completed", b"completed", "description", b"description", "id", b"id", "members", b"members", "omitted", b"omitted", "own_rank", b"own_rank", "received", b"received", "sent", b"sent", "started", b"started", "uneven_numbers", b"uneven_numbers"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_completed", b"_completed"]) -> typing_extensions.Literal["completed"] | None: ...
     @typing.overload
@@ -955,6 +1021,8 @@ class Call(google.protobuf.message.Message):
     ERROR_FIELD_NUMBER: builtins.int
     TOOK_S_FIELD_NUMBER: builtins.int
     POLLED_S_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OMITTED_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
     STARTED_FIELD_NUMBER: builtins.int
@@ -987,6 +1055,12 @@ class Call(google.protobuf.message.Message):
     """How long a call that has ended lasted."""
     polled_s: builtins.float
     """Since a test last found this request unfinished; absent if none has."""
+    thread: builtins.int
+    """The Thread.tid of the thread that made it or waits for it; 0 for the main thread. Absent in
+    older recordings.
+    """
+    omitted: builtins.int
+    """If not 0, this stands for that many requests of a Waitall for which the recorder had no room."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Flight Recorder only: every tensor, as in "float32[2, 4]". Unlike `arguments`, these may
@@ -1016,18 +1090,22 @@ class Call(google.protobuf.message.Message):
         error: builtins.str = ...,
         took_s: builtins.float = ...,
         polled_s: builtins.float | None = ...,
+        thread: builtins.int | None = ...,
+        omitted: builtins.int = ...,
         inputs: collections.abc.Iterable[builtins.str] | None = ...,
         outputs: collections.abc.Iterable[builtins.str] | None = ...,
         started: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["_peer", b"_peer", "_polled_s", b"_polled_s", "_tag", b"_tag", "arguments", b"arguments", "peer", b"peer", "polled_s", b"polled_s", "site", b"site", "tag", b"tag"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_peer", b"_peer", "_polled_s", b"_polled_s", "_tag", b"_tag", "age_s", b"age_s", "alternative", b"alternative", "arguments", b"arguments", "blocking", b"blocking", "error", b"error", "group", b"group", "inputs", b"inputs", "kind", b"kind", "library", b"library", "name", b"name", "outputs", b"outputs", "peer", b"peer", "polled_s", b"polled_s", "sequence", b"sequence", "site", b"site", "started", b"started", "tag", b"tag", "took_s", b"took_s"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_peer", b"_peer", "_polled_s", b"_polled_s", "_tag", b"_tag", "_thread", b"_thread", "arguments", b"arguments", "peer", b"peer", "polled_s", b"polled_s", "site", b"site", "tag", b"tag", "thread", b"thread"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_peer", b"_peer", "_polled_s", b"_polled_s", "_tag", b"_tag", "_thread", b"_thread", "age_s", b"age_s", "alternative", b"alternative", "arguments", b"arguments", "blocking", b"blocking", "error", b"error", "group", b"group", "inputs", b"inputs", "kind", b"kind", "library", b"library", "name", b"name", "omitted", b"omitted", "outputs", b"outputs", "peer", b"peer", "polled_s", b"polled_s", "sequence", b"sequence", "site", b"site", "started", b"started", "tag", b"tag", "thread", b"thread", "took_s", b"took_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_peer", b"_peer"]) -> typing_extensions.Literal["peer"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_polled_s", b"_polled_s"]) -> typing_extensions.Literal["polled_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_tag", b"_tag"]) -> typing_extensions.Literal["tag"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_thread", b"_thread"]) -> typing_extensions.Literal["thread"] | None: ...
 
 global___Call = Call
 
@@ -1040,6 +1118,7 @@ class Progress(google.protobuf.message.Message):
     MOVED_S_FIELD_NUMBER: builtins.int
     SLACK_S_FIELD_NUMBER: builtins.int
     UNSUSPENDED_S_FIELD_NUMBER: builtins.int
+    FROZEN_S_FIELD_NUMBER: builtins.int
     idle_s: builtins.float
     """How long the rank has completed no operation, at least."""
     seen: builtins.bool
@@ -1052,6 +1131,8 @@ class Progress(google.protobuf.message.Message):
     """Present when the rank was suspended during `idle_s`, or may have been before we watched it:
     how long it is known to have been free to run. A wait for it proves no more than this.
     """
+    frozen_s: builtins.float
+    """How long its interpreter has been seen to run no Python code; absent when that is unreadable."""
     def __init__(
         self,
         *,
@@ -1060,9 +1141,12 @@ class Progress(google.protobuf.message.Message):
         moved_s: builtins.float | None = ...,
         slack_s: builtins.float = ...,
         unsuspended_s: builtins.float | None = ...,
+        frozen_s: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["_moved_s", b"_moved_s", "_unsuspended_s", b"_unsuspended_s", "moved_s", b"moved_s", "unsuspended_s", b"unsuspended_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_moved_s", b"_moved_s", "_unsuspended_s", b"_unsuspended_s", "idle_s", b"idle_s", "moved_s", b"moved_s", "seen", b"seen", "slack_s", b"slack_s", "unsuspended_s", b"unsuspended_s"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_frozen_s", b"_frozen_s", "_moved_s", b"_moved_s", "_unsuspended_s", b"_unsuspended_s", "frozen_s", b"frozen_s", "moved_s", b"moved_s", "unsuspended_s", b"unsuspended_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_frozen_s", b"_frozen_s", "_moved_s", b"_moved_s", "_unsuspended_s", b"_unsuspended_s", "frozen_s", b"frozen_s", "idle_s", b"idle_s", "moved_s", b"moved_s", "seen", b"seen", "slack_s", b"slack_s", "unsuspended_s", b"unsuspended_s"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_frozen_s", b"_frozen_s"]) -> typing_extensions.Literal["frozen_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_moved_s", b"_moved_s"]) -> typing_extensions.Literal["moved_s"] | None: ...
     @typing.overload
