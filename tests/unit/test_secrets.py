@@ -1,12 +1,17 @@
 """Secrets leave a snapshot, and evidence that only looks like one stays."""
 
-import pytest
+import tracemalloc
 
-from hvd_debug.privacy import redact, redact_verdict
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hvd_debug.privacy import named_secrets, redact, redact_verdict, secrets
 from hvd_debug.verdict import Finding, Location, Verdict
 from hvd_debug_proto.parts import add_names, add_stack, add_variables, keys
 from hvd_debug_proto.report_pb2 import Frame
 from hvd_debug_proto.snapshot_pb2 import Snapshot
+from tests.unit import planted_secrets as planted
 
 SECRET = "q7Zp2mVx9Lk4Tw8r"
 
@@ -43,9 +48,9 @@ def assert_kept(snapshot):
     MYSQL_PWD DB_PASS _HOROVOD_SECRET_KEY SLURM_JWT GITHUB_TOKEN_RW COMET_KEY api_key myAuthToken
     SENTRY_DSN SLACK_WEBHOOK_URL AZURE_STORAGE_CONNECTION_STRING GITHUB_PAT""".split(),  # noqa: SIM905
 )
-@pytest.mark.parametrize("value", [SECRET, "hunter2", "swordfish", "pa$$ w'rd\"!"])
-def test_a_secret_variable_is_hidden_wherever_its_value_recurs(name, value):
-    assert_hidden(job({name: value, "OTHER": f"x/{value}"}, output=f"using {value}.\n"), value)
+def test_a_secret_variable_is_hidden_wherever_its_value_recurs(name):
+    for value in (SECRET, "hunter2", "swordfish", "pa$$ w'rd\"!"):
+        assert_hidden(job({name: value, "OTHER": f"x/{value}"}, output=f"using {value}.\n"), value)
 
 
 @pytest.mark.parametrize(
@@ -214,3 +219,94 @@ def test_a_verdict_without_a_snapshot_is_cleaned():
     verdict, removed = redact_verdict(Verdict("failed", 2, finding.summary, [finding]))
     assert verdict.summary == "rank 1 could not log in with [redacted]"
     assert SECRET not in str(verdict) and verdict.findings[0].ranks == [1] and removed
+
+
+def raising(message):
+    snapshot = Snapshot()
+    snapshot.reports.add().ending.message = message
+    return snapshot
+
+
+PLACES = {
+    "variable": (planted.VARIABLES, lambda form: job(dict([form.split("=", 1)]))),
+    "command": (planted.COMMANDS, lambda form: job(command=form.split())),
+    "source": (planted.SOURCE, lambda form: job(source=form.split("\n"))),
+    "output": (planted.OUTPUT, lambda form: job(output=f"step 1\n{form}\nstep 2\n")),
+    "exception": (planted.OUTPUT, raising),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("secret", ["hunter2", "Tr0ub4dor@x!"])
+def test_a_secret_in_an_awkward_form_is_hidden_and_nothing_else(place, secret):
+    forms, snapshot_with = PLACES[place]
+    for form in forms:
+        cleaned = redact(snapshot_with(form.replace("SECRET", secret))).snapshot
+        assert cleaned == snapshot_with(form.replace("SECRET", "[redacted]")), form
+
+
+def test_a_hidden_secret_is_not_found_again():
+    for forms, snapshot_with in PLACES.values():
+        for form in forms:
+            assert_kept(snapshot_with(form.replace("SECRET", "[redacted]")))
+
+
+def test_a_value_with_colour_inside_is_hidden_and_so_is_its_plain_copy():
+    output = "api_key=\x1b[35mabc\x1b[0m-\x1b[1;36m12345\x1b[0m and abc-12345"
+    cleaned = redact(job(output=output)).snapshot
+    assert cleaned.output_tail == "api_key=\x1b[35m[redacted]\x1b[0m and [redacted]"
+
+
+@pytest.mark.parametrize("form", ["token={}", "token='{}'", "<token>{}</token>", "token:\n {}"])
+def test_a_long_secret_is_hidden_to_its_end(form):
+    cleaned = redact(job(output=form.format(SECRET * 1000))).snapshot
+    assert cleaned.output_tail == form.format("[redacted]")
+
+
+def test_ordinary_text_that_resembles_those_forms_is_kept():
+    assert_kept(job(planted.ORDINARY_VARIABLES))
+    for command in planted.ORDINARY_COMMANDS:
+        assert_kept(job(command=command.split(), output=command))
+    for text in planted.ORDINARY_TEXT:
+        assert_kept(job(output=text))
+    for source in planted.ORDINARY_SOURCE:
+        assert_kept(job(source=source.split("\n")))
+
+
+PIECES = ["password", "token", "hunter2", "\x1b[0m", "....", "</", "\\n", *"=: \n|'\"<>,(@\\"]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join))
+def test_source_keeps_its_number_of_lines(text):
+    lines = text.split("\n")
+    [stack] = redact(job(source=lines)).snapshot.parts.stacks.values()
+    assert len(stack.frames[0].context) == len(lines)
+
+
+@pytest.mark.parametrize("start", ["token=", "token='", "| token | ", "<token>", "me:", "hf_", ""])
+def test_one_huge_word_takes_memory_in_proportion(start):
+    """Work that grew with the square of the length would not end within the test's time limit."""
+    size = 300_000
+    snapshot = Snapshot(output_tail=start + "a1" * (size // 2) + " @")
+    tracemalloc.start()
+    try:
+        redact(snapshot)
+        assert tracemalloc.get_traced_memory()[1] < 10 * size + 2e6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("unit", ["token:", "<token>", "token='", "| token ", "token\n", "token."])
+def test_each_name_reads_a_bounded_part_of_what_follows(unit, monkeypatch):
+    judged = []
+    monkeypatch.setattr(named_secrets, "is_secret", lambda name, value, tie: judged.append(value))
+    text = "token=x " + unit * 400
+    redact(Snapshot(output_tail=text))
+    assert 0 < max(map(len, judged)) <= 512
+
+
+def test_more_secrets_than_can_be_searched_for_are_hidden_where_named_and_that_is_said(monkeypatch):
+    monkeypatch.setattr(secrets, "_MOST_COPY_CHARACTERS", 20)
+    redacted = redact(job({"A_TOKEN": "short-1", "B_TOKEN": "a-long-one-" * 3}))
+    assert "a-long-one" not in str(redacted.snapshot)
+    assert redacted.removed[-1].startswith("but not other copies")

@@ -20,7 +20,6 @@ from .secrets import Secrets, secrets_in
 # Fields that hold only our own words, which the diagnosis and the reports compare.
 _VOCABULARY = {"library", "started", "state", "what", "taken_at"}
 _VOCABULARY |= {"status", "kind", "activity", "confidence"}
-_SOURCE = {"context", "source"}
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class _Cleaner:
         # A log, or a rank that could not be read, shows no environment. Ours is often the same.
         self._secrets = Secrets(secrets_in(os.environ))
         self._identities = Identities() if anonymize else None
-        self._hide_recurring: Callable[[str], str] = str
+        self._hide_copies: Callable[[str], str] = str
         self._keys: set[str] = set()
         self._versions: set[tuple[str, str]] = set()
         self.find = lru_cache(maxsize=None)(self._find)
@@ -82,10 +81,10 @@ class _Cleaner:
         return snapshot
 
     def finish_finding(self) -> None:
-        self._hide_recurring = self._secrets.recurring()
+        self._hide_copies = self._secrets.copy_hider()
 
     def removed(self) -> list[str]:
-        secrets = [self._hide_recurring(phrase) for phrase in self._secrets.removed()]
+        secrets = [self._hide_copies(phrase) for phrase in self._secrets.removed()]
         return secrets + (self._identities.removed() if self._identities else [])
 
     def _finder(self, column: Column) -> Callable[[Any], Any]:
@@ -93,6 +92,8 @@ class _Cleaner:
             return self._find_in_variable
         if column.is_list and column.name == "command":
             return self._find_in_command
+        if column.is_list and column.name == "context":
+            return self._find_in_source
         return _each(column, self.find)
 
     def _replacer(self, column: Column) -> Callable[[Any], Any]:
@@ -101,11 +102,15 @@ class _Cleaner:
     def _find(self, field: str, text: str) -> str:
         if text in self._keys:
             return text
-        text = self._secrets.hide_in_text(text, is_source=field in _SOURCE)
+        text = self._secrets.hide_in_text(text, is_source=field == "source")
         if self._identities:
             self._identities.note_field(field, text)
             self._identities.note_text(text)
         return text
+
+    def _find_in_source(self, lines: tuple[str, ...]) -> tuple[str, ...]:
+        """Search the lines as one text, since a statement can span several."""
+        return tuple(self.find("source", "\n".join(lines)).split("\n")) if lines else lines
 
     def _find_in_variable(self, variable: tuple[str, str]) -> tuple[str, str]:
         if variable in self._versions:  # "secretstorage" is a package, and "3.3.3" no secret
@@ -124,7 +129,7 @@ class _Cleaner:
     def _replace(self, field: str, text: str) -> str:
         if text in self._keys:
             return text
-        text = self._hide_recurring(text)
+        text = self._hide_copies(text)
         if not self._identities:
             return text
         if field.endswith("version"):
@@ -135,7 +140,7 @@ class _Cleaner:
         name, value = variable
         if variable in self._versions:
             return self.replace("", name) if "/" in name else name, self.replace("version", value)
-        value = self._hide_recurring(value)
+        value = self._hide_copies(value)
         if self._identities:
             value = self._identities.replace_variable(name, value)
         return self.replace("", name), value

@@ -1,118 +1,100 @@
-"""Finds secrets by where they stand or how they look, and then wherever they recur."""
+"""Hides the secrets in variables, commands and text, and then every other copy of them."""
 
 from __future__ import annotations
 
+import io
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate
 from urllib.parse import quote, unquote
 
+from . import named_secrets, secret_shapes
 from .literals import COMMON_WORDS, WORD_END, WORD_START, any_of
-from .secret_names import is_secret, may_name_a_secret
+from .named_secrets import MARK, OPTION, SETTERS, is_word
+from .secret_names import Tie, is_secret
 
-MARK = "[redacted]"
 # A shorter value is hidden where it is named, and not searched for: it would match by chance.
-SHORTEST_RECURRING = 6
-_LONGEST_RECURRING = 4096
-_SHORTEST_CUT, _SHORTEST_CUT_TEXT = 8, 100
+_SHORTEST_COPY = 6
+_LONGEST_COPY = 4096
+# The pattern that finds copies takes some 200 bytes of memory for each character.
+_MOST_COPY_CHARACTERS = 1 << 18
+# A text of this length may have been cut within a secret, of which this much must be left.
+_SHORTEST_CUT_TEXT, _SHORTEST_CUT = 100, 8
 
-# Every repeat here is bounded or anchored to the start of a word, so that a search stays linear.
-_NAME = re.compile(
-    r"""(?<![\w-])(?P<name>[\w-]{1,80})(?:
-        (?P<tight>=)(?!=)
-      | (?:\\?["']\]?)?(?:[ \t]{0,40}=(?!=)|:[ ]str[ ]=|:(?=[ \t"']|\\"))[ \t]{0,40}
-      | (?P<listed>["'],[ ]?)(?=["'])
-      | (?P<spaced>[ \t]{1,8})(?!-)
-    )""",
-    re.VERBOSE,
-)
-_VALUE = re.compile(
-    r"""(?:[bfr]?(?P<quote>\\?["'])(?P<quoted>(?:\\.|[^\\\n]){0,4096}?)(?:(?P=quote)|$)
-      | (?:(?:Bearer|Basic|Token)[ ])?
-        (?P<bare>(?:(?![&;,][\w-]{1,80}=)[^\s"'\x1b])+))""",
-    re.VERBOSE | re.MULTILINE,
-)
-_CODE = re.compile(r"[A-Za-z_][\w.]*(\(|\[[\w:-]*(\]|$))|(self|args|cfg|config|os)\.|[\[{(<]")
-_IDENTIFIER = re.compile(r"[A-Za-z_.]+")
-_URL_PASSWORD = re.compile(r"://[^\s/:@\"']{0,256}:(?!\d+/)(?P<secret>[^\s\"']{1,256})@(?=[\w\[])")
-_URL_TOKEN = re.compile(r"https?://(?P<secret>[\w.~%-]{16,256}):?@")
-_SHAPES = re.compile(
-    WORD_START
-    + r"""(?:
-        hf_[A-Za-z0-9]{30,} | gh[pousr]_[A-Za-z0-9]{30,} | github_pat_\w{30,} | glpat-[\w-]{20,}
-      | sk-(?=[\w-]{0,40}\d)[\w-]{20,} | [sr]k_live_\w{16,} | xox[abeprs]-[\w-]{10,}
-      | (?:AKIA|ASIA)[A-Z0-9]{16} | AIza[\w-]{35} | ya29\.[\w-]{20,} | nvapi-[\w-]{30,}
-      | pypi-AgE[\w-]{30,} | dapi[0-9a-f]{32} | wandb_v1_\w{30,}
-      | (?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*
-      | (?<=Bearer[ ])[\w.~+/=-]{12,} | (?<=hooks\.slack\.com/services/)[\w/]{20,}
-      | -----BEGIN[A-Z ]{0,30}PRIVATE[ ]KEY-----(?s:.*?)(?:-----END[A-Z ]{0,40}-----|\Z)
-    )""",
-    re.VERBOSE,
-)
-# Cheap tests that spare most text the searches above.
-_SHAPE_HINT = re.compile(
-    r"hf_|gh._|github_|glpat|sk-|k_live|xox|A[KS]IA|AIza|ya29|nvapi|pypi-|dapi|wandb_|eyJ|Bearer"
-    r"|hooks\.|BEGIN"
-)
-_NAME_HINT = re.compile(
-    r"pass|secret|cred|auth|cookie|hook|key|token|conn|jwt|dsn|p[aw]|s[ai]|bear"
-)
+_IN_TEXT = "secrets named in output, commands or source lines"
+# Each works on what the ones before it have left. The phrase tells the user what was removed.
+_FINDERS = [
+    (secret_shapes.known_tokens, "access tokens or keys"),
+    (secret_shapes.url_passwords, "passwords in URLs"),
+    (secret_shapes.url_tokens, "passwords in URLs"),
+    (secret_shapes.login_passwords, "passwords in URLs"),
+    (secret_shapes.program_passwords, _IN_TEXT),
+    (named_secrets.after_names, _IN_TEXT),
+    (named_secrets.in_columns, _IN_TEXT),
+]
+# Also as JSON and repr() write it.
+_COLOUR = re.compile(r"(?:\x1b|\\(?:x1b|u001b|033))(?:\[[\d;:]{0,40}[mK]|\(B)")
+_NAME = re.compile(r"[\w.+-]+")
 
 
 class Secrets:
-    """Hides secrets and remembers them, so that `recurring` can hide their other appearances."""
+    """Hides secrets and remembers them, so that `copy_hider` can hide their other appearances."""
 
     def __init__(self, suspected: Iterable[str] = ()) -> None:
         """`suspected` are secrets from elsewhere, which the text may or may not hold."""
         self._suspected = set(suspected)
         self._values: set[str] = set()
         self._names: set[str] = set()
-        self._kinds: set[str] = set()
+        self._phrases: set[str] = set()
+        self._unsearched = 0
 
     def hide_in_variable(self, name: str, value: str) -> str:
-        if not is_secret(name, value):
-            return self.hide_in_text(value)
-        self._names.add(name)
-        self.hide_in_text(value)  # a part of it, such as a URL's password, may recur alone
-        return self._hide(value)
+        # Also for a secret as a whole: a part of it, such as a URL's password, may recur alone.
+        cleaned = self.hide_in_text(value)
+        return self._hide_named(name, value) if is_secret(name, value) else cleaned
 
     def hide_in_command(self, command: Sequence[str]) -> tuple[str, ...]:
+        line = " ".join(command)
+        passwords = {line[f.start : f.end] for f in secret_shapes.program_passwords(line, False)}
+        endings = tuple(sorted(passwords, key=len, reverse=True)[:100])
         cleaned = []
         for earlier, previous, word in zip(["", "", *command], ["", *command], command):
             name, equals, value = word.partition("=")
-            # MPICH passes a variable as `-genv NAME VALUE`.
-            follows_name = previous.startswith("-") or earlier in ("-genv", "-env")
-            is_value = follows_name and "=" not in previous and not _is_option(word)
-            if is_value and is_secret(previous, word):
-                self._names.add(previous)
-                cleaned.append(self._hide(word))
-            elif equals and re.fullmatch(r"[\w.+-]+", name) and is_secret(name, value):
-                self._names.add(name)
-                cleaned.append(f"{name}={self._hide(value)}")
+            if _is_secret_argument(earlier, previous, word):
+                cleaned.append(self._hide_named(previous, word))
+            elif equals and _NAME.fullmatch(name) and is_secret(name, value):
+                cleaned.append(f"{name}={self._hide_named(name, value)}")
+            elif word.endswith(endings):
+                password = next(filter(word.endswith, endings))
+                self._remember(password, _IN_TEXT)
+                cleaned.append(self.hide_in_text(word.removesuffix(password) + MARK))
             else:
                 cleaned.append(self.hide_in_text(word))
         return tuple(cleaned)
 
     def hide_in_text(self, text: str, *, is_source: bool = False) -> str:
-        if _SHAPE_HINT.search(text):
-            text = _SHAPES.sub(self._hide_shape, text)
-        if "://" in text and "@" in text:
-            text = _URL_TOKEN.sub(self._hide_in_url, _URL_PASSWORD.sub(self._hide_in_url, text))
-        return self._hide_named(text, is_source) if _NAME_HINT.search(text.lower()) else text
+        """Source keeps its line breaks, since its lines are numbered."""
+        searched = _blank_colours(text)
+        for finder, phrase in _FINDERS:
+            cleaned, done = None, 0
+            for start, end, hide_copies in finder(searched, is_source):
+                secret = searched[start:end].replace("\0", "")
+                self._remember(secret if hide_copies else "", phrase)
+                cleaned = cleaned or io.StringIO()
+                cleaned.write(text[done:start] + MARK + "\n" * (is_source * secret.count("\n")))
+                done = end
+            if cleaned:
+                text = cleaned.getvalue() + text[done:]
+                searched = _blank_colours(text)
+        return text
 
-    def recurring(self) -> Callable[[str], str]:
-        """A function that hides every secret found so far."""
-        spellings = {
-            spelling[:_LONGEST_RECURRING]
-            for value in self._values | self._suspected
-            for spelling in _spellings(value)
-            if len(spelling) >= SHORTEST_RECURRING
-            and spelling.lower() not in COMMON_WORDS
-            and spelling not in MARK
-        }
+    def copy_hider(self) -> Callable[[str], str]:
+        """A function that hides every secret found so far, wherever it stands."""
+        spellings = self._spellings_to_search()
         if not spellings:
             return str
-        words = {each for each in spellings if _is_word(each) or each.isdigit()}
+        words = {each for each in spellings if is_word(each) or each.isdigit()}
         pattern = any_of(spellings - words)
         if words:
             pattern += f"|{WORD_START}{any_of(words)}{WORD_END}"
@@ -122,9 +104,10 @@ class Secrets:
         at_the_end = re.compile(rf"{starts}[^\s…]{{0,256}}(?=…?$)")
 
         def hide(text: str) -> str:
-            # A long message or source line is cut short, perhaps within a secret.
             text = search.sub(self._hide_copy, text)
-            cut = at_the_end.search(text) if len(text) >= _SHORTEST_CUT_TEXT else None
+            # A long message or source line is cut short, perhaps within a secret.
+            may_be_cut = len(text) >= _SHORTEST_CUT_TEXT
+            cut = at_the_end.search(text, max(len(text) - 300, 0)) if may_be_cut else None
             if cut and f"\0{cut[0]}" in long:
                 return text[: cut.start()] + MARK + text[cut.end() :]
             return text
@@ -133,45 +116,36 @@ class Secrets:
 
     def removed(self) -> list[str]:
         named = [_values_of(self._names)] if self._names else []
-        return named + sorted(self._kinds)
+        unsearched = [f"but not other copies of the {self._unsearched:,} longest"]
+        return named + sorted(self._phrases) + unsearched * bool(self._unsearched)
 
-    def _hide(self, value: str) -> str:
-        self._values.add(value)
+    def _spellings_to_search(self) -> set[str]:
+        values = sorted(self._values | self._suspected, key=lambda value: (len(value), value))
+        sizes = accumulate(map(len, values))
+        kept = [value for value, size in zip(values, sizes) if size <= _MOST_COPY_CHARACTERS]
+        self._unsearched = len(values) - len(kept)
+        return {
+            spelling[:_LONGEST_COPY]
+            for value in kept
+            for spelling in _spellings(value)
+            if len(spelling) >= _SHORTEST_COPY
+            and spelling.lower() not in COMMON_WORDS
+            and spelling not in MARK
+        }
+
+    def _remember(self, value: str, phrase: str) -> None:
+        self._values.add(value[:_LONGEST_COPY])
+        self._phrases.add(phrase)
+
+    def _hide_named(self, name: str, value: str) -> str:
+        self._names.add(name)
+        self._values.add(value[:_LONGEST_COPY])
         return MARK
 
     def _hide_copy(self, match: re.Match[str]) -> str:
         if match[0] in self._suspected and match[0] not in self._values:
-            self._kinds.add("copies of secrets that this shell's variables hold")
+            self._phrases.add("copies of secrets that this shell's variables hold")
         return MARK
-
-    def _hide_shape(self, match: re.Match[str]) -> str:
-        self._kinds.add("access tokens or keys")
-        return self._hide(match[0])
-
-    def _hide_in_url(self, match: re.Match[str]) -> str:
-        if match["secret"] == MARK:
-            return match[0]
-        self._kinds.add("passwords in URLs")
-        start, end = (edge - match.start() for edge in match.span("secret"))
-        return match[0][:start] + self._hide(match["secret"]) + match[0][end:]
-
-    def _hide_named(self, text: str, is_source: bool) -> str:
-        pieces, done, searched = [], 0, 0
-        for named in _NAME.finditer(text):
-            if named.start() < max(done, searched) or not _introduces_a_value(named):
-                continue
-            found = _VALUE.match(text, named.end())
-            if found and len(found["bare"] or "") > 256:
-                searched = found.end()  # or each name within it would read the rest again
-            if span := found and _secret_span(named, found, is_source):
-                value = text[slice(*span)]
-                self._kinds.add("secrets named in output, commands or source lines")
-                # In "bad token: expired" the word is hidden, but is too ordinary to search for.
-                if not _is_word(value) or named["tight"] or named["spaced"]:
-                    self._values.add(value)
-                pieces += [text[done : span[0]], MARK]
-                done = span[1]
-        return "".join(pieces) + text[done:]
 
 
 def secrets_in(environment: Mapping[str, str]) -> set[str]:
@@ -181,38 +155,18 @@ def secrets_in(environment: Mapping[str, str]) -> set[str]:
     return secrets._values
 
 
-def _introduces_a_value(named: re.Match[str]) -> bool:
-    name = named["name"]
-    # `--token x` and environ.get("TOKEN", "x"), but not `token x` or ["token", "label"].
-    is_prose = named["spaced"] or (named["listed"] and not name.isupper())
-    return (name.startswith("-") or not is_prose) and may_name_a_secret(name)
+def _is_secret_argument(earlier: str, name: str, word: str) -> bool:
+    """`--token X`, `--set db.password X`, or one of several pairs such as `DB.PASSWORD X`."""
+    if not _NAME.fullmatch(name) or OPTION.fullmatch(word):
+        return False
+    if name.startswith("-") or earlier in SETTERS:
+        return is_secret(name, word)
+    return is_secret(name, word, Tie.PROSE if name.isalpha() and name.islower() else Tie.LAYOUT)
 
 
-def _secret_span(
-    named: re.Match[str], found: re.Match[str], is_source: bool
-) -> tuple[int, int] | None:
-    """Where the value that follows a name lies, if it is a secret."""
-    name = named["name"]
-    if found["quote"]:
-        value = found["quoted"]
-        is_next_name = named["listed"] and (_is_option(value) or re.fullmatch("[A-Z_]+", value))
-        return found.span("quoted") if is_secret(name, value) and not is_next_name else None
-    value = found["bare"].rstrip(",;)}]\\")
-    if value.startswith(MARK[:-1]) or _CODE.match(value):
-        return None
-    is_shell = name.startswith("-") or (named["tight"] and name.isupper())
-    is_variable = _IDENTIFIER.fullmatch(value) and (is_source or value.lower() == name.lower())
-    if (is_variable and not is_shell) or not is_secret(name, value):
-        return None
-    return found.start("bare"), found.start("bare") + len(value)
-
-
-def _is_option(word: str) -> bool:
-    return bool(re.fullmatch(r"--[a-z][\w-]*(=.*)?|-[a-zA-Z]{1,2}|--", word))
-
-
-def _is_word(value: str) -> bool:
-    return value.isalpha() and len(value) < 12
+def _blank_colours(text: str) -> str:
+    """Replace colour codes by as many NUL characters, which keeps every position."""
+    return _COLOUR.sub(lambda code: "\0" * len(code[0]), text) if "[" in text else text
 
 
 def _spellings(value: str) -> set[str]:
