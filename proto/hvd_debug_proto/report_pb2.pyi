@@ -651,6 +651,8 @@ class Horovod(google.protobuf.message.Message):
     PHASE_S_FIELD_NUMBER: builtins.int
     PROCESS_SETS_FIELD_NUMBER: builtins.int
     CYCLE_S_FIELD_NUMBER: builtins.int
+    ON_DEVICE_FIELD_NUMBER: builtins.int
+    ON_DEVICE_S_FIELD_NUMBER: builtins.int
     phase: global___Horovod.Phase.ValueType
     phase_s: builtins.float
     """How long it has been seen in this phase."""
@@ -659,6 +661,12 @@ class Horovod(google.protobuf.message.Message):
         """The process sets that the rank belongs to."""
     cycle_s: builtins.float
     """Since the background thread began its current cycle, which is normally about 1 ms long."""
+    on_device: builtins.int
+    """GPU builds: how many fused operations every member has launched, and the GPU has not finished.
+    They are no longer pending. With HOROVOD_ENABLE_ASYNC_COMPLETION, Horovod does not follow them.
+    """
+    on_device_s: builtins.float
+    """How long there have been some, and none has been seen to finish."""
     def __init__(
         self,
         *,
@@ -666,8 +674,10 @@ class Horovod(google.protobuf.message.Message):
         phase_s: builtins.float = ...,
         process_sets: collections.abc.Iterable[global___ProcessSet] | None = ...,
         cycle_s: builtins.float = ...,
+        on_device: builtins.int = ...,
+        on_device_s: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["cycle_s", b"cycle_s", "phase", b"phase", "phase_s", b"phase_s", "process_sets", b"process_sets"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["cycle_s", b"cycle_s", "on_device", b"on_device", "on_device_s", b"on_device_s", "phase", b"phase", "phase_s", b"phase_s", "process_sets", b"process_sets"]) -> None: ...
 
 global___Horovod = Horovod
 
@@ -946,7 +956,7 @@ class Group(google.protobuf.message.Message):
     STARTED_FIELD_NUMBER: builtins.int
     COMPLETED_FIELD_NUMBER: builtins.int
     OMITTED_FIELD_NUMBER: builtins.int
-    UNEVEN_NUMBERS_FIELD_NUMBER: builtins.int
+    AT_LEAST_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The same on every member, and different for every other group of the job."""
     members: builtins.str
@@ -971,10 +981,8 @@ class Group(google.protobuf.message.Message):
     completed: builtins.int
     omitted: builtins.int
     """How many of its unfinished calls a limit has left out of `Recording.open`."""
-    uneven_numbers: builtins.bool
-    """Gloo counts sends and receives among its collectives and does not record them. Where it has,
-    `collectives` and `Call.sequence` cannot be compared between ranks.
-    """
+    at_least: builtins.bool
+    """Its calls have all left the ring, so `collectives` is only a lower bound."""
     def __init__(
         self,
         *,
@@ -989,10 +997,10 @@ class Group(google.protobuf.message.Message):
         started: builtins.int | None = ...,
         completed: builtins.int | None = ...,
         omitted: builtins.int = ...,
-        uneven_numbers: builtins.bool = ...,
+        at_least: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["_completed", b"_completed", "_own_rank", b"_own_rank", "_started", b"_started", "completed", b"completed", "own_rank", b"own_rank", "started", b"started"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_completed", b"_completed", "_own_rank", b"_own_rank", "_started", b"_started", "backend", b"backend", "collectives", b"collectives", "completed", b"completed", "description", b"description", "id", b"id", "members", b"members", "omitted", b"omitted", "own_rank", b"own_rank", "received", b"received", "sent", b"sent", "started", b"started", "uneven_numbers", b"uneven_numbers"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_completed", b"_completed", "_own_rank", b"_own_rank", "_started", b"_started", "at_least", b"at_least", "backend", b"backend", "collectives", b"collectives", "completed", b"completed", "description", b"description", "id", b"id", "members", b"members", "omitted", b"omitted", "own_rank", b"own_rank", "received", b"received", "sent", b"sent", "started", b"started"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_completed", b"_completed"]) -> typing_extensions.Literal["completed"] | None: ...
     @typing.overload
