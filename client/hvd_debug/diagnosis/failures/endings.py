@@ -14,12 +14,12 @@ from hvd_debug_proto.output_pb2 import Error
 from hvd_debug_proto.report_pb2 import Ending
 from hvd_debug_proto.snapshot_pb2 import Absence
 
-from ..ranks import RankSet
-from ..verdict import Confidence, Location
-from .error_kinds import headline
-from .evidence import Evidence, location_of
-from .victims import error_kind, is_victims_error
-from .waits.graph import Wait
+from ...ranks import RankSet
+from ...verdict import Confidence, Location
+from ..error_kinds import headline
+from ..evidence import Evidence, location_of
+from ..victims import error_kind, is_victims_error
+from ..waits.graph import Wait
 
 _CANCELLATION_SLACK_S = 1.0  # a scheduler may signal the ranks just before it signals us
 _TIE_S = 0.5  # endings reach us by different ways, so closer ones may be out of order
