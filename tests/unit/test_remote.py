@@ -7,9 +7,9 @@ import subprocess
 import pytest
 
 from hvd_debug.controller.remote import wire
+from hvd_debug.controller.remote.agent_connection import Link, close, wait_for
 from hvd_debug.controller.remote.host_jobs import describe
 from hvd_debug.controller.remote.hosts import MAX_HOSTS, Host, agent_command, host_names, over_ssh
-from hvd_debug.controller.remote.link import Link, close, wait_for
 from hvd_debug.controller.remote.matching import SpreadJob, match
 from hvd_debug.controller.remote.schedulers import allocation
 from hvd_debug.controller.remote.snapshot_source import RemoteLook

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ...discovery import listing
 from ...errors import HvdDebugError
-from .link import Link
+from .agent_connection import Link
 from .matching import SpreadJob
 
 _TROUBLES_SHOWN = 8

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from hvd_debug_proto.agent_pb2 import JobShare
 
 from ...network import is_this_host
+from .agent_connection import Link, close, wait_for
 from .choice import choose
 from .hosts import Host, host_names, over_ssh, this_host
-from .link import Link, close, wait_for
 from .matching import SpreadJob, match
 from .schedulers import Allocation
 from .snapshot_source import RemoteLook

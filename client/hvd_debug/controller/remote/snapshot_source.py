@@ -11,7 +11,7 @@ from hvd_debug_proto.report_pb2 import Gap
 from hvd_debug_proto.service_pb2 import Depth, SnapshotRequest
 from hvd_debug_proto.snapshot_pb2 import Absence, Snapshot
 
-from .link import HostError, Link, wait_for
+from .agent_connection import HostError, Link, wait_for
 from .matching import SpreadJob
 
 _HOSTS_NAMED = 3
