@@ -54,14 +54,14 @@ def take_snapshot(
     `job` may also name a Slurm job or an MPIJob, and `hosts` are reached through ssh.
     While the verdict is open, `on_waiting` is told how many more seconds it may take.
     """
-    from .controller.connect import begun, connect
+    from .controller.connect import connect, prefetched
 
-    with connect(pid, job, hosts.split(",") if isinstance(hosts, str) else hosts) as look:
-        look = begun(look)
+    with connect(pid, job, hosts.split(",") if isinstance(hosts, str) else hosts) as source:
+        source = prefetched(source)
         from . import privacy  # noqa: F401
         from .controller.observe import observe
 
-        seen = observe(look, stall_after, on_waiting)
+        seen = observe(source, stall_after, on_waiting)
     return Diagnosis(seen.snapshot, anonymize=anonymize)
 
 

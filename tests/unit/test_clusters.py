@@ -2,14 +2,16 @@
 
 import json
 import socket
+from concurrent.futures import wait
 from dataclasses import replace
 
 import pytest
 
 from hvd_debug.controller import elastic
-from hvd_debug.controller.server import admission, trust
+from hvd_debug.controller.server import admission, service, trust
 from hvd_debug.controller.server.connection import RankConnection
-from hvd_debug.controller.server.leader_discovery import Meeting, meeting_at
+from hvd_debug.controller.server.leader_discovery import LeaderEndpoint, leader_endpoint
+from hvd_debug.controller.server.missing import MissingRanks
 from hvd_debug.controller.server.registry import RankRegistry
 from hvd_debug.controller.server.tls import reserve
 from hvd_debug.errors import HvdDebugError
@@ -46,12 +48,12 @@ def test_the_rendezvous_is_where_the_ranks_were_told_to_meet():
 
 def test_runs_meet_only_with_the_same_key(monkeypatch):
     listener = socket.create_server(("127.0.0.1", 0))
-    monkeypatch.setattr(Meeting, "port", listener.getsockname()[1])
-    meeting = Meeting("127.0.0.1", 29500, 8, b"k" * 16)
-    in_background(lambda: meeting.invite(listener, 4000, "certificate", lambda: False))
-    assert meeting.join().metadata == ((channels.PASS, channels.pass_for("certificate")),)
+    monkeypatch.setattr(LeaderEndpoint, "port", listener.getsockname()[1])
+    endpoint = LeaderEndpoint("127.0.0.1", 29500, 8, b"k" * 16)
+    in_background(lambda: endpoint.serve(listener, 4000, "certificate", lambda: False))
+    assert endpoint.join().metadata == ((channels.PASS, channels.pass_for("certificate")),)
     for other in ({"key": b""}, {"key": b"x" * 16}, {"job_port": 29501}, {"world_size": 4}):
-        assert replace(meeting, **other).join() is None
+        assert replace(endpoint, **other).join() is None
     listener.shutdown(socket.SHUT_RDWR)
 
 
@@ -60,19 +62,21 @@ def test_a_key_that_others_can_read_is_refused(tmp_path, monkeypatch):
     (tmp_path / "key").chmod(0o644)
     monkeypatch.setenv("HVD_DEBUG_KEY_FILE", str(tmp_path / "key"))
     with pytest.raises(HvdDebugError, match="open to others"):
-        meeting_at("far:7", 2)
+        leader_endpoint("far:7", 2)
 
 
-def calls(roster, rank, size, address="", idle_s=100):
+def calls(registry, rank, size, address="", idle_s=100):
     """A sidecar connects and answers one look."""
-    number = len(roster.everyone())
+    number = len(registry.everyone())
     identity = Identity(rank=rank, world_size=size, host=address or "here")
-    member = roster.admit(Hello(identity=identity, root_pid=number, sender=b"%d" % number), address)
-    member.connect(lambda _: None)
-    member.ask(ReportRequest())
-    member.receive(SidecarMessage(report=RankReport(progress={"idle_s": idle_s}), answers=1))
-    member.joined_at -= 100
-    return member
+    connection = registry.admit(
+        Hello(identity=identity, root_pid=number, sender=b"%d" % number), address
+    )
+    connection.connect(lambda _: None)
+    connection.ask(ReportRequest())
+    connection.receive(SidecarMessage(report=RankReport(progress={"idle_s": idle_s}), answers=1))
+    connection.joined_at -= 100
+    return connection
 
 
 @pytest.mark.parametrize(
@@ -87,41 +91,41 @@ def calls(roster, rank, size, address="", idle_s=100):
     ],
 )
 def test_claims_alone_abort_a_job_only_if_nothing_contradicts_them(callers, doubt):
-    roster = RankRegistry("job")
+    registry = RankRegistry("job")
     for caller in callers:
-        calls(roster, *caller)
-    found = trust.doubt_about_abort(roster.everyone(), 10, True)
+        calls(registry, *caller)
+    found = trust.doubt_about_abort(registry.everyone(), 10, True)
     assert doubt in found if doubt else found is None
 
 
 def test_a_claimant_gains_nothing_by_calling_itself_elastic():
-    roster = RankRegistry("job")
-    own = calls(roster, 0, 2)
+    registry = RankRegistry("job")
+    own = calls(registry, 0, 2)
     hello = Hello(identity=Identity(rank=0, world_size=2), sender=b"stranger", elastic=True)
-    roster.admit(hello, "a").connect(lambda _: None)
-    assert roster.members() == [own]
-    assert "both claim rank 0" in trust.doubt_about_abort(roster.everyone(), 10, True)
+    registry.admit(hello, "a").connect(lambda _: None)
+    assert registry.members() == [own]
+    assert "both claim rank 0" in trust.doubt_about_abort(registry.everyone(), 10, True)
 
 
 def test_a_restarted_rank_replaces_one_whose_connection_is_gone():
-    roster = RankRegistry("job")
-    calls(roster, 0, 1, "a").disconnect()
-    restarted = calls(roster, 0, 1, "a")
-    assert roster.members() == [restarted]
+    registry = RankRegistry("job")
+    calls(registry, 0, 1, "a").disconnect()
+    restarted = calls(registry, 0, 1, "a")
+    assert registry.members() == [restarted]
 
 
 def test_one_address_is_held_to_a_number_of_streams_and_a_rate(monkeypatch):
     monkeypatch.setattr(admission, "MAX_STREAMS_PER_ADDRESS", 1)
-    door, shown = (
+    port, shown = (
         admission.Admission("certificate", 1),
         {channels.PASS: channels.pass_for("certificate")},
     )
-    with door.entry("ipv6:%5B2001:db8::1%5D:5", shown) as address:
+    with port.admit("ipv6:%5B2001:db8::1%5D:5", shown) as address:
         assert address == "2001:db8::1"
-        with pytest.raises(admission.Refused), door.entry("ipv6:[2001:db8::1]:6", shown):
+        with pytest.raises(admission.Refused), port.admit("ipv6:[2001:db8::1]:6", shown):
             pass
     large = SidecarMessage(report=RankReport(environment="x" * admission.MAX_MESSAGE_BYTES))
-    delays = [door.charge(address, large) for _ in range(200)]
+    delays = [port.charge(address, large) for _ in range(200)]
     assert delays[0] == 1 / admission.MESSAGES_PER_S
     assert delays[-1] > 60
 
@@ -161,14 +165,14 @@ def test_a_claimant_may_leave_out_only_the_parts_that_it_offered_and_we_hold():
     held, requests = Parts(), []
     ours, secret = (parts.add_variables(held, {"TOKEN": value}) for value in "ab")
     stack = parts.add_stack(held, [])
-    member = RankConnection(Hello(), "192.0.2.1", lambda _: None)
-    member.connect(requests.append)
-    member.ask(ReportRequest(known_parts=[ours, secret, stack]))
+    connection = RankConnection(Hello(), "192.0.2.1", lambda _: None)
+    connection.connect(requests.append)
+    connection.ask(ReportRequest(known_parts=[ours, secret, stack]))
     for keys in ([ours, stack, "unknown"], [ours, stack, secret]):
-        member.receive(SidecarMessage(offer=Offer(keys=keys), answers=requests[0].id))
+        connection.receive(SidecarMessage(offer=Offer(keys=keys), answers=requests[0].id))
     assert [set(request.known_parts) for request in requests] == [set(), *[{ours, stack}] * 2]
 
-    known = member.known_parts(requests[0].id)
+    known = connection.known_parts(requests[0].id)
     admission.validate(SidecarMessage(report=RankReport(environment=ours)), known)
     for refused in (
         SidecarMessage(report=RankReport(environment=secret)),
@@ -178,3 +182,29 @@ def test_a_claimant_may_leave_out_only_the_parts_that_it_offered_and_we_hold():
     ):
         with pytest.raises(admission.Refused):
             admission.validate(refused, known)
+
+
+@pytest.mark.parametrize(
+    ("command", "asked"),
+    [
+        ("python train.py -f vocab.txt --host x", []),
+        ("mpirun -np 2 python train.py -f vocab.txt --host x", []),
+        ("mpirun -np 2 --host far python train.py -f vocab.txt --host x", ["far"]),
+    ],
+)
+def test_ssh_is_called_only_on_the_launchers_own_hosts(command, asked, tmp_path, monkeypatch):
+    (tmp_path / "vocab.txt").write_text("cat\ndog\n")
+    (tmp_path / "asked").touch()
+    (tmp_path / "ssh").write_text('#!/bin/sh\nuntil [ "$1" = -- ]; do shift; done; echo $2 >>asked')
+    (tmp_path / "ssh").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    missing = MissingRanks(command.split(), None)
+    missing.investigate([calls(RankRegistry("job"), 0, 2)])
+    wait(missing._is_missing.values())
+    assert (tmp_path / "asked").read_text().split() == asked
+
+
+def test_a_server_that_cannot_start_says_so(tmp_path, capfd):
+    service.serve(RankRegistry("job"), lambda *_: Snapshot(), str(tmp_path / "gone")).result(60)
+    assert "cannot listen for sidecars" in capfd.readouterr().err

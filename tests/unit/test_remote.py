@@ -7,12 +7,12 @@ import subprocess
 import pytest
 
 from hvd_debug.controller.remote import wire
-from hvd_debug.controller.remote.agent_connection import Link, close, wait_for
+from hvd_debug.controller.remote.agent_connection import AgentConnection, close, wait_for
 from hvd_debug.controller.remote.host_jobs import describe
 from hvd_debug.controller.remote.hosts import MAX_HOSTS, Host, agent_command, host_names, over_ssh
-from hvd_debug.controller.remote.matching import SpreadJob, match
+from hvd_debug.controller.remote.matching import MultiHostJob, match
 from hvd_debug.controller.remote.schedulers import allocation
-from hvd_debug.controller.remote.snapshot_source import RemoteLook
+from hvd_debug.controller.remote.snapshot_source import RemoteSnapshotSource
 from hvd_debug.discovery import Job, RankProcess
 from hvd_debug.errors import HvdDebugError
 from hvd_debug_proto.agent_pb2 import AgentRequest, JobShare
@@ -77,10 +77,10 @@ def test_messages_survive_noise_and_noise_is_no_message():
 
 
 def opened(name, command):
-    link = Link(Host(name, command, "true"))
-    wait_for([link], lambda link: link.shares is not None)
-    close([link])
-    return link
+    agent = AgentConnection(Host(name, command, "true"))
+    wait_for([agent], lambda agent: agent.host_jobs is not None)
+    close([agent])
+    return agent
 
 
 @pytest.mark.parametrize(
@@ -92,8 +92,8 @@ def test_a_login_shell_starts_the_agent_from_an_awkward_path(shell, tmp_path, mo
     ours.symlink_to(agent_command()[-1])
     monkeypatch.setattr("sys.argv", [str(ours)])
     bare = ["env", "PATH=/usr/bin:/bin", f"HOME={tmp_path}", shutil.which(shell), "-c"]
-    link = opened("node2", [*bare, over_ssh("node2").command[-1]])
-    assert link.trouble is None and link.shares is not None
+    agent = opened("node2", [*bare, over_ssh("node2").command[-1]])
+    assert agent.absence is None and agent.host_jobs is not None
 
 
 def test_the_agent_ignores_junk_and_ends_with_its_input():
@@ -103,30 +103,33 @@ def test_the_agent_ignores_junk_and_ends_with_its_input():
     assert done.stdout.count(wire.MARK.encode()) >= 3  # reached, the shares, an empty answer
 
 
-def share(host, ranks, keys=("k",), size=4, **more):
+def host_job(host, ranks, keys=("k",), size=4, **more):
     job = {"id": f"{host}{ranks}{more}{keys}", "world_size": size}
     return JobShare(job=job, host=host, ranks=ranks, keys=keys, **more)
 
 
 def hosts_and_ranks(shares):
-    return sorted(sorted((s.host, *s.ranks) for s in job.shares) for job in match(shares))
+    return sorted(sorted((s.host, *s.ranks) for s in job.host_jobs) for job in match(shares))
 
 
 def test_shares_without_a_key_stay_apart_and_a_host_with_two_names_counts_once():
-    shares = [share("a", [0], ()), share("a", [0], ()), share("b", [1], ())]
+    shares = [host_job("a", [0], ()), host_job("a", [0], ()), host_job("b", [1], ())]
     assert hosts_and_ranks(shares) == [[("a", 0)], [("b", 1)]]
 
 
 def test_masters_with_a_docker_address_in_common_stay_apart():
-    masters = [share("a", [0], ["a", "docker", "ip-a"]), share("b", [0], ["b", "docker", "ip-b"])]
-    others = [share("c", [1], ["ip-a"]), share("d", [1], ["ip-b"])]
+    masters = [
+        host_job("a", [0], ["a", "docker", "ip-a"]),
+        host_job("b", [0], ["b", "docker", "ip-b"]),
+    ]
+    others = [host_job("c", [1], ["ip-a"]), host_job("d", [1], ["ip-b"])]
     assert hosts_and_ranks(masters + others) == [[("a", 0), ("c", 1)], [("b", 0), ("d", 1)]]
 
 
 def test_ranks_left_by_an_earlier_run_at_the_same_address_are_another_job():
     ages = [("a", 0, 60), ("b", 1, 9000), ("b", 1, 55)]
-    shares = [share(host, [rank], age_s=age, key_is_reusable=True) for host, rank, age in ages]
-    assert sorted([s.age_s for s in job.shares] for job in match(shares)) == [[55, 60], [9000]]
+    shares = [host_job(host, [rank], age_s=age, key_is_reusable=True) for host, rank, age in ages]
+    assert sorted([s.age_s for s in job.host_jobs] for job in match(shares)) == [[55, 60], [9000]]
 
 
 def keys_of(rank, variables):
@@ -171,6 +174,8 @@ def test_a_key_is_the_same_within_a_job_and_differs_between_jobs(variables):
     ],
 )
 def test_missing_ranks_are_placed_only_where_they_must_be(started, commands, cause, host):
-    job = SpreadJob([share("a", [0, 1], started_ranks=started)])
-    snapshot = RemoteLook(job, [opened(name, [word]) for name, word in commands.items()])(STACKS)
+    job = MultiHostJob([host_job("a", [0, 1], started_ranks=started)])
+    snapshot = RemoteSnapshotSource(job, [opened(name, [word]) for name, word in commands.items()])(
+        STACKS
+    )
     assert [(a.cause, a.host) for a in snapshot.absences if a.rank == 3] == [(cause, host)]

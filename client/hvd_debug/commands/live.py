@@ -1,4 +1,4 @@
-"""What `snapshot` and `bundle` share: looking at a live job, and saving what was seen."""
+"""What `snapshot` and `bundle` share: diagnosing a live job, and saving the result."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def diagnose_live(
             click.echo(printable(f"Wrote {bundle}"), err=True)
         if bundle or formats["html"] or formats["markdown"]:
             say_removed(found.removed)
-        _fail_if_blind(found)
+        _fail_if_unreadable(found)
 
 
 def _progress() -> Callable[[float], None]:
@@ -57,7 +57,7 @@ def _progress() -> Callable[[float], None]:
     return say_once
 
 
-def _fail_if_blind(found: Diagnosis) -> None:
+def _fail_if_unreadable(found: Diagnosis) -> None:
     from ..diagnosis.analysis import Analysis
 
     if found.verdict.status == "unknown" and not Analysis(found.snapshot).readable:

@@ -28,14 +28,14 @@ from .options import stall_after_option, target_options
     default=2.0,
     show_default=True,
     metavar="SECONDS",
-    help="The pause between looks.",
+    help="The pause between snapshots.",
 )
 def command(
     pid: int | None, job: str | None, hosts: list[str], stall_after: float, interval: float
 ) -> None:
     """Show each rank's operation, age and line, live, until Ctrl-C or the job's end."""
-    with suppress(KeyboardInterrupt), connect(pid, job, hosts) as look:
-        frames = _frames(look, stall_after, interval)
+    with suppress(KeyboardInterrupt), connect(pid, job, hosts) as source:
+        frames = _frames(source, stall_after, interval)
         if sys.stdout.isatty():
             with Live(auto_refresh=False) as screen:
                 for frame in frames:
@@ -47,10 +47,10 @@ def command(
 
 
 def _frames(
-    look: SnapshotSource, stall_after_s: float, interval_s: float
+    source: SnapshotSource, stall_after_s: float, interval_s: float
 ) -> Iterator[RenderableType]:
     while True:
-        seen = Observation.of(redact(look(STACKS)).snapshot, stall_after_s)
+        seen = Observation.of(redact(source(STACKS)).snapshot, stall_after_s)
         yield live_table(seen.verdict, seen.analysis)
         if not seen.analysis.evidence.where(lambda report: not report.ending.gone):
             return

@@ -1,7 +1,8 @@
-"""Chooses how to look at a running job."""
+"""Connects to a running job: on this host, over ssh, or through a scheduler."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
@@ -13,14 +14,17 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..discovery import Job, find_jobs, select_job
 from ..errors import HvdDebugError
-from .poll import poll
+from .absences import ENDED
+from .poll import ON_ANOTHER_HOST, poll
 from .sources import ANSWER_S, LocalRank
+
+_log = logging.getLogger(__name__)
 
 _CONNECT_MS = 2000
 
 
 class SnapshotSource(Protocol):
-    """One look at every rank. The suspects' activity is measured too."""
+    """Takes one snapshot of every rank. The suspects' activity is measured too."""
 
     def __call__(self, depth: Depth.ValueType, suspects: Collection[int] = ()) -> Snapshot: ...
 
@@ -28,7 +32,7 @@ class SnapshotSource(Protocol):
 def connect(
     pid: int | None = None, job: str | None = None, hosts: Sequence[str] = ()
 ) -> AbstractContextManager[SnapshotSource]:
-    """Finds the job that --pid, --job and -H name. Use it in a `with`, which hangs up."""
+    """Finds the job that --pid, --job and -H name. Leaving the `with` block disconnects."""
     if hosts:
         from .remote.connect import on_hosts
 
@@ -41,35 +45,35 @@ def connect(
 
         if scheduled := allocation(job):
             return in_allocation(scheduled)
-    return nullcontext(_from_here(select_job(pid, job)))
+    return nullcontext(_on_this_host(select_job(pid, job)))
 
 
-def begun(look: SnapshotSource) -> SnapshotSource:
-    """The same, with a first look at depth STACKS already under way."""
-    first = [in_background(lambda: look(STACKS))]
+def prefetched(source: SnapshotSource) -> SnapshotSource:
+    """Wraps `source`, and starts its first snapshot, at depth STACKS, in the background."""
+    first = [in_background(lambda: source(STACKS))]
 
-    def again(depth: Depth.ValueType, suspects: Collection[int] = ()) -> Snapshot:
-        return first.pop().result() if first and depth == STACKS else look(depth, suspects)
+    def take(depth: Depth.ValueType, suspects: Collection[int] = ()) -> Snapshot:
+        return first.pop().result() if first and depth == STACKS else source(depth, suspects)
 
-    return again
+    return take
 
 
-def _from_here(job: Job) -> SnapshotSource:
-    """Through the job's `run`, which knows the other hosts too; or else rank by rank."""
+def _on_this_host(job: Job) -> SnapshotSource:
+    """Asks the job's `run`, which knows the other hosts too, or else each rank on this host."""
     sources = [LocalRank(process, job.id) for process in job.ranks]
     described = snapshot_pb2.Job(id=job.id, world_size=job.world_size, command=job.command)
-    controller = job.controller
+    controller, missing = job.controller, ENDED if job.is_all_here else ON_ANOTHER_HOST
 
-    def look(depth: Depth.ValueType, suspects: Collection[int] = ()) -> Snapshot:
+    def take(depth: Depth.ValueType, suspects: Collection[int] = ()) -> Snapshot:
         nonlocal controller
         if controller:
             snapshot = _ask_run(controller, SnapshotRequest(depth=depth, suspects=suspects))
             if snapshot is not None and len(snapshot.reports) >= len(sources):
                 return snapshot
             controller = None
-        return poll(sources, described, depth, suspects, all_here=job.is_all_here)
+        return poll(sources, described, depth, suspects, missing=missing)
 
-    return look
+    return take
 
 
 def _ask_run(folder: str, request: SnapshotRequest) -> Snapshot | None:
@@ -83,6 +87,7 @@ def _ask_run(folder: str, request: SnapshotRequest) -> Snapshot | None:
     with grpc.insecure_channel(channels.socket_in(folder), options) as channel:
         try:
             snapshot: Snapshot = ControllerStub(channel).GetSnapshot(request, timeout=2 * ANSWER_S)
-        except grpc.RpcError:
+        except grpc.RpcError as error:
+            _log.info("`run` gave no snapshot (%s); asking the ranks", error.code().name)
             return None
     return snapshot

@@ -1,4 +1,4 @@
-"""Leaves in a snapshot of an elastic Horovod job only the workers that make up the job now.
+"""Removes from a snapshot of an elastic Horovod job the workers that are not part of it now.
 
 A removed worker dies of an error or a signal, and during a reset the others wait in hvd.init()
 for the launcher and for new workers to start. None of that is a hang or a crash.
@@ -8,8 +8,16 @@ from __future__ import annotations
 
 from collections import Counter
 
-from hvd_debug_proto.report_pb2 import Gap, Horovod, RankReport
+from hvd_debug_proto.report_pb2 import Horovod, RankReport
 from hvd_debug_proto.snapshot_pb2 import Absence, Snapshot
+
+from .absences import absent
+
+_RESETTING = absent(
+    Absence.ELSEWHERE,
+    "the elastic job is resetting or starting, and its workers wait for the launcher",
+    "If this lasts, check that the host discovery script gives enough slots.",
+)
 
 
 def settle(snapshot: Snapshot) -> None:
@@ -17,15 +25,15 @@ def settle(snapshot: Snapshot) -> None:
         return
     living = [report for report in snapshot.reports if not report.HasField("ending")]
     running = [report for report in living if report.horovod.phase == Horovod.RUNNING]
-    # A worker may train and reset between two looks, so any in hvd.init() may have trained before.
-    veterans = [r for r in living if r.progress.seen or r.horovod.phase != Horovod.LOADED]
-    if not running and veterans and all(r.horovod.phase == Horovod.STARTING for r in veterans):
+    # A worker in hvd.init() may have trained and been reset between two snapshots.
+    trained = [r for r in living if r.progress.seen or r.horovod.phase != Horovod.LOADED]
+    if not running and trained and all(r.horovod.phase == Horovod.STARTING for r in trained):
         _show_reset(snapshot, len(living))
         return
     ended = sorted(
         (r for r in snapshot.reports if r.HasField("ending")), key=lambda r: r.ending.age_s
     )
-    core = running or veterans or living or ended[:1]
+    core = running or trained or living or ended[:1]
     size = Counter(report.identity.world_size for report in core).most_common(1)[0][0]
     kept = [report for report in core if report.identity.world_size == size]
     taken = {report.identity.rank for report in kept}
@@ -58,10 +66,5 @@ def _keep(snapshot: Snapshot, reports: list[RankReport], size: int) -> None:
 def _show_reset(snapshot: Snapshot, workers: int) -> None:
     del snapshot.absences[:]
     _keep(snapshot, [], workers)
-    gap = Gap(
-        what="report",
-        why="the elastic job is resetting or starting, and its workers wait for the launcher",
-        remedy="If this lasts, check that the host discovery script gives enough slots.",
-    )
     for rank in range(workers):
-        snapshot.absences.add(rank=rank, cause=Absence.ELSEWHERE, gap=gap)
+        snapshot.absences.add(rank=rank).MergeFrom(_RESETTING)

@@ -1,11 +1,13 @@
-"""Looks at a job until the verdict is known, and no longer."""
+"""Takes snapshots of a job until the verdict is known."""
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from hvd_debug_daemon.clock import Clock
 from hvd_debug_proto.service_pb2 import COUNTERS, NATIVE, STACKS
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
@@ -14,6 +16,8 @@ from ..diagnosis.live import conclude
 from ..verdict import Verdict
 from . import elastic
 from .connect import SnapshotSource
+
+_log = logging.getLogger(__name__)
 
 _SHORTEST_PAUSE_S = 0.2
 _LONGEST_PAUSE_S = 2.0
@@ -33,25 +37,30 @@ class Observation:
         snapshot.stall_after_s = stall_after_s
         elastic.settle(snapshot)
         analysis = Analysis(snapshot)
-        return cls(snapshot, analysis, conclude(analysis))
+        verdict = conclude(analysis)
+        _log.debug("%d reports: %s", len(snapshot.reports), verdict.status)
+        return cls(snapshot, analysis, verdict)
 
 
-def examine(look: SnapshotSource, stall_after_s: float, *, may_pause: bool = True) -> Observation:
-    """One look; and if that shows a hang, a second, which must show it too.
+def examine(
+    source: SnapshotSource, stall_after_s: float, *, may_pause: bool = True, clock: Clock = time
+) -> Observation:
+    """Takes a snapshot and, if it shows a hang, a second one to confirm it.
 
     The second measures what the suspects are doing. It also catches a job that has only just
     been resumed, whose operations all look old. Only then may a third take native stacks.
     """
-    first = Observation.of(look(STACKS), stall_after_s)
+    first = Observation.of(source(STACKS), stall_after_s)
     if first.verdict.status != "hung":
         return first
     late = [f for f in first.verdict.findings if f.kind in ("lagging", "never_joined")]
     suspects = [rank for finding in late for rank in finding.ranks[:_SUSPECTS_PER_FINDING]]
     if not suspects:
-        time.sleep(_SHORTEST_PAUSE_S)
-    seen = Observation.of(look(COUNTERS, suspects[:_MAX_SUSPECTS]), stall_after_s)
+        clock.sleep(_SHORTEST_PAUSE_S)
+    seen = Observation.of(source(COUNTERS, suspects[:_MAX_SUSPECTS]), stall_after_s)
     if may_pause and (unexplained := _unexplained(seen)):
-        return Observation.of(look(NATIVE, unexplained), stall_after_s)
+        _log.info("taking native stacks of ranks %s", unexplained)
+        return Observation.of(source(NATIVE, unexplained), stall_after_s)
     return seen
 
 
@@ -67,16 +76,19 @@ def _unexplained(seen: Observation) -> list[int]:
 
 
 def observe(
-    look: SnapshotSource, stall_after_s: float, on_waiting: Callable[[float], None] = lambda _: None
+    source: SnapshotSource,
+    stall_after_s: float,
+    on_waiting: Callable[[float], None] = lambda _: None,
+    clock: Clock = time,
 ) -> Observation:
     """Returns when a wait has lasted for the threshold, or when every wait has seen progress.
 
     `on_waiting` is told how many more seconds that may take.
     """
-    seen = examine(look, stall_after_s)
-    start = time.monotonic()
+    seen = examine(source, stall_after_s, clock=clock)
+    start = clock.monotonic()
     while seen.verdict.status != "hung" and seen.analysis.can_learn_more:
-        watched_s = time.monotonic() - start
+        watched_s = clock.monotonic() - start
         left_s = seen.analysis.undecided_s(watched_s)
         if left_s is None and watched_s >= _SHORTEST_PAUSE_S:
             if seen.verdict.status != "unknown" or watched_s >= stall_after_s:
@@ -86,6 +98,6 @@ def observe(
             break
         if watched_s >= 1 and left_s:
             on_waiting(left_s)
-        time.sleep(max(min(watched_s / 2, left_s or 0, _LONGEST_PAUSE_S), _SHORTEST_PAUSE_S))
-        seen = examine(look, stall_after_s)
+        clock.sleep(max(min(watched_s / 2, left_s or 0, _LONGEST_PAUSE_S), _SHORTEST_PAUSE_S))
+        seen = examine(source, stall_after_s, clock=clock)
     return seen

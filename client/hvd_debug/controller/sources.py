@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from concurrent.futures import Future
 from functools import cached_property
@@ -16,6 +17,8 @@ from hvd_debug_proto.service_pb2 import ReportRequest
 
 from ..discovery import RankProcess
 
+_log = logging.getLogger(__name__)
+
 if TYPE_CHECKING:
     from hvd_debug_daemon.collect.rank import Rank
 
@@ -23,7 +26,7 @@ ANSWER_S = 15.0
 
 
 class NoAnswer(Exception):
-    """Says why a source has no report."""
+    """A source has no report. The message says why."""
 
 
 class Source(Protocol):
@@ -37,7 +40,7 @@ class Source(Protocol):
 
     @property
     def is_direct(self) -> bool:
-        """We read the rank ourselves, under the probes' own deadlines."""
+        """True if we read the rank ourselves, under the probes' own deadlines."""
 
 
 class LocalRank:
@@ -64,6 +67,8 @@ class LocalRank:
 
     def try_another_way(self) -> bool:
         was_direct, self.is_direct = self.is_direct, True
+        if not was_direct:
+            _log.info("rank %d gave no report; reading it directly", self.identity.rank)
         return not was_direct
 
     def _ask_sidecar(self, request: ReportRequest) -> RankReport:

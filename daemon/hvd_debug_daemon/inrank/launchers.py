@@ -101,7 +101,7 @@ LAUNCHERS = (HOROVOD, OPEN_MPI, HYDRA, TORCHRUN, ACCELERATE, DEEPSPEED, JSRUN, S
 RANK_VARIABLES = tuple(launcher.rank for launcher in LAUNCHERS if launcher.rank)
 DAEMONS = frozenset(name for launcher in LAUNCHERS for name in launcher.daemons)
 PROGRAMS = DAEMONS.union(*(launcher.commands for launcher in LAUNCHERS))
-OURS = frozenset({"hvd-debug", "hvd_debug", "hvd_debug_daemon"})
+OURS = frozenset({"hvd-debug", "hvd-debug-main", "hvd_debug", "hvd_debug_daemon"})
 
 Place = namedtuple("Place", "rank world_size root")
 

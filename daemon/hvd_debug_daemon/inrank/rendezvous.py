@@ -1,4 +1,4 @@
-"""Where the ranks of a job that is started once on each host meet, as they themselves were told."""
+"""Finds a job's rendezvous address, by which the `run`s on its hosts find each other."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ _given_in_code = ""
 
 
 def note(address: object) -> None:
-    """From the arguments of a library's start-up call, before that makes this process a rank."""
+    """Keeps the address that the script passed to a library's start-up call."""
     import re  # not at the top: every Python of the job loads this module
 
     global _given_in_code
@@ -19,7 +19,7 @@ def note(address: object) -> None:
 
 
 def of(variables: dict[str, str], command: list[str]) -> str:
-    """HOST:PORT, or nothing."""
+    """Returns HOST:PORT, or an empty string."""
     if _given_in_code:
         return _given_in_code
     if variables.get("MASTER_ADDR") and variables.get("MASTER_PORT"):
@@ -27,8 +27,8 @@ def of(variables: dict[str, str], command: list[str]) -> str:
     if variables.get("TF_CONFIG"):
         from . import tf_config  # loads json, which no other rank needs
 
-        told = tf_config.parse(variables["TF_CONFIG"])
-        return told[1][0] if told else ""
+        parsed = tf_config.parse(variables["TF_CONFIG"])
+        return parsed[1][0] if parsed else ""
     import re
 
     given = re.search(_ON_THE_COMMAND_LINE, " ".join(command))

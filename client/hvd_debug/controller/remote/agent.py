@@ -1,4 +1,4 @@
-"""The far end: tells which jobs this host has, and looks at them until its input ends."""
+"""The agent: lists this host's jobs, then takes snapshots of them until its input ends."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ def serve(requests: Iterable[bytes], answers: BinaryIO) -> None:
             except OSError:
                 os._exit(0)  # the caller is gone, and another thread may be waiting for it
 
-    def pulse() -> None:
+    def heartbeat() -> None:
         while True:
-            time.sleep(wire.PULSE_S)
+            time.sleep(wire.HEARTBEAT_S)
             send(AgentMessage())
 
-    threading.Thread(target=pulse, daemon=True).start()
+    threading.Thread(target=heartbeat, daemon=True).start()
     jobs = [job for job in find_jobs() if job.ranks]
-    # Kept from look to look: ages and progress come from comparing them.
+    # Kept between requests, since ages and progress come from comparing snapshots.
     sources = {job.id: [LocalRank(rank, job.id) for rank in job.ranks] for job in jobs}
     send(AgentMessage(shares=JobShares(shares=map(describe, jobs))))
     for line in requests:
@@ -48,7 +48,7 @@ def serve(requests: Iterable[bytes], answers: BinaryIO) -> None:
             wanted = [source for job in request.jobs for source in sources.get(job, ())]
             snapshot = poll(wanted, Job(), request.look.depth, request.look.suspects)
             send(AgentMessage(snapshot=_without_other_hosts(snapshot), answers=request.id))
-    lock.acquire()  # for good: Python aborts if it exits while a daemon thread writes
+    lock.acquire()  # never released: Python aborts if it exits while a daemon thread writes
 
 
 def _without_other_hosts(snapshot: Snapshot) -> Snapshot:

@@ -1,7 +1,8 @@
-"""The near end: the connection to one host's agent, and waiting for many of them at once."""
+"""The connection to one host's agent, and waiting for many of them at once."""
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import selectors
@@ -9,40 +10,35 @@ import subprocess
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 from hvd_debug_proto.agent_pb2 import AgentMessage, AgentRequest, JobShare
-from hvd_debug_proto.snapshot_pb2 import Snapshot
+from hvd_debug_proto.snapshot_pb2 import Absence, Snapshot
 
+from ..absences import absent
 from . import wire
 from .hosts import CONNECT_S, Host
 
-# How long a host may say nothing: before we reach it, while Python starts there, and afterwards.
-_REACH_S = CONNECT_S + 2.0
+_log = logging.getLogger(__name__)
+
+# How long a host may say nothing: during the login, while Python starts there, and afterwards.
+_LOGIN_S = CONNECT_S + 2.0
 _START_S = 45.0
-_SILENCE_S = 8 * wire.PULSE_S
-# However much it pulses. This is above the deadlines of an agent's own poll.
+_SILENCE_S = 8 * wire.HEARTBEAT_S
+# The limit for an answer, whatever heartbeats come. An agent's own deadlines are shorter.
 _ANSWER_S = 90.0
 _CLOSE_S = 2.0
 _REFUSED = re.compile(r"denied|forbidden|unauthorized|host key verification", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class HostError:
-    why: str
-    remedy: str
-    is_down: bool = True  # as opposed to up, and unable or unwilling to show us its ranks
-
-
-class Link:
+class AgentConnection:
     def __init__(self, host: Host) -> None:
         self.host = host
-        self.shares: Sequence[JobShare] | None = None
+        self.host_jobs: Sequence[JobShare] | None = None
         self.answer: Snapshot | None = None
-        self.trouble: HostError | None = None
+        self.absence: Absence | None = None  # set while the host gives no answers
         self.heard_at: float | None = None
         self.pipes: list[int] = []
-        self._patience_s = _REACH_S
+        self._timeout_s = _LOGIN_S
         self._asked = 0
         self._line, self._errors = bytearray(), b""
         self._is_installed = True
@@ -60,7 +56,7 @@ class Link:
             )
         except OSError as error:
             why = f"cannot start {host.command[0]} for {host.name} ({error.strerror})"
-            self.trouble = HostError(why, f"Check that `{host.check}` works.", is_down=False)
+            self._fail(why, f"Check that `{host.check}` works.")
             return
         assert process.stdin and process.stdout and process.stderr
         self._input, self._output = process.stdin, process.stdout.fileno()
@@ -68,33 +64,31 @@ class Link:
         self.pipes = [self._output, process.stderr.fileno()]
 
     def ask(self, request: AgentRequest) -> None:
-        """A silent host has cost its deadline, and is not asked again until it speaks."""
+        """Sends the request. A host that has timed out is not asked again until it speaks."""
         self._asked, self.answer = request.id, None
-        if self.trouble is None:
+        if self.absence is None:
             with suppress(OSError):  # the end of its output will tell why
                 self._input.write(wire.encode(request))
 
     def deadline(self, since: float) -> float:
-        return max(self.heard_at or 0.0, since) + self._patience_s
+        return max(self.heard_at or 0.0, since) + self._timeout_s
 
-    def give_up(self) -> None:
-        name, check = self.host.name, self.host.check
-        why = f"{name} did not answer in time"
-        self.trouble = HostError(why, f"Check that {name} is up, with `{check}`.")
+    def time_out(self) -> None:
+        self._fail(f"{self.host.name} did not answer in time")
 
     def read(self, pipe: int) -> bool:
-        """False at the end of that pipe."""
+        """Reads what the pipe holds. Returns False at its end."""
         data = os.read(pipe, 1 << 20)
         if not data:
             self.pipes.remove(pipe)
             if not self.pipes:
-                self.trouble = self._why_it_ended()
+                self._explain_end()
         elif pipe != self._output:
             self._errors = (self._errors + data)[-4096:]
         else:
             *ends, rest = data.split(b"\n")
             for end in ends:
-                self._take(bytes(self._line + end))
+                self._handle_line(bytes(self._line + end))
                 self._line.clear()
             self._line += rest
             if self._line.startswith(wire.MARK.encode()):  # a long answer over a slow network
@@ -103,60 +97,66 @@ class Link:
                 self._line.clear()
         return bool(data)
 
-    def hang_up(self) -> None:
+    def close_input(self) -> None:
         if self._process:
             self._input.close()
 
     def end(self, deadline: float) -> None:
-        """Given the time, srun ends its step in order, and leaves no failure in the accounts."""
+        """Waits for the process, then kills it. A killed srun would be accounted as a failure."""
         if self._process is None:
             return
         with self._process as process, suppress(subprocess.TimeoutExpired):
             try:
-                process.wait(0 if self.trouble else max(deadline - time.monotonic(), 0))
+                process.wait(0 if self.absence else max(deadline - time.monotonic(), 0))
             finally:
                 process.kill()
 
-    def _take(self, line: bytes) -> None:
+    def _handle_line(self, line: bytes) -> None:
         if wire.NOT_INSTALLED.encode() in line:
             self._is_installed = False
         elif wire.REACHED.encode() in line:
-            self.heard_at, self._patience_s = time.monotonic(), _START_S
+            self.heard_at, self._timeout_s = time.monotonic(), _START_S
         elif (message := wire.decode(line, AgentMessage)) is not None:
-            self.heard_at, self._patience_s, self.trouble = time.monotonic(), _SILENCE_S, None
+            self.heard_at, self._timeout_s, self.absence = time.monotonic(), _SILENCE_S, None
             if message.HasField("shares"):
-                self.shares = list(message.shares.shares)
+                self.host_jobs = list(message.shares.shares)
             elif message.HasField("snapshot") and message.answers == self._asked:
                 self.answer = message.snapshot
 
-    def _why_it_ended(self) -> HostError:
+    def _explain_end(self) -> None:
         name, check = self.host.name, self.host.check
-        if not self._is_installed:
-            remedy = f"Install it on {name}, at the same path as here or on the PATH."
-            return HostError(f"hvd-debug is not installed on {name}", remedy, is_down=False)
         last = self._errors.decode(errors="replace").strip().rpartition("\n")[2][:300].rstrip(".")
         said = f" ({last})" if last else ""
-        if self.shares is not None:
-            remedy = f"Check that {name} is up, with `{check}`."
-            return HostError(f"the connection to {name} was lost{said}", remedy)
-        if self.heard_at is not None:
+        if not self._is_installed:
+            remedy = f"Install it on {name}, at the same path as here or on the PATH."
+            self._fail(f"hvd-debug is not installed on {name}", remedy)
+        elif self.host_jobs is not None:
+            self._fail(f"the connection to {name} was lost{said}")
+        elif self.heard_at is not None:
             remedy = f"Check that {name} has the same release of hvd-debug, and that it starts."
-            return HostError(f"hvd-debug failed on {name}{said}", remedy, is_down=False)
-        if _REFUSED.search(last):
+            self._fail(f"hvd-debug failed on {name}{said}", remedy)
+        elif _REFUSED.search(last):
             remedy = f"Check that `{check}` works without a prompt."
-            return HostError(f"{name} does not let us in{said}", remedy, is_down=False)
-        remedy = f"Check that {name} is up, with `{check}`."
-        return HostError(f"{name} cannot be reached{said}", remedy)
+            self._fail(f"{name} does not let us in{said}", remedy)
+        else:
+            self._fail(f"{name} cannot be reached{said}")
+
+    def _fail(self, why: str, remedy: str = "") -> None:
+        """Without a remedy the host is taken to be down. With one it is up, and shows no ranks."""
+        name, cause = self.host.name, Absence.ELSEWHERE if remedy else Absence.SILENT
+        remedy = remedy or f"Check that {name} is up, with `{self.host.check}`."
+        self.absence = absent(cause, why, remedy, name)
+        _log.info("%s", why)
 
 
-def wait_for(links: Sequence[Link], is_done: Callable[[Link], bool]) -> None:
-    """Until each link is done or has a `trouble`. However many are silent, it is one deadline."""
+def wait_for(agents: Sequence[AgentConnection], is_done: Callable[[AgentConnection], bool]) -> None:
+    """Waits until each agent is done or has failed. All silent agents share one deadline."""
     since = time.monotonic()
-    unheard = {link for link in links if link.heard_at is None}
+    unheard = {agent for agent in agents if agent.heard_at is None}
     with selectors.DefaultSelector() as selector:
-        for link in links:
-            for pipe in link.pipes:
-                selector.register(pipe, selectors.EVENT_READ, link)
+        for agent in agents:
+            for pipe in agent.pipes:
+                selector.register(pipe, selectors.EVENT_READ, agent)
         timeout = 0.0
         while True:
             for key, _ in selector.select(timeout):
@@ -166,19 +166,19 @@ def wait_for(links: Sequence[Link], is_done: Callable[[Link], bool]) -> None:
                     # Hosts are still coming in, so the others may be queued behind them.
                     unheard.remove(key.data)
                     since = time.monotonic()
-            waiting = [link for link in links if link.trouble is None and not is_done(link)]
+            waiting = [agent for agent in agents if agent.absence is None and not is_done(agent)]
             now = time.monotonic()
-            for link in waiting:
-                if now >= min(link.deadline(since), since + _ANSWER_S):
-                    link.give_up()
-            if all(link.trouble for link in waiting):
+            for agent in waiting:
+                if now >= min(agent.deadline(since), since + _ANSWER_S):
+                    agent.time_out()
+            if all(agent.absence for agent in waiting):
                 return
-            timeout = wire.PULSE_S / 4
+            timeout = wire.HEARTBEAT_S / 4
 
 
-def close(links: Sequence[Link]) -> None:
-    for link in links:
-        link.hang_up()
+def close(agents: Sequence[AgentConnection]) -> None:
+    for agent in agents:
+        agent.close_input()
     deadline = time.monotonic() + _CLOSE_S
-    for link in links:
-        link.end(deadline)
+    for agent in agents:
+        agent.end(deadline)

@@ -6,15 +6,19 @@ from collections.abc import Sequence
 
 from ...discovery import listing
 from ...errors import HvdDebugError
-from .agent_connection import Link
-from .matching import SpreadJob
+from .agent_connection import AgentConnection
+from .matching import MultiHostJob
 
-_TROUBLES_SHOWN = 8
+_HOSTS_SHOWN = 8
 
 
 def choose(
-    jobs: list[SpreadJob], job_id: str | None, links: Sequence[Link], where: str, prefix: str
-) -> SpreadJob:
+    jobs: list[MultiHostJob],
+    job_id: str | None,
+    agents: Sequence[AgentConnection],
+    where: str,
+    prefix: str,
+) -> MultiHostJob:
     """`where` ends a sentence, and `prefix` goes before an id in --job."""
     wanted = [job for job in jobs if job_id is None or job.has_id(job_id)]
     if len(wanted) == 1:
@@ -22,27 +26,27 @@ def choose(
     if wanted:
         problem = f"{len(wanted)} jobs are running {where}."
         raise HvdDebugError(problem, "Choose one with --job.", _lines(wanted, prefix))
-    troubles = [link.trouble for link in links if link.trouble]
-    whys = [f"  {trouble.why}" for trouble in troubles[:_TROUBLES_SHOWN]]
+    gaps = [agent.absence.gap for agent in agents if agent.absence]
+    whys = [f"  {gap.why}" for gap in gaps[:_HOSTS_SHOWN]]
     if jobs:
         problem = f"No job {where} has the id {job_id}."
         raise HvdDebugError(problem, "These are running:", [*_lines(jobs, prefix), *whys])
-    if not troubles:
+    if not gaps:
         raise HvdDebugError(
             f"No distributed job was found {where}.",
             "Check that its ranks have started, and run this as the job's user.",
         )
-    count = f"{len(troubles)} {'host' if len(troubles) == 1 else 'hosts'}"
+    count = f"{len(gaps)} {'host' if len(gaps) == 1 else 'hosts'}"
     problem = f"No job was found {where}, and {count} could not be looked at."
-    raise HvdDebugError(problem, troubles[0].remedy, whys)
+    raise HvdDebugError(problem, gaps[0].remedy, whys)
 
 
-def _lines(jobs: list[SpreadJob], prefix: str) -> list[str]:
+def _lines(jobs: list[MultiHostJob], prefix: str) -> list[str]:
     rows = [["JOB", "USER", "RANKS FOUND", "HOSTS", "COMMAND"]]
-    for spread in jobs:
-        job, hosts = spread.job, sorted({share.host for share in spread.shares})
-        found = f"{len(spread.ranks)} of {job.world_size}"
+    for found_job in jobs:
+        job, hosts = found_job.job, sorted({host_job.host for host_job in found_job.host_jobs})
+        found = f"{len(found_job.ranks)} of {job.world_size}"
         where = ",".join(hosts) if len(hosts) <= 2 else f"{hosts[0]} and {len(hosts) - 1} more"
         command = listing.shortened(listing.redacted(job.command))
-        rows.append([prefix + job.id, spread.shares[0].user, found, where, command])
+        rows.append([prefix + job.id, found_job.host_jobs[0].user, found, where, command])
     return listing.table(rows)

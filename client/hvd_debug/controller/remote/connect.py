@@ -1,4 +1,4 @@
-"""Connects to the hosts of a job, finds the job there, and hangs up afterwards."""
+"""Connects to the hosts of a job, finds the job there, and disconnects afterwards."""
 
 from __future__ import annotations
 
@@ -9,59 +9,61 @@ from contextlib import contextmanager
 from hvd_debug_proto.agent_pb2 import JobShare
 
 from ...network import is_this_host
-from .agent_connection import Link, close, wait_for
+from .agent_connection import AgentConnection, close, wait_for
 from .choice import choose
 from .hosts import Host, host_names, over_ssh, this_host
-from .matching import SpreadJob, match
+from .matching import MultiHostJob, match
 from .schedulers import Allocation
-from .snapshot_source import RemoteLook
+from .snapshot_source import RemoteSnapshotSource
 
 
 @contextmanager
-def on_hosts(entries: Sequence[str], job_id: str | None) -> Iterator[RemoteLook]:
-    """This host's ranks of the job are taken in too, whether or not it is listed."""
+def on_hosts(entries: Sequence[str], job_id: str | None) -> Iterator[RemoteSnapshotSource]:
+    """This host's ranks of the job are included, whether or not it is listed."""
     names = host_names(entries)
     others = [over_ssh(name) for name in names if not is_this_host(name)]
-    with _connected([this_host(), *others]) as links:
-        jobs = match(_shares(links))
+    with _connected([this_host(), *others]) as agents:
+        jobs = match(_host_jobs(agents))
         if job_id is None and len(others) == len(names):
-            jobs = _reaching(links[1:], jobs)
+            jobs = _jobs_on(agents[1:], jobs)
         where = f"on {names[0]}" if len(names) == 1 else "on these hosts"
-        yield RemoteLook(choose(jobs, job_id, links, where, ""), links)
+        yield RemoteSnapshotSource(choose(jobs, job_id, agents, where, ""), agents)
 
 
 @contextmanager
-def in_allocation(allocation: Allocation) -> Iterator[RemoteLook]:
+def in_allocation(allocation: Allocation) -> Iterator[RemoteSnapshotSource]:
     step = allocation.slurm_step
-    with _connected(allocation.hosts) as links:
-        jobs = match(share for share in _shares(links) if _is_in(step, share))
+    with _connected(allocation.hosts) as agents:
+        jobs = match(host_job for host_job in _host_jobs(agents) if _is_in(step, host_job))
         where = f"in {allocation.name}"
-        yield RemoteLook(choose(jobs, allocation.launch, links, where, allocation.prefix), links)
+        yield RemoteSnapshotSource(
+            choose(jobs, allocation.launch, agents, where, allocation.prefix), agents
+        )
 
 
 @contextmanager
-def _connected(hosts: Sequence[Host]) -> Iterator[list[Link]]:
+def _connected(hosts: Sequence[Host]) -> Iterator[list[AgentConnection]]:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, 4 * len(hosts) + 256), hard), hard))
-    links: list[Link] = []
+    agents: list[AgentConnection] = []
     try:
-        links.extend(map(Link, hosts))
-        wait_for(links, lambda link: link.shares is not None)
-        yield links
+        agents.extend(map(AgentConnection, hosts))
+        wait_for(agents, lambda agent: agent.host_jobs is not None)
+        yield agents
     finally:
-        close(links)
+        close(agents)
 
 
-def _reaching(listed: Sequence[Link], jobs: list[SpreadJob]) -> list[SpreadJob]:
-    """The jobs on those hosts; or failing that, those that may be on one that did not answer."""
-    places = {(share.host, share.job.id) for share in _shares(listed)}
-    seen = [job for job in jobs if any((s.host, s.job.id) in places for s in job.shares)]
+def _jobs_on(listed: Sequence[AgentConnection], jobs: list[MultiHostJob]) -> list[MultiHostJob]:
+    """The jobs on the listed hosts, or else those that may be on one that did not answer."""
+    places = {(host_job.host, host_job.job.id) for host_job in _host_jobs(listed)}
+    seen = [job for job in jobs if any((s.host, s.job.id) in places for s in job.host_jobs)]
     return seen or [job for job in jobs if len(job.ranks) < job.job.world_size]
 
 
-def _shares(links: Sequence[Link]) -> list[JobShare]:
-    return [share for link in links for share in link.shares or ()]
+def _host_jobs(agents: Sequence[AgentConnection]) -> list[JobShare]:
+    return [host_job for agent in agents for host_job in agent.host_jobs or ()]
 
 
-def _is_in(step: str, share: JobShare) -> bool:
-    return step in ("", share.slurm_step, share.slurm_step.partition(".")[0] + ".")
+def _is_in(step: str, host_job: JobShare) -> bool:
+    return step in ("", host_job.slurm_step, host_job.slurm_step.partition(".")[0] + ".")

@@ -1,4 +1,4 @@
-"""Describes this host's share of a job, with the key that its shares on other hosts have too."""
+"""Describes this host's part of a job, with a key that its parts on other hosts have too."""
 
 from __future__ import annotations
 
@@ -20,27 +20,29 @@ from ...discovery import Job, RankProcess, ancestors
 def describe(job: Job) -> JobShare:
     first = job.ranks[0]
     started_s = first.started / os.sysconf("SC_CLK_TCK")
-    share = JobShare(
+    host_job = JobShare(
         host=socket.gethostname(),
         user=user_name(job.uid),
         ranks=sorted(rank.rank for rank in job.ranks),
         started_ranks=job.local_size,
         age_s=time.clock_gettime(time.CLOCK_BOOTTIME) - started_s,
     )
-    share.job.id, share.job.world_size = job.id, job.world_size
-    share.job.command.extend(job.command)
+    host_job.job.id, host_job.job.world_size = job.id, job.world_size
+    host_job.job.command.extend(job.command)
     if slurm_job := first.environment.get("SLURM_JOB_ID"):
-        share.slurm_step = f"{slurm_job}.{first.environment.get('SLURM_STEP_ID', '')}"
+        host_job.slurm_step = f"{slurm_job}.{first.environment.get('SLURM_STEP_ID', '')}"
     if first.world_size and (job.is_all_here or len(job.ranks) == job.world_size):
-        return share
+        return host_job
     if launch := _launch_name(first):
         keys = [launch]
     else:
-        keys, share.key_is_reusable = _rendezvous(first), True
+        keys, host_job.key_is_reusable = _rendezvous(first), True
     # A digest, since these come from an environment that has not been redacted.
     for key in keys:
-        share.keys.append(blake2b(ascii((share.user, key)).encode(), digest_size=12).hexdigest())
-    return share
+        host_job.keys.append(
+            blake2b(ascii((host_job.user, key)).encode(), digest_size=12).hexdigest()
+        )
+    return host_job
 
 
 def _launch_name(rank: RankProcess) -> str | None:

@@ -1,7 +1,8 @@
-"""The hosts of a Slurm job or an MPIJob, and the scheduler's own way into them."""
+"""Lists the hosts of a Slurm job or an MPIJob, each with the command that enters it."""
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import shutil
@@ -11,7 +12,9 @@ from dataclasses import dataclass
 from ...errors import HvdDebugError
 from .hosts import Host, agent_command, check_count
 
-_ASK_S = 30
+_log = logging.getLogger(__name__)
+
+_TIMEOUT_S = 30
 _OUR_ID = r"[0-9a-f]{8}"
 # 123, an array's 123_4 or a heterogeneous job's 123+1; then a step, or the id of one launch in it.
 _SLURM = re.compile(rf"(?P<job>\d+([_+]\d+)?)(\.(?P<step>\d+)|/(?P<id>{_OUR_ID}))?", re.ASCII)
@@ -53,8 +56,9 @@ def _guess_scheme(job: str) -> str:
     if re.fullmatch(_OUR_ID, job) or not _MPIJOB.fullmatch(job) or not shutil.which("kubectl"):
         return ""
     try:
-        _ask(["kubectl", "config", "current-context"], "a cluster")
-    except HvdDebugError:
+        _output_of(["kubectl", "config", "current-context"], "a cluster")
+    except HvdDebugError as error:
+        _log.debug("not taking the job for an MPIJob: %s", error.problem)
         return ""
     return "mpijob"
 
@@ -66,7 +70,9 @@ def _slurm(job: str, step: str, launch: str | None) -> Allocation:
         for variable, value in os.environ.items()
         if variable in _SLURM_SETTINGS or not variable.startswith(("SLURM_", "SRUN_", "SQUEUE_"))
     }
-    listing = _ask(["squeue", "--noheader", f"--jobs={job}", "--format=%A %T %N"], name, variables)
+    listing = _output_of(
+        ["squeue", "--noheader", f"--jobs={job}", "--format=%A %T %N"], name, variables
+    )
     rows = [line.split() for line in listing.splitlines()]
     if len(rows) > 1:
         remedy = f"Name one of them, as in {job}_0 for an array or {job}+0 for a heterogeneous job."
@@ -76,7 +82,7 @@ def _slurm(job: str, step: str, launch: str | None) -> Allocation:
         remedy = "Only a running job can be looked at; `hvd-debug logs FILE` reads a job's output."
         raise HvdDebugError(f"{name} {state}.", remedy)
     number, _, node_list = rows[0]
-    nodes = _ask(["scontrol", "show", "hostnames", node_list], name, variables).split()
+    nodes = _output_of(["scontrol", "show", "hostnames", node_list], name, variables).split()
     check_count(len(nodes))
     # A step for each node: one step over all of them would fail whole for a node that is down.
     srun = ["srun", f"--jobid={number}", "--overlap", "--nodes=1", "--ntasks=1"]
@@ -100,7 +106,7 @@ def _mpijob(namespace: str | None, job: str) -> Allocation:
         f"--selector=training.kubeflow.org/job-name={job}",
         "--field-selector=status.phase!=Succeeded,status.phase!=Failed",
     ]
-    listing = _ask([*kubectl, "get", "pods", *selectors, "--output=name"], name)
+    listing = _output_of([*kubectl, "get", "pods", *selectors, "--output=name"], name)
     pods = [line.removeprefix("pod/") for line in listing.split() if line.startswith("pod/")]
     if not pods:
         raise HvdDebugError(
@@ -119,7 +125,7 @@ def _mpijob(namespace: str | None, job: str) -> Allocation:
     return Allocation(name, hosts)
 
 
-def _ask(command: list[str], about: str, variables: dict[str, str] | None = None) -> str:
+def _output_of(command: list[str], about: str, variables: dict[str, str] | None = None) -> str:
     program = command[0]
     try:
         done = subprocess.run(
@@ -128,7 +134,7 @@ def _ask(command: list[str], about: str, variables: dict[str, str] | None = None
             capture_output=True,
             errors="replace",
             env=variables,
-            timeout=_ASK_S,
+            timeout=_TIMEOUT_S,
         )
     except OSError as error:
         raise HvdDebugError(
@@ -137,7 +143,7 @@ def _ask(command: list[str], about: str, variables: dict[str, str] | None = None
         ) from None
     except subprocess.TimeoutExpired:
         raise HvdDebugError(
-            f"{program} did not answer in {_ASK_S} s.", "Try again, or name the hosts with -H."
+            f"{program} did not answer in {_TIMEOUT_S} s.", "Try again, or name the hosts with -H."
         ) from None
     if done.returncode:
         said = done.stderr.strip().rpartition("\n")[2][:300].rstrip(".")

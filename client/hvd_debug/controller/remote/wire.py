@@ -1,4 +1,4 @@
-"""Messages as marked lines of text, so that login banners and other noise pass by harmlessly."""
+"""Encodes messages as marked lines of text, so that login banners can be skipped."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import TypeVar
 from google.protobuf.message import DecodeError, Message
 
 MARK = "@hvd-debug-1:"
-# Said by the remote shell, in place of a message.
+# Printed by the remote shell, in place of a message.
 REACHED = f"{MARK}?reached"
 NOT_INSTALLED = f"{MARK}?absent"
 
-PULSE_S = 1.0
+HEARTBEAT_S = 1.0
 MAX_LINE_BYTES = 256 << 20
 
 M = TypeVar("M", bound=Message)

@@ -1,4 +1,4 @@
-"""What the port for other hosts lets in: who, how many, how much, and in what shape."""
+"""Checks the callers of the TLS port, limits their rates, and validates their messages."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ MAX_MESSAGE_BYTES = 4 << 20
 MAX_RANKS = 1 << 16
 MAX_STREAMS_PER_ADDRESS = 512
 MESSAGES_PER_S = 50  # on one stream
-_BYTES_PER_S = 4 << 20  # from one address, after a first burst of...
+_BYTES_PER_S = 4 << 20  # from one address, once it has used its burst
 _BURST_BYTES = 64 << 20
 _KEPT_BYTES = 256 << 20  # of last reports, from one address
 _MAX_HELLO_BYTES = 2048
@@ -34,54 +34,54 @@ _LONGEST_S = 1e9
 
 
 class Refused(Exception):
-    """The reason goes to the caller, so it holds nothing of the job's."""
+    """A caller is turned away. It is sent the message, which must reveal nothing of the job."""
 
 
 @dataclass
-class _Account:
+class _Usage:
     streams: int = 0
     kept_bytes: int = 0
     paid_until: float = field(default_factory=lambda: -_BURST_BYTES / _BYTES_PER_S)
 
 
 class Admission:
-    """Used on the server's one thread."""
+    """Not thread-safe: it is used on the server's event loop alone."""
 
     def __init__(self, certificate: str, port: int) -> None:
         self._pass, self._port = channels.pass_for(certificate).encode(), port
-        self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
+        self._usage: defaultdict[str, _Usage] = defaultdict(_Usage)
 
     @contextmanager
-    def entry(self, peer: str, metadata: Mapping[str, str]) -> Iterator[str]:
-        """Gives the caller's address. gRPC writes `peer` as ipv4:A:PORT or ipv6:[A]:PORT."""
+    def admit(self, peer: str, metadata: Mapping[str, str]) -> Iterator[str]:
+        """Admits a caller and yields its address. `peer` is ipv4:A:PORT or ipv6:[A]:PORT."""
         if not hmac.compare_digest(metadata.get(channels.PASS, "").encode(), self._pass):
             raise Refused("the caller does not have this job's certificate")
         address, port = network.split(unquote(peer).partition(":")[2])
         if network.is_this_host(address) and network.is_another_users(port, self._port):
             raise Refused("the caller is another user")
-        account = self._accounts[address]
-        if account.streams >= MAX_STREAMS_PER_ADDRESS:
+        usage = self._usage[address]
+        if usage.streams >= MAX_STREAMS_PER_ADDRESS:
             raise Refused("too many ranks call from this address")
-        account.streams += 1
+        usage.streams += 1
         try:
             yield address
         finally:
-            account.streams -= 1
+            usage.streams -= 1
 
     def charge(self, address: str, message: SidecarMessage) -> float:
         """Returns the seconds for which the message must wait to keep its sender to the rates."""
-        account, size, now = self._accounts[address], message.ByteSize(), time.monotonic()
+        usage, size, now = self._usage[address], message.ByteSize(), time.monotonic()
         if message.HasField("last_report"):
-            account.kept_bytes += size
-            if account.kept_bytes > _KEPT_BYTES:
+            usage.kept_bytes += size
+            if usage.kept_bytes > _KEPT_BYTES:
                 raise Refused("too many last reports have come from this address")
         credit_s = _BURST_BYTES / _BYTES_PER_S
-        account.paid_until = max(account.paid_until, now - credit_s) + size / _BYTES_PER_S
-        return max(account.paid_until - now, 1 / MESSAGES_PER_S)
+        usage.paid_until = max(usage.paid_until, now - credit_s) + size / _BYTES_PER_S
+        return max(usage.paid_until - now, 1 / MESSAGES_PER_S)
 
 
 def validate(message: SidecarMessage, known_parts: Collection[str] = ()) -> None:
-    """Raises `Refused` for anything that the diagnosis could not take on trust."""
+    """Raises `Refused` for a message that is malformed or out of range."""
     body = message.WhichOneof("body")
     if body == "hello":
         _check_hello(message.hello)
@@ -123,7 +123,7 @@ def _check_seconds(seconds: float) -> None:
 
 
 def _key_by_content(report: RankReport) -> None:
-    """Parts are shared between ranks, so no sender may choose the key that its own are kept under.
+    """Recomputes the parts' keys. Parts are shared, so no sender may choose its own keys.
 
     An honest sender's keys can differ too: protobuf versions order a map differently.
     """

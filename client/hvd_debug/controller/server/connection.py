@@ -1,10 +1,9 @@
-"""One rank of the job under `run`, and the ways in which it can be asked."""
+"""The controller's connection to one rank of the job under `run`."""
 
 from __future__ import annotations
 
 import itertools
 import math
-import socket
 import time
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
@@ -12,16 +11,17 @@ from concurrent.futures import Future
 from hvd_debug_proto.report_pb2 import Horovod, RankReport
 from hvd_debug_proto.service_pb2 import Hello, ReportRequest, SidecarMessage
 
+from ...network import is_this_host
 from ..sources import LocalRank, NoAnswer
 
 _NOTICE_LASTS_S = 5.0  # a waiting sidecar repeats it every second
 
 
 class RankConnection:
-    """It is asked through its sidecar's stream or, failing that, read directly.
+    """A rank that is asked through its sidecar's stream or, failing that, read directly.
 
-    `address` is empty for a rank on this host, which is *proven*: only the job's owner can open
-    the Unix socket. What comes from an address is a claim.
+    `address` is empty for a rank on this host. Such a rank is *proven* to be the job's, since only
+    the job's owner can open the Unix socket. A caller from another host only claims to be a rank.
     """
 
     def __init__(
@@ -63,6 +63,7 @@ class RankConnection:
 
     @property
     def is_covered(self) -> bool:
+        """We have a way to read it, or know that it has ended."""
         return self.send is not None or self.local is not None or self.has_ended
 
     @property
@@ -93,21 +94,23 @@ class RankConnection:
         body = message.WhichOneof("body")
         if body == "hello":
             self.identity = message.hello.identity
+            if self.is_proven:  # it may have been adopted before its sidecar called
+                self.hello = message.hello
         elif body == "waiting_s":
             self.note_waiting(message.waiting_s)
         elif body == "last_report":
-            self._last = (self._claimed(message.last_report), time.monotonic())
+            self._last = (self._with_own_identity(message.last_report), time.monotonic())
         elif body == "offer":
             self._accept(message.answers, message.offer.keys)
         elif body == "report":
             self._known.pop(message.answers, None)
             if future := self._asked.pop(message.answers, None):
-                future.set_result(self._claimed(message.report))
+                future.set_result(self._with_own_identity(message.report))
         elif (future := self._asked.get(message.answers)) and not future.running():
             future.set_running_or_notify_cancel()
 
     def known_parts(self, request_id: int) -> Collection[str]:
-        """Those that its answer to this request may refer to without sending them."""
+        """The parts that its answer to this request may refer to without sending them."""
         return self._known.get(request_id, ())
 
     def ask(self, request: ReportRequest) -> Future[RankReport]:
@@ -116,10 +119,10 @@ class RankConnection:
         return future
 
     def try_another_way(self) -> bool:
-        """A silent sidecar costs one deadline: it is not waited for again until it speaks."""
+        """Switches to direct reads. The sidecar is not waited for again until it speaks."""
         was_direct, self._is_silent = self.is_direct, True
         self._asked.clear()
-        if self.local is None and self.is_proven and self.identity.host == socket.gethostname():
+        if self.local is None and self.is_proven and is_this_host(self.identity.host):
             self.local = self._find_here(self.hello.root_pid)
         return self.is_direct and not was_direct
 
@@ -132,7 +135,7 @@ class RankConnection:
             if self.is_proven:
                 numbered.known_parts.extend(request.known_parts)
             elif request.known_parts:
-                # With the hash of an environment, a stranger could guess its secrets at leisure.
+                # It must offer its hashes first: with ours, it could guess secrets offline.
                 numbered.step = ReportRequest.OFFER
                 self._known[numbered.id] = set(request.known_parts)
             self._asked[numbered.id] = future
@@ -142,13 +145,13 @@ class RankConnection:
         return future
 
     def _accept(self, request_id: int, offered: Iterable[str]) -> None:
-        """What it did not offer is forgotten, so a second offer learns nothing more."""
+        """Says which offered parts we hold. The rest are forgotten, against a second offer."""
         if request_id in self._known and self.send:
             known = self._known[request_id] = self._known[request_id].intersection(offered)
             self.send(ReportRequest(id=request_id, step=ReportRequest.ACCEPT, known_parts=known))
 
-    def _claimed(self, report: RankReport) -> RankReport:
-        """A claimant speaks only for the rank under which it was counted."""
+    def _with_own_identity(self, report: RankReport) -> RankReport:
+        """Makes a report from another host speak only for the rank that its sender claimed."""
         if not self.is_proven:
             if self.hello.elastic:  # a reset may have come since its last Hello
                 self.identity.rank = report.identity.rank

@@ -1,4 +1,4 @@
-"""How the `run`s of a job that is started once on each host find each other.
+"""Lets the `run`s of a job that is started once on each host find their leader.
 
 All they have in common is the job's own rendezvous. The `run` on that host leads: on a port that
 follows from the rendezvous, it hands out its TLS port and public certificate. docs/security.md
@@ -24,14 +24,14 @@ from ...errors import HvdDebugError
 
 _PORTS = range(61_000, 65_536)  # above those that Linux gives to outgoing connections
 _NONCE_BYTES = 16
-_SEAL_BYTES = 32
+_MAC_BYTES = 32
 _MAX_BYTES = 4096
-_PATIENCE_S = 3.0
-_MAX_GUESTS = 256
+_TIMEOUT_S = 3.0
+_MAX_CALLERS = 256
 
 
 @dataclass(frozen=True)
-class Meeting:
+class LeaderEndpoint:
     host: str
     job_port: int
     world_size: int
@@ -41,12 +41,12 @@ class Meeting:
     def port(self) -> int:
         return _PORTS[zlib.crc32(f"{self.job_port} {self.world_size}".encode()) % len(_PORTS)]
 
-    def open(self) -> socket.socket | None:
-        """The leader's listener; None if this is not the host, or another `run` here was first."""
+    def listen(self) -> socket.socket | None:
+        """Becomes the leader. None if this is not its host, or another `run` here was first."""
         if network.is_this_host(self.host, resolve=True):
             with suppress(OSError):
                 listener = network.bind(self.port)
-                listener.listen(_MAX_GUESTS)
+                listener.listen(_MAX_CALLERS)
                 return listener
             if network.is_another_users(self.port):
                 raise HvdDebugError(
@@ -56,53 +56,53 @@ class Meeting:
                 )
         return None
 
-    def invite(
+    def serve(
         self, listener: socket.socket, port: int, certificate: str, is_full: Callable[[], bool]
     ) -> None:
-        """Never returns. Once every rank is there, nobody is let in."""
-        room = threading.BoundedSemaphore(_MAX_GUESTS)
+        """Hands out the TLS port and certificate until every rank has called. Never returns."""
+        slots = threading.BoundedSemaphore(_MAX_CALLERS)
 
-        def greet(guest: socket.socket) -> None:
-            with guest, suppress(OSError):
-                guest.settimeout(_PATIENCE_S)
-                request = guest.makefile("rb").read(_NONCE_BYTES + _SEAL_BYTES)
-                nonce, seal = request[:_NONCE_BYTES], request[_NONCE_BYTES:]
-                if hmac.compare_digest(seal, self._seal(b"join", nonce)) and not is_full():
-                    invitation = f"{port} {certificate}".encode()
-                    guest.sendall(self._seal(b"lead", nonce + invitation) + invitation)
-            room.release()
+        def answer(caller: socket.socket) -> None:
+            with caller, suppress(OSError):
+                caller.settimeout(_TIMEOUT_S)
+                request = caller.makefile("rb").read(_NONCE_BYTES + _MAC_BYTES)
+                nonce, mac = request[:_NONCE_BYTES], request[_NONCE_BYTES:]
+                if hmac.compare_digest(mac, self._mac(b"join", nonce)) and not is_full():
+                    offer = f"{port} {certificate}".encode()
+                    caller.sendall(self._mac(b"lead", nonce + offer) + offer)
+            slots.release()
 
-        while room.acquire():
-            threading.Thread(target=greet, args=[listener.accept()[0]], daemon=True).start()
+        while slots.acquire():
+            threading.Thread(target=answer, args=[listener.accept()[0]], daemon=True).start()
 
     def join(self) -> channels.Route | None:
-        """None while no `run` of this job leads there."""
+        """The route to the leader, or None while no `run` of this job leads there."""
         nonce = os.urandom(_NONCE_BYTES)
         with suppress(OSError, ValueError):
-            with socket.create_connection((self.host, self.port), _PATIENCE_S) as line:
-                address = line.getpeername()[0]
-                line.sendall(nonce + self._seal(b"join", nonce))
-                answer = line.makefile("rb").read(_MAX_BYTES)
-            seal, invitation = answer[:_SEAL_BYTES], answer[_SEAL_BYTES:]
-            if hmac.compare_digest(seal, self._seal(b"lead", nonce + invitation)):
-                port, certificate = invitation.decode().split()
+            with socket.create_connection((self.host, self.port), _TIMEOUT_S) as stream:
+                address = stream.getpeername()[0]
+                stream.sendall(nonce + self._mac(b"join", nonce))
+                reply = stream.makefile("rb").read(_MAX_BYTES)
+            mac, offer = reply[:_MAC_BYTES], reply[_MAC_BYTES:]
+            if hmac.compare_digest(mac, self._mac(b"lead", nonce + offer)):
+                port, certificate = offer.decode().split()
                 return channels.route_over_tls([network.join(address, int(port))], certificate)
         return None
 
-    def _seal(self, role: bytes, content: bytes) -> bytes:
-        """Even with no key, it tells this job from another that has come to the same port."""
+    def _mac(self, role: bytes, content: bytes) -> bytes:
+        """Signs a message. Even with no key, that tells apart two jobs that use one port."""
         job = f" {self.job_port} {self.world_size} ".encode()
         return hmac.digest(self.key, role + job + content, "sha256")
 
 
-def meeting_at(rendezvous: str, world_size: int) -> Meeting:
+def leader_endpoint(rendezvous: str, world_size: int) -> LeaderEndpoint:
     try:
         host, port = network.split(rendezvous)
     except ValueError:
         raise HvdDebugError(
             f"The rendezvous {rendezvous[:80]} is not HOST:PORT.", "Correct the job's settings."
         ) from None
-    return Meeting(host, port, world_size, _key())
+    return LeaderEndpoint(host, port, world_size, _key())
 
 
 def _key() -> bytes:

@@ -1,7 +1,8 @@
-"""Why a rank of the job under `run` has no sidecar that calls."""
+"""Explains why no sidecar has called for some ranks of the job under `run`."""
 
 from __future__ import annotations
 
+import logging
 import shlex
 import socket
 import subprocess
@@ -13,14 +14,16 @@ from contextlib import suppress
 
 from hvd_debug_daemon.background import in_background
 from hvd_debug_daemon.inrank import attach
-from hvd_debug_proto.report_pb2 import Gap
 from hvd_debug_proto.snapshot_pb2 import Absence
 
 from ... import launcher_args
 from ...errors import HvdDebugError
 from ...run.announce import say
+from ..absences import absent
 from ..remote.hosts import CONNECT_S, host_names, ssh_command
 from .connection import RankConnection
+
+_log = logging.getLogger(__name__)
 
 _ASK_AFTER_S = 3.0  # since the last sidecar called
 _ASK_ANYWAY_S = 20.0  # when none has
@@ -37,20 +40,20 @@ class MissingRanks:
         self._hosts: list[str] = []
         with suppress(HvdDebugError):
             self._hosts = host_names(launcher_args.other_hosts(command))
-        self._lacks_us: dict[str, Future[bool | None]] = {}
+        self._is_missing: dict[str, Future[bool | None]] = {}
 
-    def investigate(self, everyone: list[RankConnection]) -> None:
-        """Asks a few of the command's hosts that have not called, once, whether we are there."""
-        since = max((member.joined_at for member in everyone), default=self._started_at)
-        if time.monotonic() - since >= (_ASK_AFTER_S if everyone else _ASK_ANYWAY_S):
-            for host in self._quiet_hosts(everyone)[:_MOST_ASKED]:
-                if host not in self._lacks_us:
-                    self._lacks_us[host] = _ask(host)
+    def investigate(self, connections: list[RankConnection]) -> None:
+        """Checks once, on a few hosts that have not called, whether hvd-debug is installed."""
+        since = max((connection.joined_at for connection in connections), default=self._started_at)
+        if time.monotonic() - since >= (_ASK_AFTER_S if connections else _ASK_ANYWAY_S):
+            for host in self._silent_hosts(connections)[:_MOST_ASKED]:
+                if host not in self._is_missing:
+                    self._is_missing[host] = _ask(host)
 
-    def explain(self, everyone: list[RankConnection], rendezvous: str) -> Absence:
-        quiet = self._quiet_hosts(everyone)
-        answers = {h: f.result() for h, f in self._lacks_us.items() if f.done() and h in quiet}
-        if lacking := [host for host, lacks_us in answers.items() if lacks_us]:
+    def explain(self, connections: list[RankConnection], rendezvous: str) -> Absence:
+        silent = self._silent_hosts(connections)
+        answers = {h: f.result() for h, f in self._is_missing.items() if f.done() and h in silent}
+        if lacking := [host for host, is_missing in answers.items() if is_missing]:
             why, remedy = f"hvd-debug is not installed on {', '.join(lacking)}", _INSTALL
         elif answers and None not in answers.values():
             why = f"hvd-debug is installed on {', '.join(answers)}, but no sidecar there has called"
@@ -65,9 +68,8 @@ class MissingRanks:
         else:
             why = "no sidecar has called; hvd-debug may not be installed on its host"
             remedy = f"If it is, {self._how_to_call()}"
-        host = quiet[0] if len(quiet) == 1 and answers else ""
-        gap = Gap(what="report", why=why, remedy=remedy)
-        return Absence(cause=Absence.ELSEWHERE, host=host, gap=gap)
+        host = silent[0] if len(silent) == 1 and answers else ""
+        return absent(Absence.ELSEWHERE, why, remedy, host)
 
     def _how_to_call(self) -> str:
         return (
@@ -75,21 +77,22 @@ class MissingRanks:
             f"closes port {self._port} of {socket.gethostname()}."
         )
 
-    def _quiet_hosts(self, everyone: list[RankConnection]) -> list[str]:
-        called = {member.address for member in everyone}
-        called |= {member.identity.host.partition(".")[0] for member in everyone}
+    def _silent_hosts(self, connections: list[RankConnection]) -> list[str]:
+        called = {connection.address for connection in connections}
+        called |= {connection.identity.host.partition(".")[0] for connection in connections}
         return [h for h in self._hosts if h not in called and h.partition(".")[0] not in called]
 
 
 def _ask(host: str) -> Future[bool | None]:
-    """Over ssh, as the launcher has just done. None if that gives no answer."""
+    """Whether the host lacks hvd-debug, asked over ssh. None if that gives no answer."""
     test = ["/bin/sh", "-c", f'[ -x "$0" ] && [ -d "$1" ] || exit {_NOT_THERE}']
     command = ssh_command(host, shlex.join([*test, sys.executable, attach.BOOTSTRAP]))
 
-    def lacks_us() -> bool | None:
+    def is_missing() -> bool | None:
         try:
             status = subprocess.run(command, capture_output=True, timeout=2 * CONNECT_S).returncode
-        except (OSError, subprocess.TimeoutExpired):
+        except (OSError, subprocess.TimeoutExpired) as error:
+            _log.info("ssh to %s failed: %s", host, type(error).__name__)
             return None
         if status == _NOT_THERE:
             say(
@@ -97,4 +100,4 @@ def _ask(host: str) -> Future[bool | None]:
             )
         return {0: False, _NOT_THERE: True}.get(status)
 
-    return in_background(lacks_us)
+    return in_background(is_missing)

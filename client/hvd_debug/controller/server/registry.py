@@ -1,7 +1,8 @@
-"""The ranks of the job under `run`, as their sidecars report in and drop out."""
+"""The ranks of the job under `run`, as their sidecars connect and leave."""
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections import defaultdict
 from concurrent.futures import Future
@@ -15,7 +16,10 @@ from ...discovery import RankProcess, find_jobs
 from ..sources import LocalRank
 from .connection import RankConnection
 
-# For each address. Sequential launches and restarts leave many, and the oldest matter least.
+_log = logging.getLogger(__name__)
+
+# How many closed connections are kept for each address.
+# Sequential launches and restarts leave many, and the oldest matter least.
 _MOST_LEFT = 512
 
 
@@ -23,41 +27,47 @@ class RankRegistry:
     def __init__(self, job_id: str) -> None:
         self._job_id = job_id
         self._lock = threading.Lock()
-        self._members: dict[object, RankConnection] = {}
+        self._connections: dict[object, RankConnection] = {}
         self._from: defaultdict[str, list[bytes]] = defaultdict(list)
         self._ticks: dict[RankConnection, Future[None]] = {}
 
     def admit(self, hello: Hello, address: str = "") -> RankConnection:
         with self._lock:
             key = hello.sender if address else (hello.identity.host, hello.root_pid)
-            if key not in self._members or self._members[key].has_ended:
-                self._members.pop(key, None)
-                self._members[key] = RankConnection(hello, address, self._find_here)
+            if key not in self._connections or self._connections[key].has_ended:
+                self._connections.pop(key, None)
+                self._connections[key] = RankConnection(hello, address, self._find_here)
+                _log.debug(
+                    "rank %d of %d on %s registered",
+                    hello.identity.rank,
+                    hello.identity.world_size,
+                    address or "this host",
+                )
                 if address:
-                    self._make_room(address, hello.sender)
-            return self._members[key]
+                    self._forget_oldest(address, hello.sender)
+            return self._connections[key]
 
     def everyone(self) -> list[RankConnection]:
-        """All who have called, oldest first, whether they fit the job or not."""
+        """Every connection, oldest first, whether or not it fits the job."""
         with self._lock:
-            return list(self._members.values())
+            return list(self._connections.values())
 
     def members(self) -> list[RankConnection]:
-        """Of two with one number, one that has left gives way: the rank was restarted."""
+        """The job's ranks now. A rank that has left is replaced by its restarted successor."""
         everyone = self.everyone()
-        present = [member for member in everyone if not member.has_left]
+        present = [connection for connection in everyone if not connection.has_left]
         size = world_size(present)
         if not is_elastic(everyone):
-            everyone = [member for member in everyone if _belongs(member, size)]
-            present = [member for member in everyone if not member.has_left]
-        taken = {member.identity.rank for member in present}
-        proven = {member.identity.rank for member in present if member.is_proven}
+            everyone = [connection for connection in everyone if _belongs(connection, size)]
+            present = [connection for connection in everyone if not connection.has_left]
+        taken = {connection.identity.rank for connection in present}
+        proven = {connection.identity.rank for connection in present if connection.is_proven}
         left = {
-            member.identity.rank: member
-            for member in sorted(everyone, key=lambda member: member.is_proven)
-            if member.has_left and _fits(member, size)
+            connection.identity.rank: connection
+            for connection in sorted(everyone, key=lambda connection: connection.is_proven)
+            if connection.has_left and _fits(connection, size)
             # A claim must not erase how a rank on this host has ended.
-            if member.identity.rank not in (proven if _is_fixed(member) else taken)
+            if connection.identity.rank not in (proven if _is_fixed(connection) else taken)
         }
         return present + list(left.values())
 
@@ -66,7 +76,7 @@ class RankRegistry:
         return is_complete(self.members())
 
     def adopt_local_ranks(self) -> None:
-        """Ranks here whose sidecar has died or never started, as under `python -I`."""
+        """Registers local ranks whose sidecar has died or never started, as under `python -I`."""
         claimed = {(m.identity.host, m.hello.root_pid) for m in self.everyone() if m.send}
         for process in self._local_ranks():
             local = LocalRank(process, self._job_id, use_sidecar=False)
@@ -79,21 +89,24 @@ class RankRegistry:
                 rendezvous=rendezvous.of(process.environment, []),
                 elastic=process.environment.get("HOROVOD_ELASTIC") == "1",
             )
-            member = self.admit(hello)
-            if not member.is_covered:
-                member.local = local
+            connection = self.admit(hello)
+            if not connection.is_covered:
+                _log.info("rank %d has no sidecar, and is read directly", process.rank)
+                connection.local = local
 
-    def tick_direct_ranks(self, members: list[RankConnection]) -> None:
-        """What their sidecars would do."""
-        for member in members:
-            busy = member in self._ticks and not self._ticks[member].done()
-            if member.local and member.is_direct and not member.has_ended and not busy:
-                self._ticks[member] = _tick(member, member.local)
+    def tick_direct_ranks(self, ranks: list[RankConnection]) -> None:
+        """Polls each local rank that has no sidecar, and records how long it has waited."""
+        for connection in ranks:
+            busy = connection in self._ticks and not self._ticks[connection].done()
+            if connection.local and connection.is_direct and not connection.has_ended and not busy:
+                self._ticks[connection] = _tick(connection, connection.local)
 
-    def _make_room(self, address: str, newcomer: bytes) -> None:
-        earlier = [key for key in self._from[address] if key in self._members and key != newcomer]
-        for key in [key for key in earlier if not self._members[key].send][:-_MOST_LEFT]:
-            del self._members[key]
+    def _forget_oldest(self, address: str, newcomer: bytes) -> None:
+        earlier = [
+            key for key in self._from[address] if key in self._connections and key != newcomer
+        ]
+        for key in [key for key in earlier if not self._connections[key].send][:-_MOST_LEFT]:
+            del self._connections[key]
         self._from[address] = [*earlier, newcomer]
 
     def _local_ranks(self) -> list[RankProcess]:
@@ -104,43 +117,47 @@ class RankRegistry:
         return next((LocalRank(rank, self._job_id, use_sidecar=False) for rank in found), None)
 
 
-def world_size(members: list[RankConnection]) -> int:
-    """By the ranks on this host; failing those, by the most hosts and then the most ranks."""
-    sized = [member for member in members if member.identity.world_size]
-    if proven := [member.identity.world_size for member in sized if member.is_proven]:
+def world_size(ranks: list[RankConnection]) -> int:
+    """The size that this host's ranks give; without any, the one that the most hosts give."""
+    sized = [connection for connection in ranks if connection.identity.world_size]
+    if proven := [connection.identity.world_size for connection in sized if connection.is_proven]:
         return max(proven)
     callers: defaultdict[int, list[str]] = defaultdict(list)
-    for member in sized:
-        callers[member.identity.world_size].append(member.address)
+    for connection in sized:
+        callers[connection.identity.world_size].append(connection.address)
     return max(callers, key=lambda n: (len(set(callers[n])), len(callers[n])), default=0)
 
 
-def is_complete(members: list[RankConnection]) -> bool:
-    covered = [member for member in members if member.is_covered]
+def is_complete(ranks: list[RankConnection]) -> bool:
+    covered = [connection for connection in ranks if connection.is_covered]
     return bool(covered) and len({m.identity.rank for m in covered}) >= world_size(covered)
 
 
-def is_elastic(members: list[RankConnection]) -> bool:
-    witnesses = [member for member in members if member.is_proven] or members
-    return bool(witnesses) and all(member.hello.elastic for member in witnesses)
+def is_elastic(ranks: list[RankConnection]) -> bool:
+    trusted = [connection for connection in ranks if connection.is_proven] or ranks
+    return bool(trusted) and all(connection.hello.elastic for connection in trusted)
 
 
-def _belongs(member: RankConnection, size: int) -> bool:
-    """To a job of fixed size. A sidecar beside a launcher unknown to us counts fewer ranks."""
-    if member.is_proven and member.has_ended:
+def _belongs(connection: RankConnection, size: int) -> bool:
+    """Whether it fits a job of this size. The sidecar of an unknown launcher gives another."""
+    if connection.is_proven and connection.has_ended:
         return True
-    is_alike = not size or member.identity.world_size in (0, size)
-    return is_alike and _fits(member, size) and (member.is_proven or not member.hello.elastic)
+    is_alike = not size or connection.identity.world_size in (0, size)
+    return (
+        is_alike
+        and _fits(connection, size)
+        and (connection.is_proven or not connection.hello.elastic)
+    )
 
 
-def _fits(member: RankConnection, size: int) -> bool:
-    return not size or member.identity.rank < size
+def _fits(connection: RankConnection, size: int) -> bool:
+    return not size or connection.identity.rank < size
 
 
-def _is_fixed(member: RankConnection) -> bool:
-    return member.is_proven and not member.hello.elastic
+def _is_fixed(connection: RankConnection) -> bool:
+    return connection.is_proven and not connection.hello.elastic
 
 
-def _tick(member: RankConnection, local: LocalRank) -> Future[None]:
+def _tick(connection: RankConnection, local: LocalRank) -> Future[None]:
     rank = local.rank
-    return in_background(lambda: member.note_waiting(rank.tick(member.hello.stall_after_s)))
+    return in_background(lambda: connection.note_waiting(rank.tick(connection.hello.stall_after_s)))

@@ -6,13 +6,15 @@ The Unix socket serves all of it. The port for other hosts is a second server wi
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+import logging
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 import grpc
 
 from hvd_debug_daemon.background import in_background
+from hvd_debug_daemon.inrank.variables import RUNTIME_DIR
 from hvd_debug_daemon.rpc import event_loop
 from hvd_debug_daemon.rpc.channels import MAX_REPLY_BYTES, PING_MS, socket_in
 from hvd_debug_daemon.sidecar.uplink import ADMITTED
@@ -20,6 +22,7 @@ from hvd_debug_proto import service_pb2_grpc
 from hvd_debug_proto.service_pb2 import ReportRequest, SidecarMessage, SnapshotRequest
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
+from ...run.announce import say
 from ..connect import SnapshotSource
 from . import admission
 from .admission import Admission, Refused
@@ -28,6 +31,8 @@ from .registry import RankRegistry
 
 if TYPE_CHECKING:
     from .tls import Port
+
+_log = logging.getLogger(__name__)
 
 _HELLO_S = 10.0
 _MAX_UNSENT = 64
@@ -48,24 +53,24 @@ _Messages = AsyncIterator[SidecarMessage]
 
 
 class _ForThisHost(service_pb2_grpc.ControllerServicer):
-    def __init__(self, roster: RankRegistry, look: SnapshotSource) -> None:
-        self._roster, self._look = roster, look
+    def __init__(self, registry: RankRegistry, source: SnapshotSource) -> None:
+        self._registry, self._source = registry, source
 
     # The stubs know only of handlers that yield, and this one writes to the context.
     async def Attach(self, messages: _Messages, context: Any) -> None:  # type: ignore[override]
         try:
-            await _attach(self._roster, "", messages.__aiter__(), context)
+            await _attach(self._registry, "", messages.__aiter__(), context)
         except Refused as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
     async def GetSnapshot(self, request: SnapshotRequest, context: Any) -> Snapshot:
-        looking = in_background(lambda: self._look(request.depth, set(request.suspects)))
-        return await asyncio.wrap_future(looking)
+        taking = in_background(lambda: self._source(request.depth, set(request.suspects)))
+        return await asyncio.wrap_future(taking)
 
 
 class _ForOtherHosts:
-    def __init__(self, roster: RankRegistry, port: Port) -> None:
-        self._roster, self._gate = roster, Admission(port.certificate, port.number)
+    def __init__(self, registry: RankRegistry, port: Port) -> None:
+        self._registry, self._admission = registry, Admission(port.certificate, port.number)
 
     def handler(self) -> grpc.GenericRpcHandler:
         attach: Any = grpc.stream_stream_rpc_method_handler(
@@ -75,18 +80,23 @@ class _ForOtherHosts:
 
     async def _attach(self, messages: Any, context: Any) -> None:
         try:
-            with self._gate.entry(context.peer(), dict(context.invocation_metadata())) as address:
-                await _attach(self._roster, address, self._paced(messages, address), context)
+            with self._admission.admit(
+                context.peer(), dict(context.invocation_metadata())
+            ) as address:
+                await _attach(
+                    self._registry, address, self._rate_limited(messages, address), context
+                )
         except Refused as error:
+            _log.debug("refused %s: %s", context.peer(), error)
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
 
-    async def _paced(self, messages: _Messages, address: str) -> _Messages:
+    async def _rate_limited(self, messages: _Messages, address: str) -> _Messages:
         async for message in messages:
-            await asyncio.sleep(self._gate.charge(address, message))
+            await asyncio.sleep(self._admission.charge(address, message))
             yield message
 
 
-async def _attach(roster: RankRegistry, address: str, messages: _Messages, context: Any) -> None:
+async def _attach(registry: RankRegistry, address: str, messages: _Messages, context: Any) -> None:
     try:
         first = await asyncio.wait_for(messages.__anext__(), _HELLO_S if address else None)
     except (asyncio.TimeoutError, StopAsyncIteration):
@@ -95,7 +105,7 @@ async def _attach(roster: RankRegistry, address: str, messages: _Messages, conte
         raise Refused("the first message is a Hello")
     if address:
         admission.validate(first)
-    member = roster.admit(first.hello, address)
+    connection = registry.admit(first.hello, address)
     outbox: asyncio.Queue[ReportRequest] = asyncio.Queue()
     loop = asyncio.get_running_loop()
 
@@ -103,22 +113,22 @@ async def _attach(roster: RankRegistry, address: str, messages: _Messages, conte
         if outbox.qsize() < _MAX_UNSENT:
             loop.call_soon_threadsafe(outbox.put_nowait, request)
 
-    member.connect(send)
-    member.receive(first)
+    connection.connect(send)
+    connection.receive(first)
     writing = asyncio.ensure_future(_write(outbox, context))
     try:
-        await _read(messages, member)
+        await _read(messages, connection)
     finally:
         writing.cancel()
-        if member.send is send:  # or else it has already called again
-            member.disconnect()
+        if connection.send is send:  # or else it has already called again
+            connection.disconnect()
 
 
-async def _read(messages: _Messages, member: RankConnection) -> None:
+async def _read(messages: _Messages, connection: RankConnection) -> None:
     async for message in messages:
-        if not member.is_proven:
-            admission.validate(message, member.known_parts(message.answers))
-        member.receive(message)
+        if not connection.is_proven:
+            admission.validate(message, connection.known_parts(message.answers))
+        connection.receive(message)
 
 
 async def _write(outbox: asyncio.Queue[ReportRequest], context: Any) -> None:
@@ -127,26 +137,41 @@ async def _write(outbox: asyncio.Queue[ReportRequest], context: Any) -> None:
         await context.write(await outbox.get())
 
 
-def serve(roster: RankRegistry, look: SnapshotSource, folder: str) -> Future[None]:
-    """The future ends only if the server fails."""
+def serve(registry: RankRegistry, source: SnapshotSource, folder: str) -> Future[None]:
+    """Starts the server for this host. The future ends only if it fails."""
 
-    async def main() -> None:
+    def build() -> grpc.aio.Server:
         server = grpc.aio.server(options=[("grpc.max_receive_message_length", MAX_REPLY_BYTES)])
-        service_pb2_grpc.add_ControllerServicer_to_server(_ForThisHost(roster, look), server)
+        service_pb2_grpc.add_ControllerServicer_to_server(_ForThisHost(registry, source), server)
         server.add_insecure_port(socket_in(folder))
-        await server.start()
-        await server.wait_for_termination()
+        return server
 
-    return event_loop.start(main())
+    remedy = f"Ranks here are read directly. Set {RUNTIME_DIR} to a local folder."
+    return _start(build, f"in {folder}", remedy)
 
 
-def serve_other_hosts(roster: RankRegistry, port: Port) -> Future[None]:
-    async def main() -> None:
-        handlers = [_ForOtherHosts(roster, port).handler()]
+def serve_other_hosts(registry: RankRegistry, port: Port) -> Future[None]:
+    def build() -> grpc.aio.Server:
+        handlers = [_ForOtherHosts(registry, port).handler()]
         server = grpc.aio.server(handlers=handlers, options=_PORT_OPTIONS)
         credentials = grpc.ssl_server_credentials([(port.server_key, port.server_certificate)])
         server.add_secure_port(f"[::]:{port.number}", credentials)
-        await server.start()
+        return server
+
+    remedy = "Ranks on other hosts are not watched; `hvd-debug snapshot -H` reaches them."
+    return _start(build, f"on port {port.number}", remedy)
+
+
+def _start(build: Callable[[], grpc.aio.Server], where: str, remedy: str) -> Future[None]:
+    async def main() -> None:
+        try:
+            server = build()
+            await server.start()
+        except (RuntimeError, OSError) as error:  # gRPC raises the first if it cannot bind
+            _log.warning("cannot listen %s: %s", where, error)
+            say(f"cannot listen for sidecars {where}. {remedy}")
+            return
+        _log.info("listening %s", where)
         await server.wait_for_termination()
 
     return event_loop.start(main())

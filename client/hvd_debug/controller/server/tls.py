@@ -20,9 +20,10 @@ _MAX_ADDRESSES = 32
 
 @dataclass(frozen=True)
 class Port:
-    """The number must be known before the job starts, and gRPC takes too long to load.
+    """A reserved port and its credentials.
 
-    So `reservation` holds it, without listening, until gRPC shares it.
+    The number must be known before the job starts, and gRPC takes too long to load. So
+    `reservation` holds the port, without listening, until gRPC binds it too.
     """
 
     reservation: socket.socket
@@ -43,7 +44,7 @@ class Port:
 
 
 def reserve() -> Port:
-    """Raises OSError."""
+    """Reserves a port and makes the job's keys. Raises OSError."""
     job_key, server_key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
     job = _certificate("hvd-debug job", job_key, x509.BasicConstraints(ca=True, path_length=0))
     names = x509.SubjectAlternativeName([x509.DNSName(variables.SERVER_NAME)])
