@@ -21,7 +21,10 @@ hypothesis.settings.load_profile("repeatable")
 
 
 def pytest_configure():
-    """Undo `&` and `nohup`, which ignore these signals: every job would inherit that."""
+    """Set up what every job inherits from this process."""
+    # MPICH's naps last as long as the kernel's timer slack, which is 50 µs by default.
+    Path("/proc/self/timerslack_ns").write_text("500000")
+    # Undo `&` and `nohup`, which ignore these signals.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)  # unlike SIG_IGN, a handler ends at exec

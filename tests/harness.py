@@ -22,6 +22,10 @@ HOROVOD = ROOT / ".envs" / "horovod"  # Python 3.9, MPICH, mpi4py, Horovod, PyTo
 TORCH_ENV = ROOT / ".envs" / "torch"  # Python 3.13, the newest PyTorch, Lightning
 PYTHON = str(HOROVOD / "bin" / "python")
 PATIENCE_S = 180
+# By default, waiting ranks nap and Horovod negotiates less often, which leaves the cores to the
+# tests that run alongside. `env=SPINNING` gives a job the libraries' own defaults.
+NAPPING = {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1", "HOROVOD_CYCLE_TIME": "10"}
+SPINNING = {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "0", "HOROVOD_CYCLE_TIME": "1"}
 
 
 def until(condition, what="a condition"):
@@ -108,6 +112,7 @@ class Job:
         self.env = {
             **os.environ,
             **on_path(HOROVOD),
+            **NAPPING,
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
             "PYTHONWARNINGS": "ignore",

@@ -31,7 +31,7 @@ RANK = ["env", "PMI_RANK=0", "PMI_SIZE=2", sys.executable, str(JOBS / "plain_ran
 # gRPC is loaded first, since the other user may be unable to read this Python's files.
 AS_NOBODY = """
 import os, sys, grpc
-from hvd_debug_daemon import channels
+from hvd_debug_daemon.rpc import channels
 from hvd_debug_proto.service_pb2 import *
 from hvd_debug_proto.service_pb2_grpc import *
 address, certificate, controller, sidecar = sys.argv[1:]

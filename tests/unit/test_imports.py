@@ -56,7 +56,7 @@ def test_code_in_the_jobs_python_uses_the_standard_library_alone():
 
 
 def test_the_diagnosis_is_pure():
-    ours = ("hvd_debug.diagnosis", "hvd_debug.ranks", "hvd_debug.verdict")
+    ours = ("hvd_debug.diagnosis", "hvd_debug.ranks", "hvd_debug.verdict", "hvd_debug.wording")
     assert [
         (file, name)
         for file, name, _ in imports("client/hvd_debug/diagnosis")
