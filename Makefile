@@ -1,30 +1,60 @@
 # Every target installs what it needs under .envs/, with only Python and pip on the machine.
+# CONTRIBUTING.md describes the targets.
+
+# The product's Python: a program, or a version such as 3.14, which then comes from conda-forge.
 PYTHON ?= python3
+# Tests of real jobs spend much of their time waiting, so two run on each core.
+WORKERS ?= $(shell echo $$((2 * $$(nproc))))
+
 DEV := .envs/dev
 HOROVOD := .envs/horovod
 OPENMPI := .envs/openmpi
 TORCH := .envs/torch
 JAX := .envs/jax
 CODEGEN := .envs/codegen
+ifeq ($(filter 3.%,$(PYTHON)),)
+  BASE_PYTHON := $(PYTHON)
+  TESTED := $(DEV)
+else
+  BASE_PYTHON := python3
+  TESTED := .envs/python-$(PYTHON)
+endif
+
 CONDA_ENV := $(DEV)/bin/python tools/make_conda_env.py
+# Most modules are never imported, so compiling them all would take longer than it saves.
+PIP_INSTALL := -m pip install --quiet --no-compile
+JOB_TESTS := $(TESTED)/bin/pytest tests/integration -n $(WORKERS) --dist loadgroup
 PROTOS := $(wildcard proto/hvd_debug_proto/*.proto)
 PROTOC = PATH="$(abspath $(CODEGEN))/bin:$$PATH" python -m grpc_tools.protoc -I proto
 # conda's bytecode is stale once unpacked. Unless it is written again, imports take twice as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench soak demo test test-all lint proto check-proto clean
+.PHONY: demo test test-unit test-jobs test-slow test-all test-gpu
+.PHONY: bench soak lint docs proto check-proto environments clean
 
 demo: $(DEV)/.done $(HOROVOD)/.done
 	PATH="$(abspath $(HOROVOD))/bin:$$PATH" OMP_NUM_THREADS=1 \
 	  $(DEV)/bin/hvd-debug run --stall-after 5 --on-hang abort --out build/demo -- \
 	  horovodrun -np 4 python examples/blocked_loader.py; test $$? -eq 3
 
-test: $(DEV)/.done $(HOROVOD)/.done $(TORCH)/.done $(JAX)/.done
-	$(DEV)/bin/pytest $(ARGS)
+test-unit: $(TESTED)/.done
+	$(TESTED)/bin/pytest tests/unit -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-# With the tests that need Open MPI and Gloo. Those with two hosts also need root.
-test-all: $(OPENMPI)/.done
-	$(MAKE) test
+test-jobs: $(TESTED)/.done $(HOROVOD)/.done $(TORCH)/.done
+	$(JOB_TESTS) -m 'not slow' $(ARGS)
+
+# Those with two hosts need root.
+test-slow: $(TESTED)/.done environments $(OPENMPI)/.done
+	$(JOB_TESTS) -m slow $(ARGS)
+
+test: test-unit test-jobs
+
+test-all: test test-slow
+
+# Installs nothing, so it works offline. PYTHON needs PyTorch, pytest and our dependencies.
+test-gpu:
+	PYTHONPATH="$(abspath client):$(abspath daemon):$(abspath proto)$${PYTHONPATH:+:$$PYTHONPATH}" \
+	  $(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)
 
 bench: $(DEV)/.done $(HOROVOD)/.done
 	for name in snapshot latency overhead polling diagnosis relay logs; do \
@@ -37,7 +67,10 @@ soak: $(DEV)/.done $(HOROVOD)/.done
 lint: $(DEV)/.done
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
-	$(DEV)/bin/mypy
+	$(DEV)/bin/mypy --strict
+
+docs: $(DEV)/.done
+	$(DEV)/bin/mkdocs build --strict
 
 proto: OUT ?= proto
 proto: $(CODEGEN)/.done
@@ -52,33 +85,46 @@ check-proto:
 clean:
 	rm -rf .envs build dist
 
+# All that need no compiler. Each ends by importing what the tests' jobs use, which writes its
+# bytecode: the two test hosts could not, since their disks are read-only.
+environments: $(HOROVOD)/.done $(TORCH)/.done $(JAX)/.done
+
 $(DEV)/.done: pyproject.toml
-	$(PYTHON) -m venv $(DEV)
-	$(DEV)/bin/pip install --quiet --editable '.[dev]' py-rattler
+	$(BASE_PYTHON) -m venv $(DEV)
+	$(DEV)/bin/python $(PIP_INSTALL) --editable '.[dev]' py-rattler
+	touch $@
+
+.envs/python-%/.done: pyproject.toml | $(DEV)/.done
+	$(CONDA_ENV) $(@D) python=$* pip
+	$(@D)/bin/python $(PIP_INSTALL) --editable '.[dev]'
 	touch $@
 
 $(HOROVOD)/.done: | $(DEV)/.done
 	$(CONDA_ENV) $(HOROVOD) python=3.9 pip horovod=0.28.1 pytorch-cpu=2.1 tensorflow-cpu=2.15 'numpy<2'
+	$(HOROVOD)/bin/python -W ignore -c 'import horovod.torch, torch.distributed.run, mpi4py'
+	TF_CPP_MIN_LOG_LEVEL=2 $(HOROVOD)/bin/python -W ignore -c 'import horovod.tensorflow.keras'
 	touch $@
 
 $(TORCH)/.done: | $(DEV)/.done
 	$(CONDA_ENV) $(TORCH) python=3.13 pip pytorch-cpu numpy
-	$(TORCH)/bin/python -m pip install --quiet lightning
+	$(TORCH)/bin/python $(PIP_INSTALL) lightning
+	$(TORCH)/bin/python -c 'import torch.distributed.run'
 	touch $@
 
 # Apart from Horovod's, whose Python and NumPy are too old for today's JAX.
 $(JAX)/.done:
-	$(PYTHON) -m venv $(JAX)
-	$(JAX)/bin/pip install --quiet 'jax>=0.4.30,<0.11'
+	$(BASE_PYTHON) -m venv $(JAX)
+	$(JAX)/bin/python $(PIP_INSTALL) 'jax>=0.4.30,<0.11'
+	$(JAX)/bin/python -c 'import jax'
 	touch $@
 
 $(OPENMPI)/.done: tools/make_openmpi_env.sh
-	$< $(PYTHON) $(OPENMPI)
+	$< $(BASE_PYTHON) $(OPENMPI)
 	touch $@
 
 # This protoc writes no runtime version check, so its output loads under TensorFlow's protobuf.
 # It has no wheel for Python 3.13, hence the Python 3.9 that comes with Horovod.
 $(CODEGEN)/.done: | $(HOROVOD)/.done
 	$(HOROVOD)/bin/python -m venv $(CODEGEN)
-	$(CODEGEN)/bin/pip install --quiet grpcio-tools==1.59.3 mypy-protobuf==3.5.0 'setuptools<80'
+	$(CODEGEN)/bin/python $(PIP_INSTALL) grpcio-tools==1.59.3 mypy-protobuf==3.5.0 'setuptools<80'
 	touch $@

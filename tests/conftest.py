@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 import tempfile
@@ -22,12 +23,23 @@ hypothesis.settings.load_profile("repeatable")
 
 def pytest_configure():
     """Set up what every job inherits from this process."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # which would double every rank's start-up
     # MPICH's naps last as long as the kernel's timer slack, which is 50 µs by default.
     Path("/proc/self/timerslack_ns").write_text("500000")
     # Undo `&` and `nohup`, which ignore these signals.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)  # unlike SIG_IGN, a handler ends at exec
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep the users of a module's shared fixture on one worker, so that it is set up once."""
+    for item in items:
+        for name, (*_, fixture) in item._fixtureinfo.name2fixturedefs.items():
+            if fixture.scope == "module":
+                item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}.{name}"))
+                break
 
 
 @pytest.fixture

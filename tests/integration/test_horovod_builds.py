@@ -9,6 +9,8 @@ import pytest
 
 from tests.harness import HOROVOD, causes, culprit_lines, mpirun
 
+pytestmark = pytest.mark.slow
+
 OTHER = os.environ.get("HVD_DEBUG_TEST_HOROVOD")
 TORCH, TENSORFLOW = "horovod_torch.py", "horovod_tensorflow.py"
 PT_LOAD = 1

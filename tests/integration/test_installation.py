@@ -8,6 +8,8 @@ import pytest
 
 from tests.harness import PYTHON, ROOT, mpirun
 
+pytestmark = pytest.mark.slow
+
 PINNED = "import google.protobuf as p, grpc; print(p.__version__, p.__file__, grpc.__file__)"
 
 

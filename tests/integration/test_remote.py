@@ -9,6 +9,8 @@ from tests.cluster import OPENMPI, need_openmpi, two_hosts
 from tests.harness import HVD_DEBUG, causes, culprit_lines, until, verdict_of
 from tests.remote import ask, hang, late, unseen
 
+pytestmark = pytest.mark.slow
+
 BOTH = "node1:2,node2:2"
 MPICH = ["mpirun", "-hosts", BOTH, "-np", "4"]
 PAIR = ["mpirun", "-hosts", "node1,node2", "-np", "2"]

@@ -8,6 +8,8 @@ from tests.harness import HVD_DEBUG, ROOT, causes, until, verdict_of
 from tests.remote import ask, hang, late, unseen
 from tests.slurm import start_slurm
 
+pytestmark = pytest.mark.slow
+
 RECIPE = ROOT / "deploy" / "slurm" / "train.sbatch"
 
 

@@ -9,6 +9,8 @@ import pytest
 
 from tests.harness import JOBS, PYTHON, ROOT, causes, culprit_lines, hvd_debug, until, verdict_of
 
+pytestmark = pytest.mark.slow
+
 PYTHONS = {"tensorflow": PYTHON, "jax": str(ROOT / ".envs" / "jax" / "bin" / "python")}
 both = pytest.mark.parametrize("framework", PYTHONS)
 
