@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 
 from hvd_debug_proto.surroundings_pb2 import Gpu
 
 from .ranks import ranges
 from .verdict import Difference
 
+_NUMBER = re.compile(r"[0-9]+")
+
 
 def some(names: Sequence[str], most: int = 2) -> str:
     """`a, b and 2 more`."""
     more = len(names) - most
     return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Sort names with their numbers taken as numbers, so that `layer2` comes before `layer10`."""
+    return sorted(names, key=lambda name: (_NUMBER.sub(_padded, name[:1000]), name))
+
+
+def _padded(number: re.Match[str]) -> str:
+    return f"{len(number[0]):02}{number[0]}"
 
 
 def describe_difference(difference: Difference) -> str:

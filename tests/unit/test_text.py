@@ -1,5 +1,10 @@
 import io
 
+import pytest
+from click.testing import CliRunner
+
+from hvd_debug import Diagnosis
+from hvd_debug.commands import main
 from hvd_debug.diagnosis import diagnose
 from hvd_debug.reports.text import print_verdict, render
 from tests.builders import Job, lagging_job
@@ -57,3 +62,14 @@ def test_colour_only_on_a_terminal(monkeypatch):
     assert is_coloured(Terminal()) and not is_coloured(io.StringIO())
     monkeypatch.setenv("NO_COLOR", "1")
     assert not is_coloured(Terminal())
+
+
+@pytest.mark.parametrize("options", [[], ["--markdown"], ["--json"]])
+def test_every_format_prints_under_a_latin_1_locale(tmp_path, options):
+    job = Job(2).waits([0], "größe_层").lags([1])
+    Diagnosis(job.snapshot).save(tmp_path / "hang.zip")
+    arguments = ["show", str(tmp_path / "hang.zip"), *options]
+    result = CliRunner(charset="latin-1").invoke(main, arguments, catch_exceptions=False)
+    assert result.exit_code == 3 and "e_\\u5c42" in result.output
+    if "--json" not in options:
+        assert "größe" in result.output and "`- 1  :27 -> next_batch:17" in result.output

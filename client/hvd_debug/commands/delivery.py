@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from ..reports.plain import printable
+from ..reports.plain import accept_any_text, printable
 
 if TYPE_CHECKING:
     from hvd_debug_proto.snapshot_pb2 import Snapshot
@@ -70,6 +70,7 @@ def deliver(verdict: Verdict, snapshot: Snapshot | None, **formats: Any) -> NoRe
 
 
 def _print(verdict: Verdict, snapshot: Snapshot | None, formats: dict[str, Any]) -> None:
+    accept_any_text(sys.stdout)
     if formats["as_json"]:
         click.echo(json.dumps(verdict.to_dict()))
     elif formats["markdown"]:

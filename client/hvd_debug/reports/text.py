@@ -16,7 +16,7 @@ from ..diagnosis.evidence import Evidence
 from ..ranks import RankSet, named, ranges
 from ..verdict import Finding, Location, Side, Verdict
 from ..wording import describe_difference, some
-from .plain import printable
+from .plain import accept_any_text, printable
 from .stack_tree import Branch, library_of, merged_stacks
 
 _FULL_FINDINGS = 2
@@ -30,6 +30,7 @@ COLOURS = {"hung": "red", "failed": "red", "progressing": "green", "unknown": "y
 
 
 def print_verdict(verdict: Verdict, snapshot: Snapshot | None, file: IO[str]) -> None:
+    accept_any_text(file)
     colour = file.isatty() and not os.environ.get("NO_COLOR")
     click.echo("\n".join(_lines(verdict, snapshot)), file, color=colour)
 
