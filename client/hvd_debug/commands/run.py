@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from ..run.launch import Settings
-from ..run.relay import exit_like, relay
+from ..run.wrapper import exit_like, relay
 from .options import PASS_THROUGH, stall_after_option
 
 
