@@ -9,18 +9,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
 from hvd_debug_daemon.collect.rank import Rank
-from hvd_debug_daemon.inrank import attach, procfs, runtime_dir, variables
+from hvd_debug_daemon.inrank import attach, launchers, procfs, runtime_dir, variables
 from hvd_debug_proto.report_pb2 import Gap, Identity, RankReport
 from hvd_debug_proto.service_pb2 import COUNTERS, STACKS, Depth, ReportRequest
 
 from .controller.sources import ANSWER_S, LocalRank, NoAnswer
 from .discovery import RankProcess
+from .user_environment import user_environment
 
 _START_S = 90
 _WAIT = "import sys; print('ready', flush=True); sys.stdin.read()"
@@ -73,7 +74,7 @@ def _runtime_folder() -> Check:
 def _without_a_sidecar(*, has_another_way: bool) -> Check:
     """py-spy is no ancestor of this child, so Yama treats it as it would treat `snapshot`."""
     name = "A job started without us"
-    with _child(sys.executable, _WAIT, _plain_environment()) as pid:
+    with _child(sys.executable, _WAIT, _outside_any_job(os.environ)) as pid:
         gap = _gap(_read(pid, STACKS), "stacks") if pid else Gap(why="a test process did not start")
     if gap is None:
         return Check(name, "ok", "read the stack of a test process")
@@ -82,7 +83,9 @@ def _without_a_sidecar(*, has_another_way: bool) -> Check:
 
 def _through_a_sidecar() -> Check:
     name = "A job under run or sidecar"
-    environment = attach.job_environment({**_plain_environment(), "PMI_RANK": "0", "PMI_SIZE": "1"})
+    environment = attach.job_environment(
+        {**_outside_any_job(os.environ), "PMI_RANK": "0", "PMI_SIZE": "1"}
+    )
     with _child(sys.executable, _WAIT, environment) as pid:
         gap = _ask_sidecar(pid) if pid else Gap(why="a test rank did not start")
     if gap is None:
@@ -107,7 +110,7 @@ def _ask_sidecar(pid: int) -> Gap | None:
 
 def _horovod(python: str) -> Check:
     name = "Horovod's queue"
-    with _child(python, _HOROVOD, _plain_environment()) as pid:
+    with _child(python, _HOROVOD, _outside_any_job(user_environment())) as pid:
         if not pid:
             remedy = "For a Horovod job, give its Python with --python."
             return Check(name, "skipped", f"{python} does not start Horovod", remedy)
@@ -126,11 +129,11 @@ def _gap(report: RankReport, what: str) -> Gap | None:
     return next((gap for gap in report.gaps if gap.what == what), None)
 
 
-def _plain_environment() -> dict[str, str]:
-    """A test process must not take itself for a rank of the job that we may be run within."""
-    launchers = ("PMI_", "PMIX_", "OMPI_COMM_", "SLURM_", *procfs.RANK_VARIABLES)
+def _outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
+    """Drops the variables that would make a test process a rank of a job that we run within."""
+    theirs = ("PMI_", "PMIX_", "OMPI_COMM_", "SLURM_", *launchers.RANK_VARIABLES)
     ours = (variables.CONTROLLER, variables.JOB, variables.RANK_FOLDER)
-    return {k: v for k, v in os.environ.items() if not k.startswith(launchers + ours)}
+    return {k: v for k, v in environment.items() if not k.startswith(theirs + ours)}
 
 
 @contextmanager

@@ -1,29 +1,284 @@
-"""`run` stands in for the launcher: output, input, signals and exit status pass unchanged."""
+"""A job fares the same under `run` as without: signals, terminal, files, variables and status.
 
+Each scenario takes the words to put before its command, and returns what a user would notice.
+"""
+
+import contextlib
+import fcntl
 import hashlib
 import os
 import pty
+import shlex
 import signal
+import struct
 import subprocess
 import sys
+import termios
 
 import psutil
 import pytest
 
-from tests.harness import HVD_DEBUG, PYTHON, hvd_debug, until
+from tests.cluster import need
+from tests.harness import HOROVOD, HVD_DEBUG, PYTHON, hvd_debug, until
 
+RUN = [HVD_DEBUG, "run", "--"]
+SIDECAR = [HVD_DEBUG, "sidecar", "--"]
+PLAIN_AND_RUN = pytest.mark.parametrize("prefix", [[], RUN], ids=["plain", "run"])
+EVERY_FORM = pytest.mark.parametrize("prefix", [[], RUN, SIDECAR], ids=["plain", "run", "sidecar"])
+
+# A launcher with one worker. Both print each signal that they get, until SIGRTMIN.
 COUNTS_SIGNALS = """
-import os, signal, sys
-signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-print("ready", sys.stdout.isatty(), flush=True)
-while (got := signal.sigwait(signal.valid_signals())) != signal.SIGUSR2:
-    print("got", int(got), flush=True)
+import os, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGCHLD})
+worker = os.fork()
+name = "launcher" if worker else "worker"
+os.write(1, f"{name} ready {os.isatty(1)}\\n".encode())
+while (got := signal.sigwait(signal.valid_signals() - {signal.SIGCHLD})) != signal.SIGRTMIN:
+    os.write(1, f"{name} got {signal.Signals(got).name}\\n".encode())
+if worker:
+    os.kill(worker, signal.SIGRTMIN)
+    os.wait()
 """
+UNTIL_RELEASED = "echo $$ > pid; echo ready; until [ -e release ]; do sleep 0.05; done"
 
 
-def supervisor_of(job):
-    children = until(lambda: len(found := psutil.Process(job.pid).children()) == 2 and found)
-    return min(children, key=lambda child: child.pid)
+def started(job, prefix):
+    """Waits for the wrapper's three children: the supervisor, the launcher and the witness."""
+    until(lambda: not prefix or len(psutil.Process(job.pid).children()) == 3)
+    return job
+
+
+def launcher_of(job):
+    return psutil.Process(int((job.folder / "pid").read_text()))
+
+
+def to_the_command(job, number):
+    os.kill(job.pid, number)
+
+
+def to_the_group(job, number):
+    os.killpg(job.pid, number)
+
+
+def to_every_process(job, number):
+    for process in job.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def as_pkill_would(job, number):
+    for process in job.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if COUNTS_SIGNALS in process.cmdline():
+                process.send_signal(number)
+
+
+@contextlib.contextmanager
+def on_a_terminal(command):
+    pid, terminal = pty.fork()
+    if pid == 0:
+        os.execvp(command[0], command)
+    with open(terminal, "r+b", buffering=0) as screen:
+        yield pid, screen
+        assert os.waitpid(pid, 0)[1] == 0
+
+
+def read_until(screen, text):
+    seen = b""
+    while text not in seen:
+        seen += screen.read(1)
+    return seen
+
+
+@PLAIN_AND_RUN
+@pytest.mark.parametrize("send", [to_the_command, to_the_group, to_every_process, as_pkill_would])
+def test_each_signal_arrives_once_and_only_where_it_was_sent(start, prefix, send):
+    job = start([*prefix, sys.executable, "-c", COUNTS_SIGNALS]).says("worker ready")
+    started(job.says("launcher ready"), prefix)
+    sent = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGPWR]
+    for number in sent:
+        send(job, number)
+        job.says(f"launcher got {number.name}\n")
+    os.kill(job.pid, signal.SIGRTMIN)  # the highest number, so it is passed on last
+    assert job.wait() == 0
+    receivers = ["launcher"] if send is to_the_command else ["launcher", "worker"]
+    expected = [f"{name} got {number.name}" for name in receivers for number in sent]
+    assert sorted(job.output.splitlines()[2:]) == sorted(expected)
+
+
+@PLAIN_AND_RUN
+def test_a_batch_scripts_trap_runs_and_its_command_lives_on(start, prefix):
+    script = f"trap 'touch release' USR1; sh -c '{UNTIL_RELEASED}; exit 9' & wait; wait $!"
+    job = started(start([*prefix, "bash", "-c", script]).says("ready"), prefix)
+    os.kill(job.pid, signal.SIGUSR1)
+    assert job.wait() == 9
+
+
+@PLAIN_AND_RUN
+def test_a_group_signal_reaches_a_launcher_that_makes_its_own_group(start, prefix):
+    job = start([*prefix, "timeout", "600", "sh", "-c", UNTIL_RELEASED]).says("ready")
+    children = psutil.Process(started(job, prefix).pid).children
+    until(lambda: not prefix or all(os.getpgid(child.pid) != job.pid for child in children()))
+    os.killpg(job.pid, signal.SIGTERM)
+    assert job.wait() == -signal.SIGTERM
+
+
+@PLAIN_AND_RUN
+@pytest.mark.parametrize("send", [to_the_command, to_the_group])
+def test_sigkill_ends_the_launcher_and_leaves_nothing(start, runtime_dir, prefix, send):
+    job = started(start([*prefix, "sh", "-c", UNTIL_RELEASED]).says("ready"), prefix)
+    send(job, signal.SIGKILL)
+    assert job.wait() == -signal.SIGKILL
+    until(lambda: not job.processes())
+    assert not list(runtime_dir.iterdir())
+
+
+@PLAIN_AND_RUN
+@pytest.mark.parametrize("resume", [to_the_command, to_the_group])
+def test_sigstop_to_the_group_stops_the_job(start, prefix, resume):
+    program = "import os, time\nprint(os.getpid(), file=open('pid', 'w'), flush=True)\n"
+    program += "print('ready', flush=True)\nwhile not os.path.exists('release'): time.sleep(0.05)"
+    job = started(start([*prefix, sys.executable, "-c", program]).says("ready"), prefix)
+    os.killpg(job.pid, signal.SIGSTOP)
+    until(lambda: launcher_of(job).status() == psutil.STATUS_STOPPED)
+    job.release()
+    resume(job, signal.SIGCONT)
+    assert job.wait() == 0
+
+
+@PLAIN_AND_RUN
+def test_ctrl_c_arrives_once_and_the_job_sees_a_terminal(prefix):
+    with on_a_terminal([*prefix, sys.executable, "-c", COUNTS_SIGNALS]) as (pid, screen):
+        assert all(screen.readline().endswith(b"ready True\r\n") for _ in range(2))
+        until(lambda: not prefix or len(psutil.Process(pid).children()) == 3)
+        screen.write(b"\x03")
+        assert all(screen.readline().endswith(b"got SIGINT\r\n") for _ in range(2))
+        os.kill(pid, signal.SIGUSR1)
+        assert screen.readline() == b"launcher got SIGUSR1\r\n"
+        os.kill(pid, signal.SIGRTMIN)
+
+
+@PLAIN_AND_RUN
+def test_ctrl_z_and_fg_in_a_shell_and_a_prompt_on_dev_tty(prefix):
+    asks = "echo ready; read a; read b </dev/tty; echo got $a $b >/dev/tty"
+    script = f'{shlex.join([*prefix, "sh", "-c", asks])}; echo "status $?"; fg >/dev/null'
+    with on_a_terminal(["bash", "-mc", script]) as (pid, screen):
+        read_until(screen, b"ready")
+        until(lambda: not prefix or len(psutil.Process(pid).children(recursive=True)) == 4)
+        screen.write(b"\x1a")
+        read_until(screen, b"status %d" % (128 + signal.SIGTSTP))
+        screen.write(b"one\ntwo\n")
+        read_until(screen, b"got one two")
+
+
+@PLAIN_AND_RUN
+def test_the_job_learns_the_terminals_new_size(prefix):
+    program = """
+import os, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH])
+print("ready", flush=True)
+while signal.sigwait([signal.SIGWINCH]) and os.get_terminal_size(1) != (132, 50):
+    pass
+print("resized")
+"""
+    with on_a_terminal([*prefix, sys.executable, "-c", program]) as (_, screen):
+        read_until(screen, b"ready")
+        fcntl.ioctl(screen, termios.TIOCSWINSZ, struct.pack("4H", 50, 132, 0, 0))
+        read_until(screen, b"resized")
+
+
+@EVERY_FORM
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("sh -c 'test ! -e /dev/fd/1' >&-", 0),
+        ("sh -c 'test ! -e /dev/fd/0 -a ! -e /dev/fd/2 || exit 1; exit 4' <&- 2>&-", 4),
+        ("./no-shebang", 7),
+        ("./not-executable", 126),
+        ("/tmp", 126),
+        ("no-such-program", 127),
+        ("sh -c 'kill -TERM $$'; exit $?", 143),
+        ("sync /dev/stdout >log", 0),
+        ("sh -c 'echo x' >/dev/full", 1),
+        ("bash -c 'exported'", 5),
+    ],
+)
+def test_what_shells_do(start, tmp_path, prefix, line, status):
+    (tmp_path / "job0").mkdir()
+    (tmp_path / "job0" / "not-executable").write_text("exit 7\n")
+    (tmp_path / "job0" / "no-shebang").write_text("[[ -n bash ]] && exit 7\n")
+    (tmp_path / "job0" / "no-shebang").chmod(0o755)
+    script = f"exported() {{ return 5; }}; export -f exported; {shlex.join(prefix)} {line}"
+    job = start(["bash", "-c", script])
+    assert job.wait() == status, job.output
+    assert "Traceback" not in job.output
+
+
+@PLAIN_AND_RUN
+def test_a_full_disk_under_the_output_reaches_the_job(start, tmp_path, prefix):
+    need(subprocess.run(["unshare", "--mount", "true"]).returncode == 0, "needs root, to mount")
+    command = shlex.join([*prefix, "head", "-c", "99999", "/dev/zero"])
+    script = f"mkdir small && mount -t tmpfs -o size=4k tmpfs small && {command} >small/log"
+    job = start(["unshare", "--mount", "sh", "-c", script])
+    assert (job.wait(), "No space left on device" in job.output) == (1, True)
+
+
+@PLAIN_AND_RUN
+def test_over_1024_inherited_files_reach_the_job(prefix):
+    script = 'ulimit -n 2048; for n in {3..1100}; do eval "exec $n</dev/null"; done; exec "$@"'
+    count = ["sh", "-c", "ls /proc/$$/fd | wc -l"]
+    assert subprocess.check_output(["bash", "-c", script, "-", *prefix, *count]) == b"1101\n"
+
+
+@PLAIN_AND_RUN
+def test_a_file_that_the_job_closes_is_closed(start, prefix):
+    read, write = os.pipe()
+    job = start([*prefix, "bash", "-c", f"exec {write}>&-; {UNTIL_RELEASED}"], pass_fds=[write])
+    os.close(write)
+    with open(read) as pipe:
+        assert pipe.read() == ""
+    job.release()
+    assert job.wait() == 0
+
+
+@pytest.mark.parametrize("prefix", [RUN, SIDECAR], ids=["run", "sidecar"])
+def test_the_job_gets_its_own_variables_and_ours(tmp_path, prefix):
+    theirs = {"PYTHONHOME": "/nowhere", "PYTHON_GIL": "0", "PS1": "> ", "odd-name": "a\nb"}
+    theirs |= {"PYTHONPATH": str(tmp_path), "PATH": os.environ["PATH"]}
+    printed = subprocess.check_output([*prefix, "env", "-0"], env=theirs, text=True)
+    got = dict(entry.split("=", 1) for entry in printed.split("\0")[:-1])
+    got["PYTHONPATH"] = got["PYTHONPATH"].partition("bootstrap:")[2]
+    # Ours are named so, or tell Open MPI to pass those on.
+    assert {k: v for k, v in got.items() if "HVD_DEBUG_" not in k + v} == theirs
+
+
+def test_the_jobs_pythonhome_and_protobuf_break_no_part_of_ours(run, start, tmp_path):
+    (tmp_path / "google" / "protobuf").mkdir(parents=True)
+    (tmp_path / "google" / "__init__.py").write_text("raise ImportError('another protobuf')")
+    env = {"PYTHONHOME": str(HOROVOD), "PYTHONPATH": str(tmp_path), "PYTHONWARNINGS": "error"}
+    hangs = "from mpi4py import MPI; import time\ntime.sleep(600 * MPI.COMM_WORLD.rank)\n"
+    job = run(["mpirun", "-np", "2", "python", "-c", hangs + "MPI.COMM_WORLD.Barrier()"], env=env)
+    verdict = job.verdict()
+    assert (verdict["findings"][0]["ranks"], verdict["unseen"]) == ([1], [])
+    doctor = start([HVD_DEBUG, "doctor", "--python", "true"], env=env)
+    assert doctor.wait() == 0, doctor.output
+
+
+def test_an_installation_on_pythonpath_keeps_it(tmp_path):
+    (tmp_path / "hvd_debug").mkdir()
+    (tmp_path / "hvd_debug" / "__init__.py").touch()
+    (tmp_path / "hvd_debug" / "commands.py").write_text("def main(): print('from PYTHONPATH')")
+    done = hvd_debug(env={**os.environ, "PYTHONPATH": f"/nowhere:{tmp_path}"})
+    assert done.stdout == "from PYTHONPATH\n"
+
+
+def test_the_job_starts_when_we_cannot_watch_it():
+    script = 'ulimit -n 8; exec "$@"'  # enough for a Python, but not for our pipes
+    command = ["sh", "-c", script, "-", *RUN, "sh", "-c", "echo $HVD_DEBUG_JOB.; exit 7"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (7, ".\n")
+    assert done.stderr.startswith("hvd-debug: the job runs unwatched: ")
+    assert done.stderr.count("\n") == 1
 
 
 def test_input_output_and_status_pass_through_untouched(tmp_path):
@@ -36,83 +291,33 @@ def test_input_output_and_status_pass_through_untouched(tmp_path):
 
 def test_heavy_output_of_both_streams_keeps_its_order(run):
     script = "import os\nfor n in range(100_000): os.write(1 + n % 2, b'%d\\xff\\n' % n * 20)"
-    job = run([sys.executable, "-c", script])
-    assert job.wait() == 0
+    job = run([sys.executable, "-c", script], stdout=subprocess.PIPE)
     expected = b"".join(b"%d\xff\n" % n * 20 for n in range(100_000))
-    assert (
-        hashlib.sha1((job.folder / "output").read_bytes()).digest()
-        == hashlib.sha1(expected).digest()
-    )
+    assert hashlib.sha1(job.process.stdout.read()).digest() == hashlib.sha1(expected).digest()
+    assert job.wait() == 0
 
 
 def test_a_death_by_signal_is_passed_on_as_one(run):
     assert run(["sh", "-c", "kill -TERM $$"]).wait() == -signal.SIGTERM
 
 
-@pytest.mark.parametrize("send", [os.kill, os.killpg])
-def test_each_signal_arrives_exactly_once(run, send):
-    job = run([sys.executable, "-c", COUNTS_SIGNALS]).says("ready")
-    sent = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1]
-    for number in sent:
-        send(job.pid, number)
-        job.says(f"got {int(number)}\n")
-    send(job.pid, signal.SIGUSR2)
-    assert job.wait() == 0
-    assert job.output.splitlines()[1:] == [f"got {int(number)}" for number in sent]
-
-
-def test_ctrl_c_on_a_terminal_arrives_once_and_the_job_sees_a_terminal():
-    pid, terminal = pty.fork()
-    if pid == 0:
-        os.execv(HVD_DEBUG, [HVD_DEBUG, "run", "--", sys.executable, "-c", COUNTS_SIGNALS])
-    with open(terminal, "r+b", buffering=0) as screen:
-        assert screen.readline() == b"ready True\r\n"
-        screen.write(b"\x03")
-        assert screen.readline().endswith(b"got 2\r\n")
-        os.kill(pid, signal.SIGUSR1)
-        assert screen.readline() == b"got 10\r\n"
-        os.kill(pid, signal.SIGUSR2)
-        assert os.waitpid(pid, 0)[1] == 0
-
-
-def test_the_job_reads_the_terminal():
-    pid, terminal = pty.fork()
-    if pid == 0:
-        os.execv(HVD_DEBUG, [HVD_DEBUG, "run", "--", "sh", "-c", "read word; echo got $word"])
-    with open(terminal, "r+b", buffering=0) as screen:
-        screen.write(b"this\n")
-        assert [screen.readline(), screen.readline()] == [b"this\r\n", b"got this\r\n"]
-        assert os.waitpid(pid, 0)[1] == 0
-
-
-def test_ctrl_z_stops_the_job_and_fg_resumes_it(run):
-    job = run(["sh", "-c", "echo $$ > pid; echo ready; until [ -e release ]; do :; done"]).says(
-        "ready"
-    )
-    launcher = psutil.Process(int((job.folder / "pid").read_text()))
-    os.kill(job.pid, signal.SIGTSTP)
-    until(lambda: {launcher.status(), psutil.Process(job.pid).status()} == {psutil.STATUS_STOPPED})
-    os.kill(job.pid, signal.SIGCONT)
-    job.release()
-    assert job.wait() == 0
-
-
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_dead_or_stopped_controller_blocks_no_output(run, runtime_dir, number):
-    job = run(["sh", "-c", "until [ -e release ]; do sleep 0.05; done; seq 2000000; exit 5"])
-    supervisor_of(job).send_signal(number)
+def test_a_dead_or_stopped_supervisor_blocks_no_output(run, runtime_dir, number):
+    job = run(["sh", "-c", f"{UNTIL_RELEASED}; seq 2000000; exit 5"], stdout=subprocess.PIPE)
+    assert job.process.stdout.readline() == b"ready\n"
+    job.supervisor().send_signal(number)
     job.release()
+    assert len(job.process.stdout.readlines()) == 2_000_000
     assert job.wait() == 5
-    assert len(job.output.splitlines()) == 2_000_000
     until(lambda: not job.processes())
     assert not list(runtime_dir.iterdir())
 
 
 def test_what_the_launcher_leaves_running_can_still_write(run):
-    job = run(["sh", "-c", "(until [ -e release ]; do sleep 0.05; done; echo late) &"])
+    job = run(["sh", "-c", f"({UNTIL_RELEASED}; echo late) &"], stdout=subprocess.PIPE)
     assert job.wait() == 0
     job.release()
-    until(lambda: job.output == "late\n")
+    assert job.process.stdout.read() == b"ready\nlate\n"
 
 
 def test_a_reader_that_leaves_breaks_the_pipe_as_it_would_without_us(run):
@@ -125,8 +330,7 @@ def test_a_reader_that_leaves_breaks_the_pipe_as_it_would_without_us(run):
 @pytest.mark.parametrize("form", ["run", "sidecar"])
 def test_a_missing_launcher_gets_one_sentence(form):
     done = hvd_debug(form, "--", "horovodrn", "-np", "4")
-    assert done.returncode == 1
-    assert done.stderr.startswith("Error: The command horovodrn was not found. Activate")
+    assert done.stderr.startswith("hvd-debug: horovodrn: not found. Activate")
     assert done.stderr.count("\n") == 1
 
 
@@ -135,3 +339,14 @@ def test_an_existing_sitecustomize_still_runs_and_ours_leaves_the_path(run, tmp_
     check = "import sys, sitecustomize; print(sitecustomize.MINE, 'bootstrap' in str(sys.path))"
     job = run(["env", "PMI_RANK=0", PYTHON, "-c", check], env={"PYTHONPATH": str(tmp_path)})
     assert (job.wait(), job.output) == (0, "True False\n")
+
+
+def test_our_log_goes_to_standard_error_or_to_a_file_for_each_process(start, tmp_path):
+    rank = ["env", "PMI_RANK=0", "PMI_SIZE=1", sys.executable, "-c", "raise SystemExit(3)"]
+    job = start([HVD_DEBUG, "run", "--verbose", "--", *rank], env={"HVD_DEBUG_LOG": "logs"})
+    assert job.wait() == 3
+    assert "the launcher ended with status 3" in job.output
+    logs = {file.name.partition("-")[0]: file.read_text() for file in job.folder.glob("logs/*")}
+    assert "the launcher ended with status 3" in logs["command"]
+    assert "event: ended 3" in logs["supervisor"]
+    assert "event: ended" not in logs["command"]

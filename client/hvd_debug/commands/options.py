@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import click
 
@@ -14,14 +15,24 @@ Command = Callable[..., None]
 PASS_THROUGH = {"allow_interspersed_args": False}
 
 
+class Seconds(click.FloatRange):
+    name = "seconds"
+
+    def __init__(self) -> None:
+        super().__init__(min=0.5)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not math.isfinite(seconds := super().convert(value, param, ctx)):
+            self.fail("give a number of seconds.", param, ctx)
+        return seconds
+
+
 def stall_after_option(default: float | None, more_help: str = "") -> Callable[[Command], Command]:
     return click.option(
         "--stall-after",
-        type=click.FloatRange(min=0.5),
+        type=Seconds(),
         default=default,
         show_default=default is not None,
-        metavar="SECONDS",
-        callback=_finite,
         help=f"How long an operation must be pending to count as hung. {more_help}".strip(),
     )
 
@@ -62,12 +73,6 @@ def _hosts(_: click.Context, __: click.Parameter, value: str | None) -> list[str
     except HvdDebugError as error:
         raise click.BadParameter(str(error)) from None
     return value.split(",")
-
-
-def _finite(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
-    if value is not None and not math.isfinite(value):
-        raise click.BadParameter("give a number of seconds.")
-    return value
 
 
 def _one_target(ctx: click.Context, _: click.Parameter, value: object) -> object:

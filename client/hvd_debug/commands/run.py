@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
-from ..run.launch import Settings
-from ..run.wrapper import exit_like, relay
-from .options import PASS_THROUGH, stall_after_option
+from ..run.settings import Settings
+from ..run.wrapper import run
+from .options import PASS_THROUGH, Seconds, stall_after_option
 
 
 def _words(_: click.Context, __: click.Parameter, value: str | None) -> list[str]:
@@ -27,6 +27,12 @@ def _words(_: click.Context, __: click.Parameter, value: str | None) -> list[str
     help="Let a hung job go on, or end it and exit with status 3.",
 )
 @click.option(
+    "--abort-after",
+    type=Seconds(),
+    help="How long a hang must last before --on-hang abort ends it.  [default: --stall-after; ten "
+    "times that for a rank that is still working]",
+)
+@click.option(
     "--exec",
     "hook",
     metavar="CMD",
@@ -43,11 +49,18 @@ def _words(_: click.Context, __: click.Parameter, value: str | None) -> list[str
 )
 @click.argument("words", metavar="-- LAUNCHER...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(
-    stall_after: float | None, on_hang: str, hook: list[str], out: Path, words: tuple[str, ...]
+    stall_after: float | None,
+    on_hang: str,
+    abort_after: float | None,
+    hook: list[str],
+    out: Path,
+    words: tuple[str, ...],
 ) -> None:
     """Run a launch command unchanged, and diagnose the job when it hangs.
 
     \b
     hvd-debug run -- horovodrun -np 4 python train.py
     """
-    exit_like(relay(Settings(list(words), stall_after, on_hang == "abort", hook, out)))
+    if abort_after and on_hang != "abort":
+        raise click.UsageError("--abort-after needs --on-hang abort.")
+    run(Settings(list(words), stall_after, on_hang == "abort", abort_after or 0.0, hook, out))

@@ -1,13 +1,14 @@
 from __future__ import annotations
 
 import os
-import signal
 
 import click
 
 from hvd_debug_daemon.inrank import attach
 
-from ..run.launch import cannot_start
+from ..messages import say
+from ..run.launch import exec_command
+from ..user_environment import user_environment
 from .options import PASS_THROUGH
 
 
@@ -19,14 +20,11 @@ def command(words: tuple[str, ...]) -> None:
     \b
     horovodrun -np 4 hvd-debug sidecar -- python train.py
     """
-    os.environ.update(attach.job_environment(dict(os.environ)))
+    environment = attach.job_environment(user_environment())
+    os.environ.clear()
+    os.environ.update(environment)
     try:
         attach.attach()
     except (OSError, ValueError) as error:
-        click.echo(f"hvd-debug: this rank runs without a sidecar: {error}", err=True)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec would keep that
-        signal.signal(number, signal.SIG_DFL)
-    try:
-        os.execvp(words[0], words)
-    except OSError as error:
-        raise cannot_start(words[0], error) from None
+        say(f"this rank runs without a sidecar: {error}")
+    exec_command(words, os.environ)

@@ -1,6 +1,6 @@
-"""`hvd-debug run`, which is two processes.
+"""`hvd-debug run`, which is three processes.
 
-The relay (`relay`, `streams`) owns the job's output, signals and exit status, and uses little but
-the standard library. The supervisor (everything else) is its child and gets a copy of the output;
-nothing that happens to it can reach the job.
+The wrapper starts the launcher, and passes on its output, signals and exit status. The supervisor
+is the job's controller: it watches, reports and aborts, and its failure cannot reach the job. The
+signal witness tells the wrapper which signals the launcher has already received.
 """

@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import os
-import signal
+from collections.abc import Iterator
 from contextlib import suppress
 
 import psutil
 
-from hvd_debug_daemon.inrank import procfs, variables
+from hvd_debug_daemon.inrank import launchers, variables
 from hvd_debug_daemon.sidecar import termination
 
 
 def abort(launcher: int, job_id: str) -> None:
-    """The launcher is asked first, since only it can end ranks that have no sidecar elsewhere."""
+    """SIGTERM goes to the launcher first: only it can end remote ranks that have no sidecar."""
     processes = _processes(launcher, job_id)
-    with suppress(OSError):
-        os.killpg(launcher, signal.SIGTERM)
-        os.killpg(launcher, signal.SIGCONT)
+    for process in list(_in_group_of(launcher, processes)):
+        with suppress(psutil.Error):
+            process.terminate()
+            process.resume()
     termination.wait_for_end(processes, termination.GRACE_S)
     termination.kill(processes | _processes(launcher, job_id))
+
+
+def _in_group_of(launcher: int, processes: set[psutil.Process]) -> Iterator[psutil.Process]:
+    """The launcher, and a script's commands. The group itself may hold the user's shell too."""
+    for process in processes:
+        with suppress(OSError):
+            if os.getpgid(process.pid) == os.getpgid(launcher):
+                yield process
 
 
 def _processes(launcher: int, job_id: str) -> set[psutil.Process]:
@@ -32,7 +41,7 @@ def _processes(launcher: int, job_id: str) -> set[psutil.Process]:
             elif (
                 process.status() != psutil.STATUS_DISK_SLEEP
                 and process.environ().get(variables.JOB) == job_id
-                and procfs.program(process.cmdline() or [""]) not in procfs.OURS
+                and launchers.program(process.cmdline() or [""]) not in launchers.OURS
             ):
                 found.add(process)
     return found

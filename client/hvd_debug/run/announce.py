@@ -19,23 +19,21 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 from .. import privacy  # noqa: F401  # loaded now, as a cancelled job leaves little time
 from ..api import Diagnosis
 from ..errors import HvdDebugError
+from ..messages import say
 from ..reports.plain import printable
 from ..reports.text import print_verdict
+from ..user_environment import user_environment
 from ..verdict import Verdict
-from .launch import HOOK_S, Settings
+from .output import Output
+from .settings import HOOK_S, Settings
 
 
-def say(text: str) -> None:
-    with suppress(OSError):
-        print(printable(f"hvd-debug: {text}"), file=sys.stderr, flush=True)
-
-
-def announce(snapshot: Snapshot, settings: Settings) -> tuple[Verdict, Path | None]:
+def announce(snapshot: Snapshot, settings: Settings, output: Output) -> tuple[Verdict, Path | None]:
     found = Diagnosis(snapshot)
-    with suppress(OSError):
+    with suppress(OSError), output.skipping_our_own():
         print(file=sys.stderr)
         print_verdict(found.verdict, found.snapshot, sys.stderr)
-        print(file=sys.stderr)
+        print(file=sys.stderr, flush=True)
     stem = f"hvd-debug-{snapshot.job.id}-{time.strftime('%Y%m%d-%H%M%S')}"
     paths = (settings.out / f"{stem}{f'-{n}' if n else ''}.zip" for n in count())
     path = next(path for path in paths if not os.path.exists(path))
@@ -53,9 +51,7 @@ def announce(snapshot: Snapshot, settings: Settings) -> tuple[Verdict, Path | No
 
 
 def run_hook(hook: list[str], verdict: Verdict, bundle: Path | None) -> None:
-    """No shell is involved, so nothing that the job wrote can become a command."""
-    if not hook:
-        return
+    """Runs the --exec command. No shell is involved, so the job's text cannot become a command."""
     path = os.path.abspath(bundle) if bundle else ""
     told = {
         "HVD_DEBUG_BUNDLE": path,
@@ -67,7 +63,7 @@ def run_hook(hook: list[str], verdict: Verdict, bundle: Path | None) -> None:
             [*hook, *filter(None, [path])],
             input=json.dumps(verdict.to_dict()).encode(),
             stdout=sys.stderr,
-            env={**os.environ, **told},
+            env={**user_environment(), **told},
             timeout=HOOK_S,
         )
     except subprocess.TimeoutExpired:

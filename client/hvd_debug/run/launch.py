@@ -1,38 +1,40 @@
-"""What the relay and the supervisor agree on."""
+"""Executes the user's command as a shell would."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from pathlib import Path
+import errno
+import os
+import shutil
+import signal
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
-from ..errors import HvdDebugError
+from ..messages import say
 
-# They talk in lines of "WORD NUMBER". From the relay:
-STARTED = "started"  # the launcher's pid
-CANCELLED = "cancelled"  # by this signal
-ENDED = "ended"  # the launcher's status
-# From the supervisor:
-STALLED = "stalled"  # 1 while there is evidence that a cancellation would destroy
-SAVED = "saved"  # the signal may go on
-ABORTING = "aborting"
-
-EXIT_ABORTED = 3
-HOOK_S = 60.0
+_NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 
 
-@dataclass(frozen=True)
-class Settings:
-    command: list[str]
-    stall_after_s: float | None
-    abort: bool
-    hook: list[str]
-    out: Path
+def exec_command(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    """Replaces this process. If that fails, says why and exits with a shell's status."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec would keep that
+        signal.signal(number, signal.SIG_DFL)
+    program = command[0]
+    try:
+        _exec(command, environment)
+    except (FileNotFoundError, ValueError):  # ValueError: the name is empty
+        say(f"{program}: not found. Activate the job's environment, or give the full path.")
+        os._exit(_NOT_FOUND)
+    except OSError as error:
+        say(f"{program}: {error.strerror}. Check that it is a program, and executable.")
+        os._exit(_NOT_EXECUTABLE)
 
 
-def cannot_start(program: str, error: OSError) -> HvdDebugError:
-    if isinstance(error, FileNotFoundError):
-        remedy = "Activate the job's environment, or give the full path."
-        return HvdDebugError(f"The command {program} was not found.", remedy)
-    return HvdDebugError(
-        f"Cannot start {program}: {error.strerror}.", "Check that it is a program."
-    )
+def _exec(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    try:
+        os.execvpe(command[0], list(command), environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # A file without a `#!` line is a shell script.
+    script = shutil.which(command[0], path=environment.get("PATH")) or command[0]
+    os.execve("/bin/bash", ["bash", "--", script, *command[1:]], environment)

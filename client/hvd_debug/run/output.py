@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import stat
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
@@ -12,14 +15,20 @@ from ..logs import LogReader
 HEAD_BYTES = 128 << 10
 TAIL_BYTES = 512 << 10
 _CHUNK = 1 << 20
+_MAX_BACKLOG = 64 << 20
+_POLL_S = 0.2
 
 
 class Output:
     def __init__(self, copies: list[int]) -> None:
+        """Each copy is a pipe from the wrapper, or the very file that the job writes to."""
         self._reader = LogReader()
         self._lock = threading.Lock()
         self._head, self._tail = bytearray(), bytearray()
         self._is_cut = False
+        self._files = [fd for fd in copies if stat.S_ISREG(os.fstat(fd).st_mode)]
+        self._file_lock = threading.Lock()
+        self._has_ended = threading.Event()
         self._threads = [
             threading.Thread(target=self._read, args=[fd], daemon=True) for fd in copies
         ]
@@ -30,7 +39,21 @@ class Output:
     def alarms(self) -> int:
         return self._reader.alarms
 
+    @contextmanager
+    def skipping_our_own(self) -> Iterator[None]:
+        """Leaves out what is written to a file meanwhile, or we would read our own verdict."""
+        with self._file_lock:
+            shared = [fd for fd in self._files if os.path.sameopenfile(fd, 2)]
+            for descriptor in shared:
+                self._keep(os.read(descriptor, _CHUNK))
+            try:
+                yield
+            finally:
+                for descriptor in shared:
+                    os.lseek(descriptor, 0, os.SEEK_END)
+
     def wait_for_end(self, seconds: float) -> None:
+        self._has_ended.set()
         for thread in self._threads:
             thread.join(seconds)
 
@@ -46,14 +69,30 @@ class Output:
         snapshot.output_tail = tail.decode(errors="replace")
 
     def _read(self, descriptor: int) -> None:
-        """Whole lines at a time, so that the two streams do not cut into each other."""
+        """Keeps whole lines at a time, so that the two streams do not cut into each other."""
+        read = self._read_file if descriptor in self._files else os.read
         rest = b""
-        while data := os.read(descriptor, _CHUNK):
+        while data := read(descriptor, _CHUNK):
             data = rest + data
             end = data.rfind(b"\n") + 1 or (len(data) if len(data) > _CHUNK else 0)
             self._keep(data[:end])
             rest = data[end:]
         self._keep(rest)
+
+    def _read_file(self, descriptor: int, size: int) -> bytes:
+        """Waits for more, as `tail -f` does, until the job has ended."""
+        while True:
+            has_ended = self._has_ended.is_set()
+            with self._file_lock:
+                unread = os.fstat(descriptor).st_size - os.lseek(descriptor, 0, os.SEEK_CUR)
+                if unread < 0:  # it was truncated, as by logrotate
+                    os.lseek(descriptor, 0, os.SEEK_SET)
+                elif unread > _MAX_BACKLOG:
+                    os.lseek(descriptor, -TAIL_BYTES, os.SEEK_END)
+                data = os.read(descriptor, size) if unread else b""
+            if data or has_ended:
+                return data
+            self._has_ended.wait(_POLL_S)
 
     def _keep(self, data: bytes) -> None:
         with self._lock:

@@ -1,16 +1,16 @@
-"""A look at a stall, kept in case a scheduler signals the ranks before we can take another.
+"""Takes a snapshot early in a stall, and keeps it in case the job is cancelled.
 
-A rank that is killed leaves its sidecar's last sample. One that unwinds, as on SIGINT, shuts
-Horovod down and empties every queue first.
+Ctrl-C and schedulers signal the ranks directly, before we can take another. A rank that unwinds
+on that signal shuts Horovod down, which empties every queue.
 """
 
 from __future__ import annotations
 
 import math
-import time
 from concurrent.futures import Future
 
 from hvd_debug_daemon.background import in_background
+from hvd_debug_daemon.clock import Clock
 from hvd_debug_proto.service_pb2 import STACKS
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
@@ -22,13 +22,13 @@ _JUST_NOW_S = 3.0
 
 
 class PrecancelSnapshot:
-    def __init__(self, look: SnapshotSource) -> None:
-        self._look = look
+    def __init__(self, look: SnapshotSource, clock: Clock) -> None:
+        self._look, self._clock = look, clock
         self._kept: Future[Snapshot] | None = None
         self._taken_at = self._stalled_at = -math.inf
 
     def note(self, is_stalled: bool) -> None:
-        now = time.monotonic()
+        now = self._clock.monotonic()
         if not is_stalled:
             return
         if now - self._stalled_at > _JUST_NOW_S:  # another stall
@@ -38,9 +38,9 @@ class PrecancelSnapshot:
             self._kept, self._taken_at = in_background(lambda: self._look(STACKS)), now
 
     def better_of(self, fresh: Observation) -> Snapshot:
-        """The kept look, if it shows a hang that lasted until the ranks began to end."""
+        """The kept snapshot, if it shows a hang that lasted until the ranks began to end."""
         is_ending = any(report.HasField("ending") for report in fresh.snapshot.reports)
-        cancelled_at = time.monotonic() - fresh.snapshot.job.cancelled_ago_s
+        cancelled_at = self._clock.monotonic() - fresh.snapshot.job.cancelled_ago_s
         kept = self._kept if cancelled_at - self._stalled_at <= _JUST_NOW_S else None
         if fresh.verdict.status == "hung" or not is_ending or not (kept and kept.done()):
             return fresh.snapshot

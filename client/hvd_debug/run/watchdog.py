@@ -1,27 +1,29 @@
-"""Decides when to look at the job, and whether what it sees is a new hang, the same, or none."""
+"""Decides when to take a snapshot, when a hang is new or over, and when it may be aborted."""
 
 from __future__ import annotations
 
+import logging
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from hvd_debug_daemon.clock import Clock
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..api import SNAPSHOT_STALL_AFTER_S
 from ..controller.connect import SnapshotSource
 from ..controller.observe import examine
-from ..verdict import Verdict
+from ..verdict import Finding, Verdict
 
 PATIENCE = 10  # times the threshold, before a rank that may only be slow is aborted
 _SLACK_S = 3.0  # sidecars' notices are a second or two old
 _LONGEST_PAUSE_S = 30.0
+_log = logging.getLogger(__name__)
 
 
 @dataclass
 class _Hang:
-    began: float  # on time.monotonic()
+    began: float  # on the clock
     reported: float
     seen_slow: float = -math.inf  # when it last looked as if it might only be slow
 
@@ -36,8 +38,11 @@ class Actions:
 class Watchdog:
     """A healthy job is never polled: the sidecars say when a wait has grown old."""
 
-    def __init__(self, look: SnapshotSource, actions: Actions) -> None:
+    def __init__(
+        self, look: SnapshotSource, actions: Actions, abort_after_s: float, clock: Clock
+    ) -> None:
         self._look, self._actions = look, actions
+        self._abort_after_s, self._clock = abort_after_s, clock
         self._hang: _Hang | None = None
         self._alarms = 0
         self._next_look = 0.0
@@ -48,7 +53,7 @@ class Watchdog:
         return self._hang is not None
 
     def step(self, stall_after_s: float, oldest_wait_s: float, alarms: int) -> None:
-        now = time.monotonic()
+        now = self._clock.monotonic()
         alarmed = alarms > self._alarms and self._hang is None
         if self._hang is None:
             is_due = oldest_wait_s >= stall_after_s
@@ -56,7 +61,9 @@ class Watchdog:
         else:
             lasted_s = now - self._hang.began
             may_be_over = oldest_wait_s < max(lasted_s - _SLACK_S, now - self._hang.reported)
-            is_due = may_be_over or (self._actions.abort is not None and lasted_s >= stall_after_s)
+            # Before an abort, the culprit is watched for one threshold to see whether it moves.
+            is_abort_near = lasted_s >= max(stall_after_s, self._abort_after_s - stall_after_s)
+            is_due = may_be_over or (self._actions.abort is not None and is_abort_near)
         self._alarms = alarms
         if not (alarmed or (is_due and now >= self._next_look)):
             return
@@ -66,45 +73,58 @@ class Watchdog:
         if alarmed and oldest_wait_s:
             threshold_s = min(threshold_s, max(oldest_wait_s - 1, 1.0))
         seen = examine(self._look, threshold_s)
+        _log.info("after a wait of %.1f s, the job is %s", oldest_wait_s, seen.verdict.status)
         self._act(seen.snapshot, seen.verdict, stall_after_s)
         self._pause_s = min(max(2 * self._pause_s, 0.5), stall_after_s / 2, _LONGEST_PAUSE_S)
-        self._next_look = time.monotonic() + self._pause_s
+        self._next_look = self._clock.monotonic() + self._pause_s
 
     def job_succeeded(self) -> None:
         self._recover()
 
     def _act(self, snapshot: Snapshot, verdict: Verdict, stall_after_s: float) -> None:
-        now = time.monotonic()
+        now = self._clock.monotonic()
         if verdict.status == "progressing":
             self._recover()
         if verdict.status != "hung":
             return
         began = now - (verdict.hung_seconds or snapshot.stall_after_s)
-        if self._hang and verdict.hung_seconds and _has_worked(snapshot, now - self._hang.reported):
-            self._recover()
+        has_begun_since = self._hang and verdict.hung_seconds and began > self._hang.reported
+        if self._hang and has_begun_since and _has_worked(snapshot, now - self._hang.reported):
+            self._recover()  # this hang is another one
             if now - began < stall_after_s:
                 return
         if self._hang is None:
             self._hang = _Hang(began, now)
             self._actions.report(snapshot)
-        if _may_only_be_slow(verdict):
+        if verdict.hung_seconds:  # it leaves out the time in which the job was suspended
+            self._hang.began = max(self._hang.began, began)
+        if all(_may_only_be_slow(finding, snapshot) for finding in verdict.findings):
             self._hang.seen_slow = now
         # One look can catch a slow rank in a long call, so it must stand still for a threshold.
         is_slow = now - self._hang.seen_slow < stall_after_s
-        limit_s = stall_after_s * (PATIENCE if is_slow else 1)
+        limit_s = max(stall_after_s * (PATIENCE if is_slow else 1), self._abort_after_s)
         if self._actions.abort and now - self._hang.began >= limit_s:
             self._actions.abort()
 
     def _recover(self) -> None:
         if self._hang:
-            self._actions.recovered(time.monotonic() - self._hang.began)
+            self._actions.recovered(self._clock.monotonic() - self._hang.began)
         self._hang = None
 
 
 def _has_worked(snapshot: Snapshot, within_s: float) -> bool:
-    """Every rank has completed an operation in that time, so this hang is another one."""
+    """Whether every rank has completed an operation in that time."""
     return all(r.progress.seen and r.progress.idle_s < within_s for r in snapshot.reports)
 
 
-def _may_only_be_slow(verdict: Verdict) -> bool:
-    return all(f.activity == "moving" or f.confidence == "possible" for f in verdict.findings)
+def _may_only_be_slow(finding: Finding, snapshot: Snapshot) -> bool:
+    """True unless we have seen the culprit stand still."""
+    if finding.activity == "moving" or finding.confidence == "possible":
+        return True
+    late = set(finding.ranks) if finding.kind in ("lagging", "never_joined") else None
+    return late is not None and not any(
+        thread.HasField("burst")
+        for report in snapshot.reports
+        if report.identity.rank in late
+        for thread in report.process.threads
+    )

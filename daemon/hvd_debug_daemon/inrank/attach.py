@@ -5,41 +5,51 @@ from __future__ import annotations
 import os
 import sys
 
-from . import procfs, rendezvous, runtime_dir
-from .variables import ADDRESSES, JOB, PYTHON, PYTHONPATH, RANK_FOLDER, RENDEZVOUS
+from . import headroom, launchers, procfs, rendezvous, runtime_dir
+from .variables import ADDRESSES, JOB, LOG, PYTHON, PYTHONPATH, RANK_FOLDER, RENDEZVOUS
 
 BOOTSTRAP = os.path.join(os.path.dirname(__file__), "bootstrap")
 _PR_SET_PTRACER = 0x59616D61
-_NOT_FOR_THE_SIDECAR = {"LD_PRELOAD", "PYTHONHOME", "TF_CONFIG", *procfs.RANK_VARIABLES}
+_FOR_THE_JOB_ONLY = {"LD_PRELOAD", "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", "TF_CONFIG"}
+_FOR_ANY_PYTHON = {
+    "PYTHONDONTWRITEBYTECODE",
+    "PYTHONNOUSERSITE",
+    "PYTHONPYCACHEPREFIX",
+    "PYTHONUSERBASE",
+}
 
 _folder: str | None = None
 
 
 def activate() -> None:
     """Called by `sitecustomize` in every Python that the launcher starts."""
-    if procfs.is_launcher(os.getpid()):
-        return
-    _restore_this_hosts_path()
-    attach()
-    from . import recorder
+    try:
+        if not launchers.is_launcher(os.getpid()):
+            _restore_this_hosts_path()
+            attach()
+            from . import recorder
 
-    recorder.install(claim)
+            recorder.install(claim)
+    except Exception as error:  # noqa: BLE001
+        if os.environ.get(LOG):  # without `logging`, whose state belongs to the job
+            with open(runtime_dir.log_file(os.environ[LOG], "rank"), "a") as file:
+                file.write(f"this process has no sidecar or no recorder: {error!r}\n")
 
 
 def _restore_this_hosts_path() -> None:
     """Open MPI brings our PYTHONPATH in place of the one that this host's login has set."""
     if "OMPI_COMM_WORLD_RANK" not in os.environ or ADDRESSES not in os.environ:
         return
-    place = procfs.place_of(os.getpid())
+    place = launchers.place_of(os.getpid())
     daemon = procfs.stat(place.root).parent if place else 0
-    if daemon and procfs.program(procfs.command(daemon)) in ("orted", "prted"):
+    if daemon and launchers.program(procfs.command(daemon)) in ("orted", "prted"):
         entries = procfs.environment(daemon).get("PYTHONPATH", "").split(os.pathsep)
         sys.path += [entry for entry in entries if entry and entry not in (BOOTSTRAP, *sys.path)]
 
 
 def attach() -> None:
     """Join the rank that a launcher's variables put this process in, if any."""
-    place = procfs.place_of(os.getpid())
+    place = launchers.place_of(os.getpid())
     inherited = os.environ.get(RANK_FOLDER, "")
     if runtime_dir.belongs_to(inherited, os.getuid()):
         numbers = runtime_dir.read_identity(inherited)[:2]
@@ -53,7 +63,7 @@ def attach() -> None:
 def claim(rank: int | None = None, world_size: int | None = None) -> str | None:
     """This rank's folder. Given its numbers, a process that no launcher numbered becomes a rank."""
     if rank is not None and rank >= 0 and (_folder is None or _is_alone(_folder, world_size)):
-        _open(procfs.Place(rank, max(world_size or 0, 0), os.getpid()))
+        _open(launchers.Place(rank, max(world_size or 0, 0), os.getpid()))
     return _folder
 
 
@@ -63,7 +73,7 @@ def _is_alone(folder: str, world_size: int | None) -> bool:
     return not own and runtime_dir.read_identity(folder)[1] < (world_size or 0)
 
 
-def _open(place: procfs.Place) -> None:
+def _open(place: launchers.Place) -> None:
     folder = runtime_dir.folder_of(place.root, dict(os.environ))
     try:
         os.mkdir(folder, 0o700)  # atomic, so only one Python of the rank starts a sidecar
@@ -71,7 +81,10 @@ def _open(place: procfs.Place) -> None:
         if not runtime_dir.belongs_to(folder, os.getuid()):
             raise
     else:
-        _start_sidecar(place, folder)
+        sidecar = 0 if _must_stand_back(place) else _start_sidecar(place, folder)
+        with open(os.path.join(folder, runtime_dir.IDENTITY), "w") as file:
+            file.write(f"{place.rank} {place.world_size} {sidecar}")
+        open(os.path.join(folder, runtime_dir.JOB_MARK + os.environ.get(JOB, "")), "w").close()
     _join(folder)
 
 
@@ -82,11 +95,18 @@ def _join(folder: str) -> None:
         _allow_reads_by(runtime_dir.read_identity(folder)[2])
 
 
-def _start_sidecar(place: procfs.Place, folder: str) -> None:
+def _must_stand_back(place: launchers.Place) -> bool:
+    """Near a limit on threads a rank gets no sidecar. It keeps its recorder, which takes none."""
+    shortage = headroom.shortage()
+    if shortage and place.rank == 0 and sys.stderr:
+        print(f"hvd-debug: starting no sidecars, as {shortage}", file=sys.stderr)
+    return bool(shortage)
+
+
+def _start_sidecar(place: launchers.Place, folder: str) -> int:
     import subprocess
 
-    variables = {k: v for k, v in os.environ.items() if k not in _NOT_FOR_THE_SIDECAR}
-    variables["PYTHONPATH"] = variables.get(PYTHONPATH, "")
+    variables = own_environment(dict(os.environ))
     variables["MALLOC_ARENA_MAX"] = "1"  # or glibc keeps freed memory apart for each thread
     variables[RENDEZVOUS] = rendezvous.of(dict(os.environ), procfs.command(os.getpid()))
     sidecar = [variables[PYTHON], "-m", "hvd_debug_daemon", folder, *map(str, place)]
@@ -103,9 +123,7 @@ def _start_sidecar(place: procfs.Place, folder: str) -> None:
     except (OSError, subprocess.CalledProcessError) as error:
         os.rmdir(folder)
         raise OSError(f"cannot start {sidecar[0]}") from error
-    with open(os.path.join(folder, runtime_dir.IDENTITY), "w") as file:
-        file.write(f"{place.rank} {place.world_size} {int(pid)}")
-    open(os.path.join(folder, runtime_dir.JOB_MARK + variables.get(JOB, "")), "w").close()
+    return int(pid)
 
 
 def _allow_reads_by(sidecar: int) -> None:
@@ -125,15 +143,29 @@ def _allow_reads_by(sidecar: int) -> None:
     os.register_at_fork(after_in_child=allow)
 
 
+def own_environment(variables: dict[str, str]) -> dict[str, str]:
+    """The job's variables, less those that would break a Python of ours or make it seem a rank."""
+    own = {
+        name: value
+        for name, value in variables.items()
+        if name not in _FOR_THE_JOB_ONLY
+        and name not in launchers.RANK_VARIABLES
+        and (name in _FOR_ANY_PYTHON or not name.startswith("PYTHON"))
+    }
+    return {**own, "PYTHONPATH": variables.get(PYTHONPATH, "")}
+
+
 def job_environment(variables: dict[str, str]) -> dict[str, str]:
     """The variables under which every Python that is started calls `activate`."""
     before = variables.get("PYTHONPATH", "")
     # `sidecar` under `run`, unless that is installed elsewhere or the launcher has dropped a part.
     if BOOTSTRAP in before.split(os.pathsep) and os.path.exists(variables.get(PYTHON, "")):
-        return variables
+        return dict(variables)
+    log = {LOG: os.path.abspath(variables[LOG])} if variables.get(LOG) else {}
     return {
         **variables,
+        **log,
         PYTHON: sys.executable,
-        PYTHONPATH: before,
+        PYTHONPATH: os.environ.get("PYTHONPATH", ""),  # empty, unless we are installed there
         "PYTHONPATH": BOOTSTRAP + os.pathsep + before if before else BOOTSTRAP,
     }

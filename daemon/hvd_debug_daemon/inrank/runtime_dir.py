@@ -44,3 +44,8 @@ def job_id(key: str) -> str:
     from zlib import crc32
 
     return f"{crc32(ascii((os.uname().nodename, key)).encode()):08x}"
+
+
+def log_file(folder: str, role: str) -> str:
+    """This process's file in HVD_DEBUG_LOG, which several hosts may share."""
+    return os.path.join(folder, f"{role}-{os.uname().nodename}-{os.getpid()}.log")

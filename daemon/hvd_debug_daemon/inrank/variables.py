@@ -4,6 +4,8 @@
 RUNTIME_DIR = "HVD_DEBUG_RUNTIME_DIR"
 # The user's: a private file, alike on every host, by which the `run`s of a job know each other.
 KEY_FILE = "HVD_DEBUG_KEY_FILE"
+# The user's: a folder in which each of our processes writes a log.
+LOG = "HVD_DEBUG_LOG"
 # The Python and the PYTHONPATH with which a sidecar starts, whatever the job's own are.
 PYTHON = "HVD_DEBUG_PYTHON"
 PYTHONPATH = "HVD_DEBUG_PYTHONPATH"

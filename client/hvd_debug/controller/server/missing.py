@@ -18,7 +18,7 @@ from hvd_debug_proto.snapshot_pb2 import Absence
 
 from ... import launcher_args
 from ...errors import HvdDebugError
-from ...run.announce import say
+from ...messages import say
 from ..absences import absent
 from ..remote.hosts import CONNECT_S, host_names, ssh_command
 from .connection import RankConnection

@@ -16,8 +16,8 @@ from hvd_debug_proto.service_pb2 import COUNTERS, ReportRequest, SidecarMessage
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ...errors import HvdDebugError
+from ...messages import say
 from ...privacy import redact
-from ...run.announce import say
 from ..sources import ANSWER_S
 from .connection import RankConnection
 from .leader_discovery import LeaderEndpoint, leader_endpoint

@@ -22,7 +22,7 @@ from hvd_debug_proto import service_pb2_grpc
 from hvd_debug_proto.service_pb2 import ReportRequest, SidecarMessage, SnapshotRequest
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from ...run.announce import say
+from ...messages import say
 from ..connect import SnapshotSource
 from . import admission
 from .admission import Admission, Refused

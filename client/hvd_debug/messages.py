@@ -1,0 +1,24 @@
+"""Our own lines on standard error. The job's standard output stays its own."""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextlib import suppress
+
+from .reports.plain import printable
+
+_said: set[str] = set()
+
+
+def say(text: str) -> None:
+    """Never raises, though standard error may be closed or full."""
+    with suppress(OSError):
+        line = printable(f"hvd-debug: {text}") + "\n"
+        os.write(2, line.encode(sys.getfilesystemencoding(), "backslashreplace"))
+
+
+def say_once(topic: str, text: str) -> None:
+    if topic not in _said:
+        _said.add(topic)
+        say(text)

@@ -1,0 +1,18 @@
+"""The options of `hvd-debug run`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+HOOK_S = 60.0  # how long the --exec command may take
+
+
+@dataclass(frozen=True)
+class Settings:
+    command: list[str]
+    stall_after_s: float | None = None
+    abort: bool = False
+    abort_after_s: float = 0.0
+    hook: list[str] = field(default_factory=list)
+    out: Path = Path()

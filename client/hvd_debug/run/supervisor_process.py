@@ -1,0 +1,138 @@
+"""Forks the supervisor, and prepares what the job's sidecars need in order to find it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import resource
+import shutil
+import signal
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn
+
+from hvd_debug_daemon import log
+from hvd_debug_daemon.inrank import attach, headroom, runtime_dir, variables
+
+from .. import launcher_args
+from ..messages import say
+from . import link, openmpi, signals, streams
+from .settings import HOOK_S, Settings
+
+if TYPE_CHECKING:
+    from ..controller.server.tls import Port
+
+_LAST_REPORT_S = 8.0
+_TASKS_TO_SPARE = 128  # gRPC takes up to 25 threads, and the job must have the rest
+_FAULTS = {signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV}
+_log = logging.getLogger(__name__)
+
+
+class SupervisorProcess:
+    """As a context manager, it leaves no process and no folder behind."""
+
+    def __init__(self, settings: Settings, environment: dict[str, str]) -> None:
+        if shortage := headroom.shortage(_TASKS_TO_SPARE):
+            raise OSError(shortage)
+        self.link = link.Link()
+        self._settings, self._environment = settings, environment
+        self._pid: int | None = None
+        folder = runtime_dir.folder_of(os.getpid(), environment)
+        self._job_id = runtime_dir.job_id(folder)
+        self._port = _reserve_port(settings, environment)
+        self._folder = _make_folder(folder)
+
+    def __enter__(self) -> SupervisorProcess:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._pid:
+            os.kill(self._pid, signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def start(self, output: streams.Streams) -> None:
+        self._pid = os.fork()
+        if self._pid == 0:
+            self._supervise(output)
+        self.link.supervisor_end.close()
+
+    def reaped(self, pid: int) -> None:
+        if pid == self._pid:
+            _log.warning("the supervisor has ended")
+            self._pid = None
+
+    def finish(self, status: int) -> None:
+        """Gives the supervisor time to report on how the job ended."""
+        self.link.send(link.ENDED, status)
+        self.link.wait_for_exit(_LAST_REPORT_S + (HOOK_S if self._settings.hook else 0))
+
+    def job_environment(self) -> dict[str, str]:
+        environment = attach.job_environment(self._environment)
+        environment[variables.JOB] = self._job_id
+        environment[variables.CONTROLLER] = self._folder or ""
+        environment[variables.STALL_AFTER] = str(self._settings.stall_after_s or "")
+        environment[variables.MAY_ABORT] = "1" if self._settings.abort else ""
+        for name in (variables.ADDRESSES, variables.CERTIFICATE):  # those of a `run` above us
+            environment.pop(name, None)
+        if self._port:
+            environment.update(self._port.environment())
+            environment.update(openmpi.forwarding(self._settings.command, environment))
+        return environment
+
+    def _supervise(self, output: streams.Streams) -> NoReturn:
+        try:
+            self.link.wrapper_end.close()
+            output.close_relays()
+            _detach()
+            with suppress(OSError):  # the wrapper has already said so
+                log.start("supervisor")
+            # Without this, gRPC prints a line for every junk connection to our port.
+            os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+            from .supervisor import supervise
+
+            supervise(
+                self._settings, self._job_id, self._folder, self._port, self.link, output.copies
+            )
+        except Exception as error:  # noqa: BLE001
+            _log.exception("the supervisor has failed")
+            say(f"the watchdog has failed ({error!r}); the job goes on.")
+        finally:
+            os._exit(0)
+
+
+def _detach() -> None:
+    """Leaves the job's session, files and signals."""
+    os.setsid()
+    streams.close_inherited_descriptors()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    # A scheduler may signal every process. Unlike SIG_IGN, a handler is not inherited by children.
+    for number in signals.CATCHABLE - _FAULTS - {signal.SIGCHLD}:
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # one connection for each rank
+
+
+def _make_folder(folder: str) -> str | None:
+    try:
+        os.mkdir(folder, 0o700)
+    except OSError as error:
+        say(
+            f"cannot write in {os.path.dirname(folder)} ({error.strerror}), so the ranks get no "
+            f"sidecars and are read directly. Set {variables.RUNTIME_DIR} to a local folder."
+        )
+        return None
+    return folder
+
+
+def _reserve_port(settings: Settings, environment: dict[str, str]) -> Port | None:
+    if launcher_args.is_one_host(settings.command, environment):
+        return None
+    try:
+        from ..controller.server.tls import reserve  # slow to load
+
+        return reserve()
+    except (ImportError, OSError) as error:
+        say(f"ranks on other hosts will not be watched ({error}).")
+        return None
