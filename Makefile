@@ -77,7 +77,7 @@ proto: $(CODEGEN)/.done
 	$(PROTOC) --python_out=$(OUT) --mypy_out=quiet:$(OUT) $(PROTOS)
 	$(PROTOC) --grpc_python_out=$(OUT) --mypy_grpc_out=quiet:$(OUT) proto/hvd_debug_proto/service.proto
 
-check-proto:
+check-proto: $(CODEGEN)/.done
 	rm -rf build/proto && mkdir -p build/proto
 	$(MAKE) proto OUT=build/proto
 	diff -r -x '*.proto' -x __pycache__ -x __init__.py -x py.typed -x frames.py -x parts.py build/proto proto
