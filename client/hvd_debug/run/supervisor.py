@@ -176,7 +176,8 @@ class Supervisor:
             self._leader_reported.wait(_LAST_REPORTS_S if self._wrapper.is_stalled else 0)
             self._wrapper.evidence_saved()
         else:
-            seen = examine(self._job.look, self._short_threshold_s(), may_pause=False)
+            threshold_s = self._short_threshold_s()
+            seen = examine(self._job.look, threshold_s, may_pause=False, clock=self._clock)
             self._wrapper.evidence_saved()
             self._report(self._precancel.better_of(seen))
 

@@ -72,7 +72,7 @@ class Watchdog:
         threshold_s = min(stall_after_s, SNAPSHOT_STALL_AFTER_S) if early else stall_after_s
         if alarmed and oldest_wait_s:
             threshold_s = min(threshold_s, max(oldest_wait_s - 1, 1.0))
-        seen = examine(self._look, threshold_s)
+        seen = examine(self._look, threshold_s, clock=self._clock)
         _log.info("after a wait of %.1f s, the job is %s", oldest_wait_s, seen.verdict.status)
         self._act(seen.snapshot, seen.verdict, stall_after_s)
         self._pause_s = min(max(2 * self._pause_s, 0.5), stall_after_s / 2, _LONGEST_PAUSE_S)

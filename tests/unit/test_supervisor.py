@@ -1,0 +1,121 @@
+"""What `run` does about a hang, a cancellation and a failure."""
+
+import signal
+from types import SimpleNamespace
+
+import pytest
+
+from hvd_debug import open_bundle
+from hvd_debug.run import link, supervisor
+from hvd_debug.run.output import Output
+from hvd_debug.run.settings import Settings
+from hvd_debug_proto.service_pb2 import ReportRequest
+from hvd_debug_proto.snapshot_pb2 import Job
+from tests.unit.scripted_job import THRESHOLD_S, ScriptedJob
+
+LAUNCHER = 4321
+
+
+class Supervised(ScriptedJob):
+    """Stands in for `WatchedJob`."""
+
+    threshold_s, has_ranks, cancelled_at, doubt = THRESHOLD_S, True, None, None
+
+    def __init__(self, out, **settings):
+        super().__init__()
+        self.description, self.output, self.link = Job(id="0badc0de"), Output([]), link.Link()
+        self.peers = SimpleNamespace(step=bool, finish=bool, is_following=False, meeting=None)
+        self.refresh = self.expects_last_reports = self.silent_hosts = list
+        self.doubt_about_abort = self.working_here = lambda: self.doubt
+        self.notices, self._out = [], out
+        self.notify_other_hosts = self.notices.append
+        chosen = Settings(["train"], out=out, **settings)
+        self.supervisor = supervisor.Supervisor(chosen, self, self.link, self.clock)
+        self.tell(link.STARTED, LAUNCHER)
+
+    def tell(self, event, number):
+        self.supervisor.note(event, number)
+        self.supervisor.handle(event, number)
+
+    def run(self, seconds):
+        for _ in range(seconds):
+            self.clock.sleep(1)
+            self.supervisor.watch()
+
+    def statuses(self):
+        return [open_bundle(path).verdict.status for path in sorted(self._out.glob("*.zip"))]
+
+
+@pytest.fixture
+def aborted(monkeypatch):
+    launchers = []
+    monkeypatch.setattr(supervisor, "abort", lambda launcher, _: launchers.append(launcher))
+    return launchers
+
+
+@pytest.mark.parametrize("abort", [False, True])
+def test_a_hang_gives_one_bundle_and_ends_the_job_only_if_asked(tmp_path, aborted, abort):
+    job = Supervised(tmp_path, abort=abort)
+    job.hang()
+    job.run(60)
+    job.tell(link.ENDED, -signal.SIGTERM)
+    assert job.statuses() == ["hung"]
+    assert (aborted, job.link.is_aborting) == ([LAUNCHER] * abort, abort)
+    assert [notice.WhichOneof("notice") for notice in job.notices][1:] == ["aborting"] * abort
+
+
+def test_no_abort_while_the_evidence_is_in_doubt(tmp_path, aborted):
+    job = Supervised(tmp_path, abort=True)
+    job.doubt = "two processes claim rank 1"
+    job.hang()
+    job.run(60)
+    assert aborted == []
+    job.doubt = None
+    job.run(THRESHOLD_S)
+    assert aborted == [LAUNCHER]
+
+
+def test_a_cancelled_job_is_never_aborted_while_it_saves_its_checkpoint(tmp_path, aborted):
+    job = Supervised(tmp_path, abort=True)
+    job.tell(link.CANCELLED, signal.SIGTERM)
+    job.hang()
+    job.run(600)
+    assert (aborted, job.statuses()) == ([], ["progressing"])
+
+
+def test_the_wrapper_holds_a_signal_only_while_a_stall_is_unreported(tmp_path):
+    job = Supervised(tmp_path)
+    job.hang()
+    held = []
+    for _ in range(3):
+        job.run(4)
+        held.append(job.link.is_stalled)
+    assert held == [False, True, False]
+
+
+def test_cancelling_a_stall_below_the_threshold_leaves_its_verdict(tmp_path):
+    job = Supervised(tmp_path)
+    job.hang()
+    job.run(7)
+    job.tell(link.CANCELLED, signal.SIGTERM)
+    job.tell(link.ENDED, -signal.SIGTERM)
+    assert job.link.wrapper_end.recv(1)
+    assert job.statuses() == ["hung"]
+
+
+@pytest.mark.parametrize(("status", "bundles"), [(0, 0), (1, 1)])
+def test_only_a_launcher_that_fails_leaves_a_bundle(tmp_path, status, bundles):
+    job = Supervised(tmp_path)
+    job.tell(link.ENDED, status)
+    assert len(job.statuses()) == bundles
+
+
+@pytest.mark.parametrize(
+    ("abort", "doubt", "obeys"),
+    [(True, None, True), (False, None, False), (True, "we work", False)],
+)
+def test_a_follower_ends_its_ranks_only_if_it_may_and_they_are_idle(tmp_path, abort, doubt, obeys):
+    job = Supervised(tmp_path, abort=abort)
+    job.doubt = doubt
+    job.on_notice(ReportRequest(aborting=True))
+    assert job.link.is_aborting == obeys

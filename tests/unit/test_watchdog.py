@@ -1,0 +1,112 @@
+"""When `run` takes a snapshot, reports a hang and aborts the job."""
+
+import pytest
+
+from hvd_debug.run.watchdog import PATIENCE, Actions, Watchdog
+from tests.builders import ASLEEP, MOVING, SPINNING
+from tests.unit.scripted_job import THRESHOLD_S, ScriptedJob
+
+
+class Watched(ScriptedJob):
+    def __init__(self, *, abort_after_s=0.0):
+        super().__init__()
+        self.reported, self.recovered, self.aborted = [], [], []  # each at which age of the hang
+        self.alarms = 0
+        actions = Actions(
+            report=lambda _: self.reported.append(self.oldest_wait_s),
+            recovered=self.recovered.append,
+            abort=lambda: self.aborted.append(self.oldest_wait_s),
+        )
+        self._watchdog = Watchdog(self.look, actions, abort_after_s, self.clock)
+
+    def run(self, seconds):
+        for _ in range(seconds):
+            if not self.aborted:
+                self.clock.sleep(1)
+                self._watchdog.step(THRESHOLD_S, self.oldest_wait_s, self.alarms)
+
+
+def test_a_healthy_job_is_never_polled():
+    job = Watched()
+    job.run(3600)
+    assert (job.snapshots_taken, job.reported) == (0, [])
+
+
+@pytest.mark.parametrize("burst", [ASLEEP, SPINNING], ids=["blocked", "spinning"])
+def test_a_rank_that_stands_still_is_reported_and_aborted_at_the_threshold(burst):
+    job = Watched()
+    job.hang(burst)
+    job.run(60)
+    assert job.reported == job.aborted == [THRESHOLD_S]
+
+
+@pytest.mark.parametrize("burst", [MOVING, None], ids=["moving", "unread"])
+def test_a_rank_that_may_be_working_is_reported_at_once_and_aborted_late(burst):
+    job = Watched()
+    job.hang(burst)
+    job.run(200)
+    assert job.reported == [THRESHOLD_S]
+    assert job.aborted == [pytest.approx(PATIENCE * THRESHOLD_S + 2.5, abs=2.5)]
+
+
+def test_a_slow_rank_must_stand_still_for_a_whole_threshold():
+    job = Watched()
+    job.hang(MOVING)
+    job.run(30)
+    job.hang(ASLEEP)
+    job.run(THRESHOLD_S // 2 - 1)
+    assert job.aborted == []
+    job.run(2 * THRESHOLD_S)
+    assert len(job.aborted) == 1
+
+
+@pytest.mark.parametrize(
+    ("burst", "abort_after_s", "expected_s"),
+    [(ASLEEP, 300, 300), (MOVING, 300, 300), (MOVING, 30, 100), (ASLEEP, 1, THRESHOLD_S)],
+)
+def test_abort_after_delays_the_abort_and_not_the_report(burst, abort_after_s, expected_s):
+    job = Watched(abort_after_s=abort_after_s)
+    job.hang(burst)
+    job.run(400)
+    assert job.reported == [THRESHOLD_S]
+    assert job.aborted == [pytest.approx(expected_s + 2.5, abs=2.5)]
+
+
+def test_a_job_is_left_alone_between_the_report_and_a_late_abort():
+    job = Watched(abort_after_s=3600)
+    job.hang()
+    job.run(THRESHOLD_S)
+    for_the_report = job.snapshots_taken
+    job.run(3000)
+    assert job.snapshots_taken == for_the_report
+
+
+def test_a_suspension_uses_up_none_of_the_grace():
+    job = Watched()
+    job.hang(MOVING)
+    job.run(20)
+    job.suspend(3600)
+    job.run(60)
+    assert (len(job.reported), job.aborted) == (1, [])
+
+
+def test_each_hang_is_reported_once_and_so_is_its_end():
+    job = Watched(abort_after_s=3600)
+    for _ in range(2):
+        job.hang()
+        job.run(50)
+        job.recover()
+        job.run(10)
+    assert job.reported == [THRESHOLD_S, THRESHOLD_S]
+    assert job.recovered == [pytest.approx(52, abs=3)] * 2
+
+
+def test_the_stall_inspector_brings_the_report_forward_but_not_the_abort():
+    job = Watched()
+    job.hang()
+    job.run(3)
+    job.alarms += 1
+    job.run(1)
+    assert (job.reported, job.aborted) == ([4], [])
+    job.run(THRESHOLD_S)
+    assert job.aborted == [THRESHOLD_S]
