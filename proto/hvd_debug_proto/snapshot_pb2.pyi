@@ -85,6 +85,7 @@ class Job(google.protobuf.message.Message):
     EXIT_STATUS_FIELD_NUMBER: builtins.int
     CANCELLED_BY_FIELD_NUMBER: builtins.int
     CANCELLED_AGO_S_FIELD_NUMBER: builtins.int
+    FIRST_FAILURE_FIELD_NUMBER: builtins.int
     id: builtins.str
     world_size: builtins.int
     @property
@@ -95,6 +96,8 @@ class Job(google.protobuf.message.Message):
     cancelled_by: builtins.int
     """The signal that cancelled the job, and how long ago."""
     cancelled_ago_s: builtins.float
+    first_failure: builtins.str
+    """If the launcher has restarted the ranks: the summary of the first attempt's failure."""
     def __init__(
         self,
         *,
@@ -104,9 +107,10 @@ class Job(google.protobuf.message.Message):
         exit_status: builtins.int | None = ...,
         cancelled_by: builtins.int | None = ...,
         cancelled_ago_s: builtins.float = ...,
+        first_failure: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["_cancelled_by", b"_cancelled_by", "_exit_status", b"_exit_status", "cancelled_by", b"cancelled_by", "exit_status", b"exit_status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_cancelled_by", b"_cancelled_by", "_exit_status", b"_exit_status", "cancelled_ago_s", b"cancelled_ago_s", "cancelled_by", b"cancelled_by", "command", b"command", "exit_status", b"exit_status", "id", b"id", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_cancelled_by", b"_cancelled_by", "_exit_status", b"_exit_status", "cancelled_ago_s", b"cancelled_ago_s", "cancelled_by", b"cancelled_by", "command", b"command", "exit_status", b"exit_status", "first_failure", b"first_failure", "id", b"id", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_cancelled_by", b"_cancelled_by"]) -> typing_extensions.Literal["cancelled_by"] | None: ...
     @typing.overload
