@@ -148,8 +148,7 @@ class LoggedWork(google.protobuf.message.Message):
     OPERATION_FIELD_NUMBER: builtins.int
     SEQUENCE_FIELD_NUMBER: builtins.int
     INPUT_ELEMENTS_FIELD_NUMBER: builtins.int
-    OUTPUT_ELEMENTS_FIELD_NUMBER: builtins.int
-    PLACE_FIELD_NUMBER: builtins.int
+    GROUP_RANK_FIELD_NUMBER: builtins.int
     rank: builtins.int
     """The global rank; absent if only the rank within a subgroup is known."""
     group: builtins.str
@@ -161,9 +160,7 @@ class LoggedWork(google.protobuf.message.Message):
     """The first operation that timed out on this rank, if any."""
     sequence: builtins.int
     input_elements: builtins.int
-    output_elements: builtins.int
-    @property
-    def place(self) -> global___LogPlace: ...
+    group_rank: builtins.int
     def __init__(
         self,
         *,
@@ -174,19 +171,16 @@ class LoggedWork(google.protobuf.message.Message):
         operation: builtins.str = ...,
         sequence: builtins.int = ...,
         input_elements: builtins.int | None = ...,
-        output_elements: builtins.int | None = ...,
-        place: global___LogPlace | None = ...,
+        group_rank: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["_completed", b"_completed", "_enqueued", b"_enqueued", "_input_elements", b"_input_elements", "_output_elements", b"_output_elements", "_rank", b"_rank", "completed", b"completed", "enqueued", b"enqueued", "input_elements", b"input_elements", "output_elements", b"output_elements", "place", b"place", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_completed", b"_completed", "_enqueued", b"_enqueued", "_input_elements", b"_input_elements", "_output_elements", b"_output_elements", "_rank", b"_rank", "completed", b"completed", "enqueued", b"enqueued", "group", b"group", "input_elements", b"input_elements", "operation", b"operation", "output_elements", b"output_elements", "place", b"place", "rank", b"rank", "sequence", b"sequence"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_completed", b"_completed", "_enqueued", b"_enqueued", "_input_elements", b"_input_elements", "_rank", b"_rank", "completed", b"completed", "enqueued", b"enqueued", "input_elements", b"input_elements", "rank", b"rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_completed", b"_completed", "_enqueued", b"_enqueued", "_input_elements", b"_input_elements", "_rank", b"_rank", "completed", b"completed", "enqueued", b"enqueued", "group", b"group", "group_rank", b"group_rank", "input_elements", b"input_elements", "operation", b"operation", "rank", b"rank", "sequence", b"sequence"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_completed", b"_completed"]) -> typing_extensions.Literal["completed"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_enqueued", b"_enqueued"]) -> typing_extensions.Literal["enqueued"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_input_elements", b"_input_elements"]) -> typing_extensions.Literal["input_elements"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["_output_elements", b"_output_elements"]) -> typing_extensions.Literal["output_elements"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_rank", b"_rank"]) -> typing_extensions.Literal["rank"] | None: ...
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from hvd_debug_proto.report_pb2 import Process
+
 from ..verdict import Activity, Kind, Side
 from .evidence import Evidence
 from .libraries import libraries_of
@@ -164,6 +166,11 @@ def for_stopped(cause: str, pid: int, host: str) -> str:
     return advise(None, topic, cause=cause, pid=pid, hosts=host)[0]
 
 
+def for_stopped_process(process: Process, host: str) -> list[str]:
+    topic = {"t": "debugger", "T": "stopped"}.get(process.state, "frozen")
+    return advise(None, topic, cause=process.stopped_by, pid=process.pid, hosts=host)
+
+
 def for_late(
     kind: Kind,
     worker: ThreadView | None,
@@ -174,7 +181,7 @@ def for_late(
 ) -> list[str]:
     advice = []
     if worker and worker.process.stopped_by:
-        advice = [for_stopped(worker.process.stopped_by, worker.process.pid, hosts)]
+        advice = for_stopped_process(worker.process, hosts)
     elif worker:
         target = worker.thread.system_call.target or "the peer"
         advice = advise(evidence, _topic_of(worker, activity), target=target, hosts=hosts)

@@ -63,21 +63,24 @@ _WORDINGS = {
         r"Horovod has been shut down|Connection closed by (?:remote )?peer|remote process exited"
         r"|communicator was aborted|Collective ops is aborted|RayActorError|ActorDiedError"
         r"|Rendezvous(?:Closed|Connection)Error|stopped sending heartbeats|heartbeat timeout"
+        r"|\b(?:UnavailableError|UNAVAILABLE):(?!.*(?:HTTP|://))"
         # Format-1 bundles keep only the start of Keras's message, which ends in the shutdown.
         r"|UnknownError: Graph execution error:\s+Detected at node \S*Horovod"
     ),
 }
 # Wordings that a download or a database has too. They count only within communication.
 _WORDINGS_IN_COMMUNICATION = {
-    Error.TIMED_OUT: r"(?i)\btimed out|\btime-?out(?![=\w])|timeouterror|deadline.?exceeded",
+    Error.TIMED_OUT: (
+        r"(?i)\btimed out|(?<!connect )\btime-?out(?![=\w])|timeouterror|deadline.?exceeded"
+    ),
     Error.PEER_LOST: (
         r"(?i)connection (?:was likely )?(?:closed|reset|refused)|broken ?pipe|has been shut down"
         r"|socket (?:unexpectedly )?closed|process fail|failed to recv|unavailable"
         r"|AbortedError|CancelledError"
     ),
     Error.CANNOT_CONNECT: (
-        r"(?i)failed to connect|connectFullMesh|no route to host|network is unreachable"
-        r"|no socket interface found"
+        r"(?i)failed to connect|connectFullMesh|connect timeout|no route to host"
+        r"|network is unreachable|no socket interface found"
     ),
     Error.NCCL_SYSTEM: (
         r"unhandled (?:system|cuda) error|internal error|nccl(?:System|Internal|UnhandledCuda)Error"
@@ -87,6 +90,7 @@ _WORDINGS_IN_COMMUNICATION = {
 _CATCH_ALL = re.compile(r"HorovodInternalError|Dist(?:Network|Store)Error|MPI_\w+ failed")
 _NAMES_A_LIBRARY = re.compile(
     r"(?i:gloo|nccl|c10d|horovod|coordination ?service)|\bP?MPI|Dist\w+Error|/job:|TCPStore"
+    r"|Collective(?:Reduce|Gather|Bcast|AllToAll)"
 )
 _LIBRARY_FILE = re.compile(
     r"(?:^|-packages/)(?:torch/distributed|horovod|mpi4py|tensorflow/python/distribute"
@@ -95,7 +99,7 @@ _LIBRARY_FILE = re.compile(
 # A line that TensorFlow, or a process pool, puts before the real error.
 _PREAMBLE = re.compile(
     r"[\w.]+(?:Error|Exception):? *$|Graph execution error|root error\(s\) found|in user code:"
-    r"|^Detected at node|^Node: |^Traceback \("
+    r"|^Detected at node|^Node: |^Traceback \(|^File \x22"
 )
 # A frame and its source line, quoted within a message.
 _QUOTED_FRAME = re.compile(r'^( +)File "[^\n]*\n(?:\1 +\S[^\n]*\n)?', re.MULTILINE)

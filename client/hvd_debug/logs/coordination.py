@@ -28,19 +28,19 @@ _PASSED_ON = ("DEADLINE_EXCEEDED", "UNAVAILABLE", "ABORTED", "CANCELLED", "INTER
     until=_LIST_END,
     alarm=True,
 )
-def barrier_timeout(passage: LogMatch, journal: Journal) -> None:
-    name = re.search(r"(?:Barrier_id|Id): (\S{1,300}?)\.?(?:\s|$)", passage.text)
-    counts = re.search(r"reached the barrier: (\d{1,9})/(\d{1,9})\D", passage.text)
+def barrier_timeout(match: LogMatch, journal: Journal) -> None:
+    name = re.search(r"(?:Barrier_id|Id): (\S{1,300}?)\.?(?:\s|$)", match.text)
+    counts = re.search(r"reached the barrier: (\d{1,9})/(\d{1,9})\D", match.text)
     arrived, expected = map(int, counts.groups()) if counts else (0, 0)
-    missing = _listed_tasks(passage, "out task names:")
+    missing = _listed_tasks(match, "out task names:")
     journal.wait(
         Stall.COORDINATION_BARRIER,
         # The service prints it, and hands it to late tasks as well as to waiting ones.
-        replace(passage.line, rank=None),
+        replace(match.line, rank=None),
         f"Barrier timed out: {name[1]}" if name else "Barrier timed out",
         operations=[name[1]] if name else [],
         missing_ranks=missing,
-        truncated=passage.unfinished or len(missing) < expected - arrived,
+        truncated=match.unfinished or len(missing) < expected - arrived,
         fatal=True,
         arrived=arrived,
         expected=expected,
@@ -53,24 +53,24 @@ def barrier_timeout(passage: LogMatch, journal: Journal) -> None:
     more_lines=200,
     until=_LIST_END,
 )
-def unhealthy_tasks(passage: LogMatch, journal: Journal) -> None:
-    ranks = _listed_tasks(passage, "heartbeats):")
-    journal.fail(LoggedFailure.LOST, passage.line, "stopped sending heartbeats", ranks)
+def unhealthy_tasks(match: LogMatch, journal: Journal) -> None:
+    ranks = _listed_tasks(match, "heartbeats):")
+    journal.fail(LoggedFailure.LOST, match.line, "stopped sending heartbeats", ranks)
 
 
 @message("heartbeat timeout", opening=rf"Task (?:{_TASK}|(\d{{1,30}})) heartbeat timeout")
-def heartbeat_timeout(passage: LogMatch, journal: Journal) -> None:
-    role, task, bare = passage.opening.groups()
+def heartbeat_timeout(match: LogMatch, journal: Journal) -> None:
+    role, task, bare = match.opening.groups()
     ranks = _ranks([(role or "jax_worker", task or bare)])
-    journal.fail(LoggedFailure.LOST, passage.line, "stopped sending heartbeats", ranks)
+    journal.fail(LoggedFailure.LOST, match.line, "stopped sending heartbeats", ranks)
 
 
 @message("set to ERROR", opening=rf"{_TASK} has been set to ERROR in coordination service: (\w+)")
-def task_error(passage: LogMatch, journal: Journal) -> None:
-    role, task, status = passage.opening.groups()
+def task_error(match: LogMatch, journal: Journal) -> None:
+    role, task, status = match.opening.groups()
     if status not in _PASSED_ON:
-        error = passage.first_line.partition("coordination service: ")[2]
-        journal.fail(LoggedFailure.RAISED, passage.line, error, _ranks([(role, task)]))
+        error = match.first_line.partition("coordination service: ")[2]
+        journal.fail(LoggedFailure.RAISED, match.line, error, _ranks([(role, task)]))
 
 
 @message(
@@ -80,8 +80,8 @@ def task_error(passage: LogMatch, journal: Journal) -> None:
     r"|Termination timeout for `[^`]{1,300}` of \d{1,9} seconds exceeded",
     alarm=True,
 )
-def collective_timeout(passage: LogMatch, journal: Journal) -> None:
-    journal.wait(Stall.COLLECTIVE, passage.line, passage.opening[0], fatal=True)
+def collective_timeout(match: LogMatch, journal: Journal) -> None:
+    journal.wait(Stall.COLLECTIVE, match.line, match.opening[0], fatal=True)
 
 
 @message(
@@ -90,13 +90,13 @@ def collective_timeout(passage: LogMatch, journal: Journal) -> None:
     more_lines=2,
     until=r"CoordinationService/\w+\W",
 )
-def call_timeout(passage: LogMatch, journal: Journal) -> None:
+def call_timeout(match: LogMatch, journal: Journal) -> None:
     """A task gave up on the service itself. Any other gRPC call times out in the same words."""
-    if call := passage.find(r"CoordinationService/(RegisterTask|Barrier|WaitForAllTasks)"):
+    if call := match.find(r"CoordinationService/(RegisterTask|Barrier|WaitForAllTasks)"):
         journal.alarms += 1
-        sentence = f"{passage.opening[0]} in {call}"
+        sentence = f"{match.opening[0]} in {call}"
         journal.wait(
-            Stall.COORDINATION_BARRIER, passage.line, sentence, operations=[call], fatal=True
+            Stall.COORDINATION_BARRIER, match.line, sentence, operations=[call], fatal=True
         )
 
 
@@ -106,8 +106,8 @@ def call_timeout(passage: LogMatch, journal: Journal) -> None:
     opening=r"JAX distributed service detected fatal errors"
     r"|Coordination service agent in error status: \w{1,40}",
 )
-def service_failed(passage: LogMatch, journal: Journal) -> None:
-    journal.fail(LoggedFailure.NOTICED, passage.line, passage.opening[0])
+def service_failed(match: LogMatch, journal: Journal) -> None:
+    journal.fail(LoggedFailure.NOTICED, match.line, match.opening[0])
 
 
 @message(
@@ -115,19 +115,19 @@ def service_failed(passage: LogMatch, journal: Journal) -> None:
     opening=r"This thread has been waiting for (?:`[^`]{1,600}` for )?\d{1,9} seconds",
     alarm=True,
 )
-def rendezvous_stuck(passage: LogMatch, journal: Journal) -> None:
-    journal.wait(Stall.COLLECTIVE, passage.line, passage.opening[0])
+def rendezvous_stuck(match: LogMatch, journal: Journal) -> None:
+    journal.wait(Stall.COLLECTIVE, match.line, match.opening[0])
 
 
 @message("is unstuck", opening=r"Thread is unstuck")
-def rendezvous_unstuck(passage: LogMatch, journal: Journal) -> None:
+def rendezvous_unstuck(match: LogMatch, journal: Journal) -> None:
     for stall in journal.stalls[-8:]:
         stall.passed |= stall.source == Stall.COLLECTIVE and not stall.fatal
 
 
-def _listed_tasks(passage: LogMatch, heading: str) -> list[int]:
-    listing = re.split(_LIST_END, passage.text.partition(heading)[2], maxsplit=1)[0]
-    if passage.unfinished and passage.text.endswith(listing):
+def _listed_tasks(match: LogMatch, heading: str) -> list[int]:
+    listing = re.split(_LIST_END, match.text.partition(heading)[2], maxsplit=1)[0]
+    if match.unfinished and match.text.endswith(listing):
         listing = listing.rstrip("0123456789")  # perhaps half of a number
     tasks = []
     for row in filter(None, map(str.strip, listing.split("\n"))):

@@ -10,22 +10,22 @@ from .messages import LogMatch, message
 
 @message(
     "Mismatched ",
-    opening=r"Mismatched (?:(operations)|[\w /]{1,50}): One rank",
+    opening=r"Mismatched [\w /]{1,50}: One rank",
     more_lines=4,
     until=r"\[\[.{1,1000}?[ }\]]\W",
 )
-def mismatch(passage: LogMatch, journal: Journal) -> None:
+def mismatch(match: LogMatch, journal: Journal) -> None:
     """The coordinator sends this to every rank, and does not say which of them differs."""
-    sentence = passage.find(r"^(.{1,400}?another rank.{1,200}?\.)(?!\w)") or passage.first_line
+    sentence = match.find(r"^(.{1,400}?another rank.{1,200}?\.)(?!\w)") or match.first_line
     # TensorFlow adds the node: `[[{{node a}}]]`, `[[node a (defined at` or `[[Node: a = `.
-    node = passage.find(r"\[\[(?:\{\{)?[Nn]ode:? ([^\s}\]]{1,1000})")
-    kind = LoggedFailure.DIVERGED if passage.opening[1] else LoggedFailure.MISMATCHED
-    journal.fail(kind, passage.line, sentence, operations=[node] if node else [])
+    node = match.find(r"\[\[(?:\{\{)?[Nn]ode:? ([^\s}\]]{1,1000})")
+    journal.libraries.add("horovod")
+    journal.error(match.line, sentence, operations=[node] if node else [])
 
 
 @message("has been shut down", opening=r"Horovod has been shut down")
-def shut_down(passage: LogMatch, journal: Journal) -> None:
-    journal.fail(LoggedFailure.NOTICED, passage.line, passage.opening[0])
+def shut_down(match: LogMatch, journal: Journal) -> None:
+    journal.fail(LoggedFailure.NOTICED, match.line, match.opening[0])
 
 
 @message(
@@ -33,11 +33,11 @@ def shut_down(passage: LogMatch, journal: Journal) -> None:
     opening=r"Wait timeout (?:after (\d{1,9}) seconds )?for key\(s\):(?: ?[\w./-]{1,80})?",
     alarm=True,
 )
-def rendezvous_timeout(passage: LogMatch, journal: Journal) -> None:
+def rendezvous_timeout(match: LogMatch, journal: Journal) -> None:
     """The key counts within a context that may be one host's, so it is no global rank."""
-    seconds = int(passage.opening[1] or 0)
+    seconds = int(match.opening[1] or 0)
     journal.wait(
-        Stall.HOROVOD_RENDEZVOUS, passage.line, passage.opening[0], fatal=True, seconds=seconds
+        Stall.HOROVOD_RENDEZVOUS, match.line, match.opening[0], fatal=True, seconds=seconds
     )
 
 
@@ -46,9 +46,9 @@ def rendezvous_timeout(passage: LogMatch, journal: Journal) -> None:
     opening=r"Timed out waiting for [\w -]{1,80}\. Please check (?:connectivity|that you have)",
     alarm=True,
 )
-def start_timeout(passage: LogMatch, journal: Journal) -> None:
-    sentence = passage.opening[0].partition(". ")[0]
-    journal.wait(Stall.HOROVOD_RENDEZVOUS, passage.line, sentence, fatal=True)
+def start_timeout(match: LogMatch, journal: Journal) -> None:
+    sentence = match.opening[0].partition(". ")[0]
+    journal.wait(Stall.HOROVOD_RENDEZVOUS, match.line, sentence, fatal=True)
 
 
 @message(
@@ -59,6 +59,6 @@ def start_timeout(passage: LogMatch, journal: Journal) -> None:
     r"|(?:Read|Write) timeout \[[\w.:%]{1,60}\]:\d{1,5}",
     alarm=True,
 )
-def gloo_timeout(passage: LogMatch, journal: Journal) -> None:
-    seconds = int(passage.opening[1] or 0) / 1000
-    journal.wait(Stall.GLOO, passage.line, passage.opening[0], fatal=True, seconds=seconds)
+def gloo_timeout(match: LogMatch, journal: Journal) -> None:
+    seconds = int(match.opening[1] or 0) / 1000
+    journal.wait(Stall.GLOO, match.line, match.opening[0], fatal=True, seconds=seconds)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from hvd_debug_proto.output_pb2 import LoggedFailure, LogPlace, OutputEvidence, Stall
+from hvd_debug_proto.output_pb2 import Error, LoggedFailure, LogPlace, OutputEvidence, Stall
 
+from ..diagnosis.error_kinds import DISAGREEMENTS, NETWORK, VICTIMS, classify
 from .lines import Line, times_in
 from .progress import Progress
+from .work import WorkTable
 
 MAX_STALLS = 100
 MAX_STALL_BYTES = 8 << 20
@@ -23,6 +26,28 @@ MAX_QUOTE = 300
 
 _MAY_BE_SURVIVED = (LoggedFailure.RAISED, LoggedFailure.NETWORK, LoggedFailure.NETWORK_WARNING)
 
+# Any other kind of error is the rank's own: RAISED.
+_KIND_OF_ERROR = {
+    **dict.fromkeys(VICTIMS, LoggedFailure.NOTICED),
+    **dict.fromkeys(DISAGREEMENTS, LoggedFailure.MISMATCHED),
+    **dict.fromkeys(NETWORK, LoggedFailure.NETWORK),
+    Error.OPERATIONS_DIFFER: LoggedFailure.DIVERGED,
+    Error.LAUNCHER: LoggedFailure.EXITED,
+    Error.INTERRUPTED: LoggedFailure.CANCELLED,
+}
+# What shows that a job uses a library or backend. An environment's name in a path does not.
+_SIGN_OF_LIBRARY = {
+    "horovod": r"Horovod|horovod[/.](?:common|torch|tensorflow|_?keras|run)",
+    "torch.distributed": r"torch[/.]distributed|c10d|ProcessGroup|WorkNCCL|monitoredBarrier"
+    r"|store.based barrier|\[rank\d+\]:|local_rank: ",
+    "nccl": r"NCCL|nccl[A-Z]",
+    "gloo": r"Gloo|gloo/",
+    "mpi4py": r"mpi4py[/.]MPI",
+    "mpi": r"MPI_[A-Z]|mpirun|mpiexec",
+    "openmpi": r"Open MPI|[OP]RTE |(?:mpi|prte)run noticed|MPI_ABORT|An error occurred in MPI",
+    "mpich": r"MPICH|BAD TERMINATION|Fatal error in P?MPI",
+}
+
 FailureKey = tuple[int, tuple[int, ...], str]
 
 
@@ -35,6 +60,9 @@ class Journal:
         self.stalls: list[Stall] = []
         self.gaps: list[str] = []
         self.progress = Progress()
+        self.work = WorkTable()
+        self.world_size = 0
+        self.libraries: set[str] = set()
         # With another launcher under srun, one Slurm task is many ranks.
         self.tasks_are_ranks = True
         self._failures: dict[FailureKey, LoggedFailure] = {}
@@ -46,6 +74,10 @@ class Journal:
     def place(self, line: Line) -> LogPlace:
         times = times_in(line.lead + line.text[:80])
         return LogPlace(file=self.file, offset=line.offset, time=times[-1] if times else 0)
+
+    def note_libraries(self, text: str) -> None:
+        unseen = _SIGN_OF_LIBRARY.keys() - self.libraries
+        self.libraries.update(name for name in unseen if re.search(_SIGN_OF_LIBRARY[name], text))
 
     def add_stall(self, stall: Stall) -> None:
         self.stalls.append(stall)
@@ -60,6 +92,7 @@ class Journal:
         self, source: Stall.Source.ValueType, line: Line, message: str, **details: Any
     ) -> None:
         """A rank says that it is waiting, or with `fatal` that it has given up."""
+        self.note_libraries(line.lead + line.text[:MAX_QUOTE])
         place = self.place(line)
         stall = Stall(
             source=source, message=quote(message), count=1, first=place, last=place, **details
@@ -76,6 +109,17 @@ class Journal:
         else:
             self.progress.watch(stall, line)
 
+    def error(
+        self, line: Line, text: str, library_files: Iterable[str] = (), **details: Any
+    ) -> FailureKey:
+        """An error whose text decides what kind of failure it is."""
+        error_kind = classify(text, library_files)
+        kind = _KIND_OF_ERROR.get(error_kind, LoggedFailure.RAISED)
+        self.tasks_are_ranks &= error_kind != Error.LAUNCHER
+        if error_kind in (Error.LAUNCHER, Error.INTERRUPTED):
+            details = {"ranks": []}
+        return self.fail(kind, line, text, error_kind=error_kind, **details)
+
     def fail(
         self,
         kind: LoggedFailure.Kind.ValueType,
@@ -86,6 +130,7 @@ class Journal:
         **details: Any,
     ) -> FailureKey:
         """Something failed: on `ranks`, or else on the rank that printed the line."""
+        self.note_libraries(line.lead + line.text[:MAX_QUOTE])
         if ranks is None:
             ranks, by_task = [line.printer], line.rank is None
         key = (kind, tuple(rank for rank in ranks if rank is not None), quote(message))
@@ -114,7 +159,14 @@ class Journal:
             self.gaps.append(sentence)
 
     def evidence(self) -> OutputEvidence:
-        evidence = OutputEvidence(gaps=self.gaps)
+        if self.work.is_cut:
+            self.note_gap("The output has too many watchdog counts to keep: none is used.")
+        evidence = OutputEvidence(
+            gaps=self.gaps,
+            libraries=sorted(self.libraries),
+            world_size=self.world_size,
+            work=[] if self.work.is_cut else self.work.records(),
+        )
         # A message of several lines is recorded late, perhaps after the time-out that follows it.
         for stall in sorted(self.stalls, key=lambda stall: stall.first.offset):
             before = evidence.stalls[-1] if evidence.stalls else None
@@ -177,9 +229,7 @@ def _fold(before: Stall, stall: Stall) -> Stall:
     for name in stall.operations:
         if name not in before.operations and len(before.operations) < MAX_TIMED_OUT_OPERATIONS:
             before.operations.append(name)
-    for expired in stall.expired:
-        if expired not in before.expired and len(before.expired) < MAX_TIMED_OUT_OPERATIONS:
-            before.expired.append(expired)
+    before.expired.extend(stall.expired[: MAX_TIMED_OUT_OPERATIONS - len(before.expired)])
     if stall.expected:
         before.arrived, before.expected = stall.arrived, stall.expected
     before.fatal |= stall.fatal

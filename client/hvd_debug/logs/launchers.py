@@ -43,9 +43,9 @@ def signal_of(status: int) -> int:
 
 
 def _ended(
-    passage: LogMatch, journal: Journal, sentence: str, rank: str | None, signal: int = 0
+    match: LogMatch, journal: Journal, sentence: str, rank: str | None, signal: int = 0
 ) -> None:
-    journal.fail(ending(signal), passage.line, sentence, [as_rank(rank)], signal=signal)
+    journal.fail(ending(signal), match.line, sentence, [as_rank(rank)], signal=signal)
 
 
 @message(
@@ -54,16 +54,16 @@ def _ended(
     more_lines=2,
     until=r"signal \d+\D",
 )
-def ompi_signal(passage: LogMatch, journal: Journal) -> None:
-    signal = int(passage.find(r"on\s*signal (\d{1,2})\D") or 0)
-    sentence = re.sub(r"(?s)(signal \d+(?: \([\w ]+\))?).*", r"\1", passage.text)
-    _ended(passage, journal, f"mpirun {sentence}", passage.opening[1], signal)
+def ompi_signal(match: LogMatch, journal: Journal) -> None:
+    signal = int(match.find(r"on\s*signal (\d{1,2})\D") or 0)
+    sentence = re.sub(r"(?s)(signal \d+(?: \([\w ]+\))?).*", r"\1", match.text)
+    _ended(match, journal, f"mpirun {sentence}", match.opening[1], signal)
 
 
 @message("to process rank", opening=r"has exited due to process rank (\d{1,30}) with PID")
-def ompi_no_finalize(passage: LogMatch, journal: Journal) -> None:
-    rank = passage.opening[1]
-    _ended(passage, journal, f"mpirun saw rank {rank} exit without MPI_Finalize", rank)
+def ompi_no_finalize(match: LogMatch, journal: Journal) -> None:
+    rank = match.opening[1]
+    _ended(match, journal, f"mpirun saw rank {rank} exit without MPI_Finalize", rank)
 
 
 @message(
@@ -72,18 +72,18 @@ def ompi_no_finalize(passage: LogMatch, journal: Journal) -> None:
     more_lines=2,
     until=r"Exit code: +-?\d",
 )
-def first_process(passage: LogMatch, journal: Journal) -> None:
+def first_process(match: LogMatch, journal: Journal) -> None:
     """From Open MPI, and from horovodrun with Gloo."""
-    rank = passage.opening[1] or passage.opening[2]
-    if status := passage.find(r"Exit code: +(-?\d{1,3})"):
+    rank = match.opening[1] or match.opening[2]
+    if status := match.find(r"Exit code: +(-?\d{1,3})"):
         sentence = f"the launcher saw rank {rank} exit first, with status {status}"
-        _ended(passage, journal, sentence, rank, signal_of(int(status)))
+        _ended(match, journal, sentence, rank, signal_of(int(status)))
 
 
 @message("exit with status code", opening=r"Process (\d{1,30}) exit with status code (-?\d{1,3})\.")
-def gloo_exit(passage: LogMatch, journal: Journal) -> None:
-    rank, status = passage.opening.groups()
-    _ended(passage, journal, passage.opening[0], rank, signal_of(int(status)))
+def gloo_exit(match: LogMatch, journal: Journal) -> None:
+    rank, status = match.opening.groups()
+    _ended(match, journal, match.opening[0], rank, signal_of(int(status)))
 
 
 @message(
@@ -92,10 +92,10 @@ def gloo_exit(passage: LogMatch, journal: Journal) -> None:
     opening=r"MPI_ABORT was invoked on rank (\d{1,30}) in communicator (\S{1,40})"
     r"|application called MPI_Abort\((\w{1,40})[^)]{0,40}\) - process (\d{1,30})",
 )
-def mpi_abort(passage: LogMatch, journal: Journal) -> None:
-    rank, ompi_group, mpich_group, process = passage.opening.groups()
+def mpi_abort(match: LogMatch, journal: Journal) -> None:
+    rank, ompi_group, mpich_group, process = match.opening.groups()
     in_world = "MPI_COMM_WORLD" in (ompi_group, mpich_group)
-    _ended(passage, journal, passage.opening[0], (rank or process) if in_world else None)
+    _ended(match, journal, match.opening[0], (rank or process) if in_world else None)
 
 
 @message(
@@ -103,9 +103,9 @@ def mpi_abort(passage: LogMatch, journal: Journal) -> None:
     "Fatal error in",
     opening=r"An error occurred in MPI_\w{1,40}|Fatal error in (?:P?MPI|internal)_\w{1,40}.{0,200}",
 )
-def mpi_error(passage: LogMatch, journal: Journal) -> None:
+def mpi_error(match: LogMatch, journal: Journal) -> None:
     """Most often the call has lost its peer, so the rank that prints it is not named."""
-    journal.fail(LoggedFailure.NOTICED, passage.line, passage.opening[0])
+    journal.fail(LoggedFailure.NOTICED, match.line, match.opening[0])
 
 
 @message(
@@ -114,14 +114,14 @@ def mpi_error(passage: LogMatch, journal: Journal) -> None:
     more_lines=3,
     until=r"(?:EXIT CODE|EXIT STATUS|BY SIGNAL): -?\d",
 )
-def hydra_exit(passage: LogMatch, journal: Journal) -> None:
+def hydra_exit(match: LogMatch, journal: Journal) -> None:
     """MPICH gives a pid. Intel MPI gives ranks, but also those that it has killed itself."""
-    process = passage.find(r"((?:RANK \d{1,7} )?PID \d{1,9} RUNNING AT [\w.-]{1,80})")
-    status = int(passage.find(r"(?:EXIT CODE|EXIT STATUS|BY SIGNAL): (-?\d{1,3})") or 0)
+    process = match.find(r"((?:RANK \d{1,7} )?PID \d{1,9} RUNNING AT [\w.-]{1,80})")
+    status = int(match.find(r"(?:EXIT CODE|EXIT STATUS|BY SIGNAL): (-?\d{1,3})") or 0)
     signal = status if status in (6, 9, 11, 15) else signal_of(status)
     sentence = f"BAD TERMINATION of {process or 'a process'}, with status {status}"
-    rank = passage.find(r"RANK (\d{1,30}) PID") if signal != 9 else None
-    _ended(passage, journal, sentence, rank, signal)
+    rank = match.find(r"RANK (\d{1,30}) PID") if signal != 9 else None
+    _ended(match, journal, sentence, rank, signal)
 
 
 @message(
@@ -132,10 +132,10 @@ def hydra_exit(passage: LogMatch, journal: Journal) -> None:
     more_lines=6,
     until=r"Remote daemon: .{1,80} on node \S",
 )
-def ompi_lost_host(passage: LogMatch, journal: Journal) -> None:
-    host = re.search(r"Remote daemon: .{1,80} on node ([\w.-]{1,80})", passage.text)
-    sentence = passage.opening[0] + (f" on {host[1]}" if host else "")
-    journal.fail(LoggedFailure.LOST, passage.line, sentence, ranks=[])
+def ompi_lost_host(match: LogMatch, journal: Journal) -> None:
+    host = re.search(r"Remote daemon: .{1,80} on node ([\w.-]{1,80})", match.text)
+    sentence = match.opening[0] + (f" on {host[1]}" if host else "")
+    journal.fail(LoggedFailure.LOST, match.line, sentence, ranks=[])
 
 
 @message(
@@ -144,26 +144,26 @@ def ompi_lost_host(passage: LogMatch, journal: Journal) -> None:
     more_lines=2,
     until=r"exitcode +: -?\d",
 )
-def torchrun_summary(passage: LogMatch, journal: Journal) -> None:
+def torchrun_summary(match: LogMatch, journal: Journal) -> None:
     journal.tasks_are_ranks = False
-    rank = passage.opening[1]
-    status = int(passage.find(r"exitcode +: (-?\d{1,3})") or 1)
+    rank = match.opening[1]
+    status = int(match.find(r"exitcode +: (-?\d{1,3})") or 1)
     sentence = f"torchrun saw rank {rank} exit with status {status}"
-    _ended(passage, journal, sentence, rank, signal_of(status))
+    _ended(match, journal, sentence, rank, signal_of(status))
 
 
 @message("failed (exitcode: ", opening=r"failed \(exitcode: (-?\d{1,3})\) local_rank: \d{1,7}")
-def torchrun_exit(passage: LogMatch, journal: Journal) -> None:
+def torchrun_exit(match: LogMatch, journal: Journal) -> None:
     journal.tasks_are_ranks = False
-    signal = signal_of(int(passage.opening[1]))
-    _ended(passage, journal, f"a worker {passage.opening[0]}", None, signal)
+    signal = signal_of(int(match.opening[1]))
+    _ended(match, journal, f"a worker {match.opening[0]}", None, signal)
 
 
 @message("terminated with", opening=r"command terminated with exit code (\d{1,3})")
-def kubectl_exit(passage: LogMatch, journal: Journal) -> None:
+def kubectl_exit(match: LogMatch, journal: Journal) -> None:
     """Under horovodrun in Kubernetes it carries the tag of the rank whose pod has ended."""
-    signal = signal_of(int(passage.opening[1]))
-    journal.fail(ending(signal), passage.line, passage.opening[0], signal=signal)
+    signal = signal_of(int(match.opening[1]))
+    journal.fail(ending(signal), match.line, match.opening[0], signal=signal)
 
 
 @message(
@@ -175,7 +175,7 @@ def kubectl_exit(passage: LogMatch, journal: Journal) -> None:
     opening=r"(?:^(?:\d{1,7}: )?|line \d{1,7}: +\d{1,9} |Signal: |Fatal Python error: "
     rf"|Caught signal \d\d? \()({'|'.join(SIGNALS)})(?=$|:| \(|  | python)",
 )
-def fatal_signal(passage: LogMatch, journal: Journal) -> None:
+def fatal_signal(match: LogMatch, journal: Journal) -> None:
     """From the shell, or from a handler in the dying process."""
-    name = passage.opening[1]
-    journal.fail(ending(SIGNALS[name]), passage.line, name, signal=SIGNALS[name])
+    name = match.opening[1]
+    journal.fail(ending(SIGNALS[name]), match.line, name, signal=SIGNALS[name])

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from .journal import Journal
 from .lines import Line
 
-MAX_PASSAGE = 32_768
-MAX_OPEN_PASSAGES = 32
+MAX_MATCH = 32_768
+MAX_OPEN_MATCHES = 32
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,17 @@ class LogMatch:
     def first_line(self) -> str:
         return self.text.partition("\n")[0]
 
+    @property
+    def before(self) -> str:
+        """What stands before the message on its line, as far as a prefix can reach."""
+        start = self.opening.start()
+        return self.line.text[max(start - 400, 0) : start]
+
+    @property
+    def is_cut(self) -> bool:
+        """The output ends with the opening, so its last number may be half of one."""
+        return self.unfinished and self.text == self.opening[0]
+
     def find(self, pattern: str) -> str | None:
         """The pattern's first group, even if a terminal has wrapped the message."""
         found = re.search(pattern, self.text.replace("\n", ""))
@@ -50,7 +61,7 @@ class LogMatch:
         until = self.message.until
         return (
             self.lines_left <= 0
-            or len(self.text) >= MAX_PASSAGE
+            or len(self.text) >= MAX_MATCH
             or bool(until and until.search(self.text))
         )
 
@@ -74,7 +85,7 @@ def messages_of(*modules: object) -> list[Message]:
     return [m for module in modules for m in vars(module).values() if isinstance(m, Message)]
 
 
-class Passages:
+class OpenMatches:
     """The messages that are still being printed."""
 
     def __init__(self, journal: Journal) -> None:
@@ -90,7 +101,7 @@ class Passages:
         ends = [opening.start() for opening in openings[1:]] + [len(line.text)]
         for opening, end in zip(openings, ends):
             self._journal.alarms += kind.alarm
-            text = line.text[opening.start() : min(end, opening.start() + MAX_PASSAGE)]
+            text = line.text[opening.start() : min(end, opening.start() + MAX_MATCH)]
             at = line.at(opening.start())
             last = end == len(line.text)
             more_lines = kind.more_lines if last else 0
@@ -98,28 +109,28 @@ class Passages:
 
     def extend(self, line: Line) -> None:
         waiting, self._open = self._open, []
-        for passage in waiting:
-            passage.lines_left -= 1
-            if line.printer in (None, passage.line.printer):
+        for match in waiting:
+            match.lines_left -= 1
+            if line.printer in (None, match.line.printer):
                 text = line.text[len(line.label) :]
-                if passage.message.opening.search(text):
-                    passage.lines_left = 0
+                if match.message.opening.search(text):
+                    match.lines_left = 0
                 else:
-                    passage.text += "\n" + text[:MAX_PASSAGE]
-                    passage.unfinished = line.unfinished
-            self._keep(passage)
+                    match.text += "\n" + text[:MAX_MATCH]
+                    match.unfinished = line.unfinished
+            self._keep(match)
 
     def finish(self) -> None:
         while self._open:
             self._record(self._open.pop(0))
 
-    def _keep(self, passage: LogMatch) -> None:
-        if passage.complete:
-            self._record(passage)
+    def _keep(self, match: LogMatch) -> None:
+        if match.complete:
+            self._record(match)
             return
-        self._open.append(passage)
-        if len(self._open) > MAX_OPEN_PASSAGES:
+        self._open.append(match)
+        if len(self._open) > MAX_OPEN_MATCHES:
             self._record(self._open.pop(0))
 
-    def _record(self, passage: LogMatch) -> None:
-        passage.message.record(passage, self._journal)
+    def _record(self, match: LogMatch) -> None:
+        match.message.record(match, self._journal)

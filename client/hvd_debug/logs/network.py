@@ -24,21 +24,20 @@ _NCCL_TROUBLE = re.compile(
 @message(
     "by peer", "remote peer", "remote process", "ocket closed", "was aborted", opening=PEER_GONE
 )
-def peer_gone(passage: LogMatch, journal: Journal) -> None:
+def peer_gone(match: LogMatch, journal: Journal) -> None:
     """Data loaders and loggers lose connections too, and carry on."""
-    start = passage.opening.start()
-    if re.search(r"(?i)gloo|nccl|c10d|btl|mpi", passage.line.text[max(start - 300, 0) : start]):
-        journal.fail(LoggedFailure.NOTICED, passage.line, passage.opening[0])
+    if re.search(r"(?i)gloo|nccl|c10d|btl|mpi", match.before):
+        journal.fail(LoggedFailure.NOTICED, match.line, match.opening[0])
 
 
 @message("NCCL WARN", opening=r"NCCL WARN ")
-def nccl_warning(passage: LogMatch, journal: Journal) -> None:
-    text = passage.first_line[:400]
+def nccl_warning(match: LogMatch, journal: Journal) -> None:
+    text = match.first_line[:400]
     if text.startswith("NCCL WARN Mismatched collective"):
-        journal.fail(LoggedFailure.MISMATCHED, passage.line, text)
+        journal.fail(LoggedFailure.MISMATCHED, match.line, text)
     elif _NCCL_TROUBLE.search(text) and not re.search(PEER_GONE, text):
         kind = LoggedFailure.NETWORK_WARNING if "retrying" in text else LoggedFailure.NETWORK
-        journal.fail(kind, passage.line, text)
+        journal.fail(kind, match.line, text)
 
 
 @message(
@@ -50,10 +49,8 @@ def nccl_warning(passage: LogMatch, journal: Journal) -> None:
     r"(?:unhandled (?:system|cuda) error|internal error)"
     r"|Gloo connectFullMesh failed|Connect timeout \[[\w.:%]{1,60}\]",
 )
-def library_error(passage: LogMatch, journal: Journal) -> None:
-    gone = re.search(PEER_GONE, passage.first_line[:600])
-    kind = LoggedFailure.NOTICED if gone else LoggedFailure.NETWORK
-    journal.fail(kind, passage.line, passage.first_line)
+def library_error(match: LogMatch, journal: Journal) -> None:
+    journal.error(match.line, match.first_line[:600])
 
 
 @message(
@@ -64,8 +61,8 @@ def library_error(passage: LogMatch, journal: Journal) -> None:
     r"|Open MPI failed to TCP connect to a peer MPI process"
     r"|At least one pair of MPI processes are unable to reach each other",
 )
-def mpi_cannot_connect(passage: LogMatch, journal: Journal) -> None:
-    journal.fail(LoggedFailure.NETWORK, passage.line, passage.opening[0])
+def mpi_cannot_connect(match: LogMatch, journal: Journal) -> None:
+    journal.fail(LoggedFailure.NETWORK, match.line, match.opening[0])
 
 
 @message(
@@ -76,5 +73,5 @@ def mpi_cannot_connect(passage: LogMatch, journal: Journal) -> None:
     r"|Open MPI (?:detected an inbound MPI TCP connection request|accepted a TCP connection from)"
     r"|received unexpected process identifier",
 )
-def mpi_wrong_interface(passage: LogMatch, journal: Journal) -> None:
-    journal.fail(LoggedFailure.NETWORK_WARNING, passage.line, passage.opening[0])
+def mpi_wrong_interface(match: LogMatch, journal: Journal) -> None:
+    journal.fail(LoggedFailure.NETWORK_WARNING, match.line, match.opening[0])

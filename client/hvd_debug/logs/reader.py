@@ -13,6 +13,7 @@ from . import (
     coordination,
     horovod,
     launchers,
+    nccl_watchdog,
     network,
     pytorch,
     schedulers,
@@ -21,14 +22,16 @@ from . import (
 )
 from .journal import Journal
 from .lines import Line, unwrap
-from .messages import Passages, messages_of
+from .messages import OpenMatches, messages_of
 
 # A longer line is read in pieces.
 MAX_LINE = 256 << 10
 # So much before each cue, and before a file's end, is looked at for signs that the job went on.
 TAIL = 8 << 10
 
-MESSAGES = messages_of(horovod, pytorch, coordination, network, launchers, schedulers)
+MESSAGES = messages_of(
+    horovod, pytorch, nccl_watchdog, coordination, network, launchers, schedulers
+)
 CUES = sorted(
     {*stall_inspector.CUES, *tracebacks.CUES, *(cue for kind in MESSAGES for cue in kind.cues)}
 )
@@ -49,7 +52,7 @@ class LogReader:
 
     def __init__(self) -> None:
         self._journal = Journal()
-        self._passages = Passages(self._journal)
+        self._matches = OpenMatches(self._journal)
         self._warnings = stall_inspector.StallInspector(self._journal)
         self._tracebacks = tracebacks.Tracebacks(self._journal)
         self._file_rank: int | None = None
@@ -97,7 +100,7 @@ class LogReader:
         """Whether the next line matters even without a cue."""
         return (
             self._warnings.listening
-            or self._passages.listening
+            or self._matches.listening
             or self._tracebacks.listening
             or self._journal.progress.listening
         )
@@ -133,12 +136,12 @@ class LogReader:
     def _read(self, line: Line) -> None:
         hits = _EVERY_CUE.find_matches_as_indexes(line.text.encode(), overlapping=True)
         cues = {CUES[index] for index, _, _ in hits}
-        if self._passages.listening:
-            self._passages.extend(line)
+        if self._matches.listening:
+            self._matches.extend(line)
         self._warnings.read(line, not cues.isdisjoint(stall_inspector.CUES))
         self._tracebacks.read(line, not cues.isdisjoint(tracebacks.CUES))
         for index in sorted({index for cue in cues for index in _MESSAGES_OF_CUE[cue]}):
-            self._passages.begin(MESSAGES[index], line)
+            self._matches.begin(MESSAGES[index], line)
         self._journal.progress.read(line)
 
     def _look_back(self, lines: bytes, end: int) -> None:
@@ -153,7 +156,7 @@ class LogReader:
 
     def _finish_file(self) -> None:
         self._scan(bytes(self._pending), unfinished=True)
-        self._passages.finish()
+        self._matches.finish()
         self._look_back(b"", 0)
         self._warnings.finish()
         self._tracebacks.finish()

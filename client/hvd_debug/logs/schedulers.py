@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from hvd_debug_proto.output_pb2 import LoggedFailure
+from hvd_debug_proto.output_pb2 import Error, LoggedFailure
 
 from .journal import Journal
 from .launchers import SIGNALS, ending, signal_of
@@ -19,19 +19,19 @@ MAX_TASKS_IN_LINE = 4096
     opening=r"(?:JOB|STEP) \S{1,40} (?:ON \S{1,80} )?CANCELLED AT \S{1,40}"
     r"(?: DUE (?:TO|to) ([A-Z ]{1,40}[A-Z]))?",
 )
-def slurm_cancelled(passage: LogMatch, journal: Journal) -> None:
-    reason = passage.opening[1] or ""
+def slurm_cancelled(match: LogMatch, journal: Journal) -> None:
+    reason = match.opening[1] or ""
     kind = LoggedFailure.EVICTED
     if reason.startswith("NODE FAILURE"):
         kind = LoggedFailure.LOST
     elif not reason or reason.startswith(("SIGNAL", "TASK FAILURE")):
         kind = LoggedFailure.CANCELLED
-    journal.fail(kind, passage.line, passage.opening[0], ranks=[])
+    journal.fail(kind, match.line, match.opening[0], ranks=[])
 
 
 @message("srun: error", opening=r"srun: error: Node failure on \S{1,200}")
-def slurm_node_failure(passage: LogMatch, journal: Journal) -> None:
-    journal.fail(LoggedFailure.LOST, passage.line, passage.opening[0], ranks=[])
+def slurm_node_failure(match: LogMatch, journal: Journal) -> None:
+    journal.fail(LoggedFailure.LOST, match.line, match.opening[0], ranks=[])
 
 
 @message(
@@ -39,17 +39,15 @@ def slurm_node_failure(passage: LogMatch, journal: Journal) -> None:
     opening=r"srun: error: \S{1,200}: tasks? ([\d,-]{1,2000}): "
     rf"(?:Exited with exit code (\d{{1,3}})|(Out Of Memory|{'|'.join(SIGNALS)}))",
 )
-def slurm_task_ended(passage: LogMatch, journal: Journal) -> None:
-    listing, status, cause = passage.opening.groups()
+def slurm_task_ended(match: LogMatch, journal: Journal) -> None:
+    listing, status, cause = match.opening.groups()
     if cause == "Out Of Memory":
         # The limit is on all of a host's tasks together, and Slurm may name any one of them.
-        journal.fail(LoggedFailure.KILLED, passage.line, passage.opening[0], ranks=[], signal=9)
+        _record_oom_kill(match, journal)
         return
     signal = SIGNALS[cause] if cause else signal_of(int(status))
     tasks = _tasks(listing)
-    journal.fail(
-        ending(signal), passage.line, passage.opening[0], tasks, by_task=True, signal=signal
-    )
+    journal.fail(ending(signal), match.line, match.opening[0], tasks, by_task=True, signal=signal)
 
 
 @message(
@@ -58,8 +56,8 @@ def slurm_task_ended(passage: LogMatch, journal: Journal) -> None:
     "Killed",
     opening=r"Detected \d{1,9} oom[-_]kill events?|OOMKilled|Out of memory: Killed process \d{1,9}",
 )
-def out_of_memory(passage: LogMatch, journal: Journal) -> None:
-    journal.fail(LoggedFailure.KILLED, passage.line, passage.opening[0], ranks=[], signal=9)
+def out_of_memory(match: LogMatch, journal: Journal) -> None:
+    _record_oom_kill(match, journal)
 
 
 @message(
@@ -67,9 +65,14 @@ def out_of_memory(passage: LogMatch, journal: Journal) -> None:
     "TERM_",
     opening=r"PBS: job killed: .{1,100}|TERM_(?:RUNLIMIT|MEMLIMIT|PREEMPT|(OWNER|ADMIN)): .{1,100}",
 )
-def batch_job_killed(passage: LogMatch, journal: Journal) -> None:
-    kind = LoggedFailure.CANCELLED if passage.opening[1] else LoggedFailure.EVICTED
-    journal.fail(kind, passage.line, passage.opening[0], ranks=[])
+def batch_job_killed(match: LogMatch, journal: Journal) -> None:
+    kind = LoggedFailure.CANCELLED if match.opening[1] else LoggedFailure.EVICTED
+    journal.fail(kind, match.line, match.opening[0], ranks=[])
+
+
+def _record_oom_kill(match: LogMatch, journal: Journal) -> None:
+    line, text = match.line, match.opening[0]
+    journal.fail(LoggedFailure.KILLED, line, text, [], signal=9, error_kind=Error.HOST_MEMORY)
 
 
 def _tasks(listing: str) -> list[int]:

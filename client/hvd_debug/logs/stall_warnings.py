@@ -6,11 +6,7 @@ import re
 
 from hvd_debug_proto.output_pb2 import Stall
 
-from ..diagnosis.logged.horovod import (
-    HOROVOD_WARNINGS,
-    from_different_coordinators,
-    from_different_sets,
-)
+from ..diagnosis.timeline import HOROVOD_WARNINGS, from_different_coordinators, from_different_sets
 from .journal import Journal
 from .lines import Line, ranks_in
 
@@ -47,6 +43,7 @@ class StallWarning:
         self._last_row = -1
         self._size = 0
         journal.alarms += 1
+        journal.libraries.add("horovod")
         journal.progress.watch(self.stall, line, self._missing)
 
     @property

@@ -1,16 +1,17 @@
-"""Uncaught exceptions, and whether each is a rank's own or only the echo of another's."""
+"""Uncaught Python and C++ exceptions, with the innermost frame of the user's code."""
 
 from __future__ import annotations
 
 import re
 import string
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from hvd_debug_proto.output_pb2 import LoggedFailure
+from hvd_debug_proto.output_pb2 import Error, LoggedFailure
 
+from ..diagnosis.error_kinds import classify, states_the_error
 from .journal import FailureKey, Journal
 from .lines import Line
-from .network import PEER_GONE
 
 CUES = (
     "Traceback (",
@@ -45,19 +46,7 @@ _ONLY_PREFIXES = re.compile(r"(?:\s|\d{1,7}: |\[[^\]]{1,80}\]:?|\([^)]{1,80}\)|E
 _LIBRARY = re.compile(r"(?:site|dist)-packages|/lib(?:64)?/python\d|^<|hvd_debug|\.pyx$")
 # In a log without line ends, this is what most often follows an exception's message.
 _NEXT_LINE = re.compile(r" (?:-{20}|={20}|Traceback \(most|During handling|The above exception)")
-_VICTIM = re.compile(
-    rf"{PEER_GONE}|(?i:timed? ?out|deadline.?exceeded|broken ?pipe|connection (?:reset|refused))"
-    r"|: Horovod has|shut down|HorovodInternalError|Dist(?:Network|Store)Error|Rendezvous\w*Error"
-    r"|NCCL (?:[Ee]rror|comm)|nccl\w+(?:Error| failed)|gloo[/:]|Gloo |monitoredBarrier"
-    r"|Mismatched .{1,50}One rank|mismatch between collectives|MPI_\w+ failed|MPI\.Exception"
-    r"|[Cc]oordination ?[Ss]ervice|heartbeat|UnavailableError|UNAVAILABLE|AbortedError"
-    r"|CancelledError|Collective ops is aborted|RayActorError|ActorDiedError"
-)
-_LAUNCHER = re.compile(
-    r"ChildFailedError|Process(?:Exited|Raised)Exception|Horovod detected that|mpirun failed with"
-    r"|CalledProcessError: Command .{0,300}(?:local_rank|mpirun|horovodrun|torchrun)"
-)
-_INTERRUPTED = re.compile(r"KeyboardInterrupt|SignalException")
+_TENSORFLOW_WRAPPER = re.compile(r"(?:Graph execution error:|root error\(s\) found\.) *$")
 
 
 @dataclass
@@ -66,8 +55,10 @@ class _Traceback:
 
     expires: int = 0  # the count of lines at which it is given up
     frame: tuple[str, int, str] = ("", 0, "")
+    library_files: set[str] = field(default_factory=set)  # below that frame
     has_frames: bool = False
     ignored: bool = False
+    wrapper: str = ""  # the type of an exception whose real message is still to come
     recorded: FailureKey | None = None
     caught: FailureKey | None = None
     handling_victim_error: bool = False
@@ -98,11 +89,14 @@ class Tracebacks:
         trace = self._by_printer.setdefault(printer, _Traceback())
         if printer in self._open and self._lines > trace.expires:
             self._close(printer, trace)
+        text = line.text[len(line.label) :]
+        if trace.wrapper and "Traceback (" not in text:
+            self._read_wrapped(text, line, trace)
+            return
         end = 0
         for mark in _LANDMARK.finditer(line.text):
             if mark.start() >= end:
                 end = self._read_landmark(mark, line, trace)
-        text = line.text[len(line.label) :]
         # Not every exception is named ...Error, but source lines are indented and it is not.
         if not end and trace.has_frames and _BARE_EXCEPTION.fullmatch(text):
             self._record(text, line, trace)
@@ -119,9 +113,14 @@ class Tracebacks:
             trace.expires = self._lines + MAX_STRAY_LINES
             trace.has_frames = bool(mark["file"])
             if mark["start"]:
-                trace.frame = ("", 0, "")
+                trace.wrapper = ""
+                trace.frame, trace.library_files = ("", 0, ""), set()
             elif not _LIBRARY.search(mark["file"]):
                 trace.frame = (mark["file"], int(mark["line"]), mark["function"])
+                trace.library_files = set()
+            elif len(trace.library_files) < MAX_STRAY_LINES:
+                trace.library_files.add(mark["file"])
+                self._journal.note_libraries(mark["file"])
         elif mark["ignored"] or mark["unlogged"]:
             trace.ignored = True
             self._open.add(line.printer)
@@ -142,6 +141,14 @@ class Tracebacks:
             return max(start + len(text), mark.end())
         return mark.end()
 
+    def _read_wrapped(self, text: str, line: Line, trace: _Traceback) -> None:
+        """TensorFlow quotes a whole stack between an exception's type and its real message."""
+        if text.startswith("  File "):
+            self._last_sign, trace.expires = self._lines, self._lines + MAX_STRAY_LINES
+        if states_the_error(text):
+            trace.caught = trace.recorded
+            self._record(f"{trace.wrapper}: {text.strip()}", line, trace)
+
     def _chain(self, trace: _Traceback) -> None:
         """The exception before was caught. If it was a victim's, so is what it led to."""
         if trace.recorded is None:
@@ -153,25 +160,25 @@ class Tracebacks:
     def _record(self, text: str, line: Line, trace: _Traceback) -> None:
         if trace.ignored:
             trace.recorded = None
-        elif _LAUNCHER.search(text):
-            self._journal.tasks_are_ranks = False
-            trace.recorded = self._journal.fail(LoggedFailure.EXITED, line, text, ranks=[])
-        elif _INTERRUPTED.match(text.partition(":")[0].rpartition(".")[2]):
-            trace.recorded = self._journal.fail(LoggedFailure.CANCELLED, line, text, ranks=[])
         else:
-            victim = trace.handling_victim_error or _VICTIM.search(text)
-            kind = LoggedFailure.NOTICED if victim else LoggedFailure.RAISED
             if trace.caught:
                 self._journal.retract(trace.caught)
-            file, number, function = trace.frame
-            trace.recorded = self._journal.fail(
-                kind, line, text, file=file, line_number=number, function=function
-            )
+            where: dict[str, Any] = dict(zip(("file", "line_number", "function"), trace.frame))
+            if trace.handling_victim_error:
+                trace.recorded = self._journal.fail(LoggedFailure.NOTICED, line, text, **where)
+            else:
+                trace.recorded = self._journal.error(line, text, trace.library_files, **where)
+            if _TENSORFLOW_WRAPPER.search(text) and classify(text) == Error.WRAPPER:
+                trace.wrapper = text.partition(":")[0]
+                self._open.add(line.printer)
+                self._last_sign, trace.expires = self._lines, self._lines + MAX_STRAY_LINES
+                return
         self._close(line.printer, trace)
 
     def _close(self, printer: int | None, trace: _Traceback) -> None:
         self._open.discard(printer)
-        trace.frame, trace.caught = ("", 0, ""), None
+        trace.frame, trace.library_files, trace.caught = ("", 0, ""), set(), None
+        trace.wrapper = ""
         trace.has_frames = trace.ignored = trace.handling_victim_error = False
 
 

@@ -1,5 +1,20 @@
 """The failures that began a job's end, from the ranks' endings or from the job's output."""
 
-from .endings import first_failures, timed_out
+from __future__ import annotations
 
-__all__ = ["first_failures", "timed_out"]
+from collections.abc import Sequence
+
+from ..evidence import Evidence
+from ..waits.graph import Wait
+from .endings import ending_failures, timed_out
+from .failure import Failure
+from .output import output_failures
+
+__all__ = ["Failure", "first_failures", "timed_out"]
+
+
+def first_failures(evidence: Evidence, recorded: Sequence[Wait] = ()) -> list[Failure]:
+    """`recorded` are the waits that the recorder shows. The output counts if no rank was read."""
+    if evidence.reports:
+        return ending_failures(evidence, recorded)
+    return output_failures(evidence.snapshot.output)

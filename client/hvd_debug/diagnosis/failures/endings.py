@@ -1,4 +1,4 @@
-"""The first failure: the rank whose end was its own doing, and not caused by another's.
+"""The first failures among the ranks' endings: those that no other rank's end has caused.
 
 One failure brings on many. Peers lose their connections or time out, and the launcher signals
 whoever is left. So an ending counts only if nothing before it could have caused it.
@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from hvd_debug_proto.output_pb2 import Error
-from hvd_debug_proto.report_pb2 import Ending
+from hvd_debug_proto.report_pb2 import Ending, RankReport
 from hvd_debug_proto.snapshot_pb2 import Absence
 
 from ...ranks import RankSet
@@ -20,6 +19,7 @@ from ..error_kinds import headline
 from ..evidence import Evidence, location_of
 from ..victims import error_kind, is_victims_error
 from ..waits.graph import Wait
+from .failure import Failure, advice_for, was_killed_by
 
 _CANCELLATION_SLACK_S = 1.0  # a scheduler may signal the ranks just before it signals us
 _TIE_S = 0.5  # endings reach us by different ways, so closer ones may be out of order
@@ -29,24 +29,11 @@ _MAX_MESSAGE = 200
 _Endings = dict[int, Ending]
 
 
-@dataclass(frozen=True)
-class Failure:
-    ranks: RankSet
-    what: str  # completes "Rank 2 ..."
-    location: Location | None = None
-    confidence: Confidence = "certain"
-    # An ordinary exit is a failure only if another rank waits for it.
-    is_error: bool = True
-    advice: str = "Look for the first error of that rank in the job's output."
-
-
-def first_failures(evidence: Evidence, recorded: Sequence[Wait] = ()) -> list[Failure]:
+def ending_failures(evidence: Evidence, recorded: Sequence[Wait]) -> list[Failure]:
     """`recorded` are the waits that the recorder shows."""
     endings = _endings(evidence)
     gave_up = _among(endings, timed_out(evidence, recorded))
-    cut_off = _among(
-        endings, evidence.where(lambda r: r.HasField("ending") and is_victims_error(r))
-    )
+    cut_off = _among(endings, evidence.where(is_victims_error))
     rest = {rank: one for rank, one in endings.items() if rank not in {**gave_up, **cut_off}}
     killed = {rank: one for rank, one in rest.items() if _was_killed(one)}
     failed = {rank: one for rank, one in rest.items() if rank not in killed and _is_error(one)}
@@ -68,16 +55,17 @@ def first_failures(evidence: Evidence, recorded: Sequence[Wait] = ()) -> list[Fa
         Failure(
             RankSet(ranks),
             what,
-            location,
+            _advice(evidence.reports[ranks[0]]),
             confidence if ranks[0] in killed else "certain",
+            location=location,
             is_error=ranks[0] not in left
             and not (ranks[0] in killed and _may_have_finished(evidence, ranks[0])),
-            advice=_advice(causes[ranks[0]], evidence.host(ranks[0])),
         )
         for (what, location), ranks in alike.items()
     ]
     if gone := RankSet(r for r, a in evidence.absences.items() if a.cause == Absence.GONE):
-        failures.append(Failure(gone, "is no longer running", None, "likely", is_error=False))
+        what = "is no longer running"
+        failures.append(Failure(gone, what, ("last_output",), "likely", is_error=False))
     return failures
 
 
@@ -109,7 +97,7 @@ def _earliest(*groups: _Endings) -> float:
 
 
 def _was_killed(ending: Ending) -> bool:
-    """In a way that a launcher might use. One that was already exiting is judged by that."""
+    """Whether it ended by a signal that a launcher might send, and was not already exiting."""
     if ending.exception:
         return ending.exception == "KeyboardInterrupt"
     if ending.orderly or ending.HasField("exit_code"):
@@ -160,12 +148,12 @@ def _first_killed(
 
 
 def _may_be_sigkill(ending: Ending) -> bool:
-    """The kernel forgets the signal once the launcher has collected it."""
+    """An unknown signal counts too: the kernel forgets it once the launcher has collected it."""
     return not ending.exception and ending.signal in (signal.SIGKILL, 0)
 
 
 def _may_have_finished(evidence: Evidence, rank: int) -> bool:
-    """With neither its status nor the recorder's word, an ordinary end looks like any other."""
+    """Whether it may have ended normally: we have neither its exit status nor a recording."""
     report = evidence.reports[rank]
     is_known = report.ending.signal or report.ending.exception or report.HasField("recording")
     return not is_known and not evidence.snapshot.job.exit_status
@@ -176,25 +164,18 @@ def _describe(ending: Ending) -> str:
         message = headline(ending.message)[:_MAX_MESSAGE]
         return f"raised {ending.exception}" + (f": {message}" if message else "")
     if ending.signal and not (ending.orderly and ending.signal in _LAUNCHERS_SIGNALS):
-        names = {number.value: number.name for number in signal.Signals}
-        return f"was killed by {names.get(ending.signal, f'signal {ending.signal}')}"
+        return was_killed_by(ending.signal)
     if ending.HasField("exit_code"):
         return f"exited early with status {ending.exit_code}"
     return "exited early" if ending.orderly else "ended abruptly"
 
 
-def _advice(ending: Ending, host: str) -> str:
-    if ending.exception and not ending.gone:
-        return (
-            "Fix this error. The rank is still exiting, which can wait for the others for ever; "
-            "`python -m mpi4py` makes an exception end an MPI job."
-        )
+def _advice(report: RankReport) -> tuple[str, ...]:
+    ending = report.ending
     if ending.exception:
-        return "Fix this error. The other ranks' errors follow from it."
+        return advice_for(error_kind(report)) + ("still_exiting",) * (not ending.gone)
     if ending.orderly:
-        return "A rank may leave only when all do. Have them agree on it, as with an allreduce."
-    if ending.signal == signal.SIGKILL:
-        return f"Look for the out-of-memory killer in `dmesg` on {host}, and at the job's limits."
-    if ending.signal and ending.signal not in _LAUNCHERS_SIGNALS:
-        return "Run with PYTHONFAULTHANDLER=1 to see the line on which it crashed."
-    return Failure.advice
+        return ("left_early",)
+    if ending.signal == signal.SIGKILL or ending.signal not in (0, *_LAUNCHERS_SIGNALS):
+        return advice_for(Error.OWN, ending.signal)
+    return ("last_output",)
