@@ -10,6 +10,7 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..verdict import Verdict
 from ..wording import describe_gpu
+from .stack_tree import frames_of
 
 _MOST_LINES = 300
 
@@ -47,9 +48,7 @@ def _native_lines(report: RankReport, snapshot: Snapshot) -> Iterator[str]:
         alike.setdefault(thread.stack, []).append(f"thread {thread.tid} {thread.name}".strip())
     for key, threads in alike.items():
         yield threads[0] + (f", and {len(threads) - 1} alike" if threads[1:] else "")
-        for frame in (
-            snapshot.parts.stacks[key].frames[-20:] if key in snapshot.parts.stacks else ()
-        ):
+        for frame in frames_of(snapshot, key)[-20:]:
             yield f"  {frame.function[:160] or '?'}  ({frame.file.rpartition('/')[2]})"
 
 

@@ -13,34 +13,32 @@ from markupsafe import Markup
 
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from ..diagnosis.analysis import Analysis
-from ..ranks import MAX_RANKS, named, ranges
+from ..ranks import MAX_RANKS, RankSet, named, ranges
 from ..verdict import Verdict
 from ..wording import describe_difference
 from . import host_facts, job_facts, wait_graph
-from .plain import printable
-from .rank_map import ROLES, rank_map, roles
-from .rank_table import rank_rows
+from .plain import cut, printable
+from .rank_map import ROLES, Roles, rank_map
 from .stack_rows import stack_forks
+from .stack_tree import merged_stacks
 
 _LONGEST_TEXT = 4000
 
 
 def render_html(verdict: Verdict, snapshot: Snapshot | None) -> str:
     job = snapshot or Snapshot()
-    role_of = roles(verdict, job)
-    analysis = Analysis(job)
+    roles = Roles(verdict, job)
     style, script = _asset("report.css"), _asset("report.js")
     template = _environment().get_template("report.html")
     return template.render(
         verdict=verdict,
         snapshot=job,
         from_log=snapshot is None,
-        role_of=role_of,
-        map=rank_map(role_of, job),
-        graph=wait_graph.wait_graph(verdict, role_of),
-        forks=stack_forks(analysis.evidence, role_of),
-        rank_rows=rank_rows(verdict, analysis),
+        roles=roles,
+        map=rank_map(roles, job),
+        graph=wait_graph.wait_graph(verdict, roles),
+        forks=stack_forks(merged_stacks(job, brief=False), roles),
+        rank_rows=verdict.rank_states,
         style=style,
         script=script,
         # Even if escaping failed, the browser would run and load nothing but these two.
@@ -60,7 +58,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(
-        ROLES=ROLES, facts=job_facts, host_facts=host_facts, layout=wait_graph
+        ROLES=ROLES, facts=job_facts, host_facts=host_facts, layout=wait_graph, rank_set=RankSet
     )
     environment.filters.update(
         named=named,
@@ -83,7 +81,7 @@ def _sentence(text: str) -> str:
 def _inert(value: object) -> object:
     """Escaping leaves control characters, which can hide or reorder text."""
     if isinstance(value, str) and not isinstance(value, Markup):
-        return printable(value[:_LONGEST_TEXT]) + "…" * (len(value) > _LONGEST_TEXT)
+        return printable(cut(value, _LONGEST_TEXT))
     return value
 
 

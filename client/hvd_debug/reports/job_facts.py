@@ -13,6 +13,7 @@ from hvd_debug_proto.report_pb2 import Frame, RankReport
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..verdict import Finding, Verdict
+from .stack_tree import frames_of
 
 _FRAMEWORKS = r"tensorflow(-cpu|-gpu|-rocm)?|tf-nightly|keras|torch|mxnet(-cu\d+)?|jax"
 # The fields of Horovod's bug template, and the packages and libraries that answer each.
@@ -100,8 +101,7 @@ def _threads(report: RankReport, snapshot: Snapshot) -> Iterator[str]:
             call = f"{thread.system_call.name} {thread.system_call.target}".strip()
             notes = [f"pid {process.pid}", thread.name, call, "holds the GIL" * thread.holds_gil]
             yield ", ".join(filter(None, notes))
-            if thread.stack in snapshot.parts.stacks:
-                yield from map(_frame_line, snapshot.parts.stacks[thread.stack].frames[-60:])
+            yield from map(_frame_line, frames_of(snapshot, thread.stack)[-60:])
 
 
 def _frame_line(frame: Frame) -> str:
@@ -129,8 +129,7 @@ def _frames(report: RankReport, snapshot: Snapshot) -> Iterator[Frame]:
     yield from (call.site for call in report.recording.open)
     processes = (report.process, *report.children)
     for key in {thread.stack for process in processes for thread in process.threads}:
-        if key in snapshot.parts.stacks:
-            yield from snapshot.parts.stacks[key].frames
+        yield from frames_of(snapshot, key)
 
 
 def _settings(snapshot: Snapshot, owners: list[tuple[str, int]], names: str) -> list[Setting]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
+from ..ranks import RankSet
 from ..verdict import Verdict
 
 # Most telling first: a rank shows the first role that it has.
@@ -17,61 +20,73 @@ ROLES = {
     "running": "Not waiting",
     "unseen": "Not seen",
 }
-BLAMED = ("cause", "suspect")
 MOST_CELLS = 8192
 _MOST_NAMED_HOSTS = 16
+
+
+class Roles:
+    """The ranks that are known to exist, by their part in the verdict."""
+
+    def __init__(self, verdict: Verdict, snapshot: Snapshot) -> None:
+        findings = verdict.findings
+        candidates: dict[str, list[Sequence[int]]] = {
+            "cause": [f.ranks for f in findings if f.confidence != "possible"],
+            "suspect": [f.ranks for f in findings],
+            "waiting": [
+                *(f.waiting_ranks for f in findings),
+                *(wait.ranks for wait in verdict.waits),
+                *(each.ranks for each in verdict.rank_states if each.state == "waiting"),
+            ],
+            "running": [[report.identity.rank for report in snapshot.reports]],
+            "unseen": [[a.rank for a in snapshot.absences], range(verdict.world_size or 0)],
+        }
+        self.everyone = RankSet()
+        self.ranks: dict[str, RankSet] = {}
+        for role, lists in candidates.items():
+            self.ranks[role] = RankSet.union(map(RankSet, lists)) - self.everyone
+            self.everyone |= self.ranks[role]
+        self.blamed = self.ranks["cause"] | self.ranks["suspect"]
+
+    def shared_by(self, ranks: RankSet) -> str:
+        """The role that all of these ranks have, or else an empty string."""
+        return next((role for role, holders in self.ranks.items() if ranks <= holders), "")
 
 
 @dataclass(frozen=True)
 class Host:
     name: str
-    ranks: list[int]
+    cells: list[tuple[int, str]]  # each rank with its role
 
 
 @dataclass(frozen=True)
 class RankMap:
-    counts: dict[str, int]  # of each role, over the whole job
     named: list[Host]  # drawn with their names: all of a few, or else those with a cause
     unnamed: list[Host]  # drawn small
     left_out: int
 
 
-def roles(verdict: Verdict, snapshot: Snapshot) -> dict[int, str]:
-    """The role of every rank that is known to exist."""
-    result = dict.fromkeys(range(verdict.world_size or 0), "unseen")
-    result.update((absence.rank, "unseen") for absence in snapshot.absences)
-    result.update((report.identity.rank, "running") for report in snapshot.reports)
-    for waiting in [w.ranks for w in verdict.waits] + [f.waiting_ranks for f in verdict.findings]:
-        result.update(dict.fromkeys(waiting, "waiting"))
-    for finding in sorted(verdict.findings, key=lambda each: each.confidence != "possible"):
-        role = "suspect" if finding.confidence == "possible" else "cause"
-        result.update(dict.fromkeys(finding.ranks, role))
-    return result
-
-
-def rank_map(role_of: dict[int, str], snapshot: Snapshot) -> RankMap:
+def ranks_by_host(snapshot: Snapshot) -> dict[str, list[int]]:
     host_of = {absence.rank: absence.host for absence in snapshot.absences}
     host_of.update((report.identity.rank, report.identity.host) for report in snapshot.reports)
     on_host: dict[str, list[int]] = defaultdict(list)
-    for rank in sorted(role_of):
-        on_host[host_of.get(rank, "")].append(rank)
-    blamed = {host_of.get(rank, "") for rank, role in role_of.items() if role in BLAMED}
+    for rank in sorted(host_of):
+        on_host[host_of[rank]].append(rank)
+    return on_host
+
+
+def rank_map(roles: Roles, snapshot: Snapshot) -> RankMap:
+    on_host = {name: RankSet(ranks) for name, ranks in ranks_by_host(snapshot).items() if name}
+    if elsewhere := roles.everyone - RankSet.union(on_host.values()):
+        on_host[""] = elsewhere
+    blamed = [name for name, ranks in on_host.items() if ranks & roles.blamed]
+    is_few = len(on_host) <= _MOST_NAMED_HOSTS
+    all_fit = is_few and len(roles.everyone) <= MOST_CELLS
 
     hosts, room = [], MOST_CELLS
-    is_few = len(on_host) <= _MOST_NAMED_HOSTS
-    in_order = is_few and len(role_of) <= MOST_CELLS
-    for name in on_host if in_order else sorted(on_host, key=lambda name: name not in blamed):
-        ranks = on_host[name]
-        if len(ranks) > room:
-            ranks = sorted(sorted(ranks, key=lambda rank: role_of[rank] not in BLAMED)[:room])
-        if ranks:
-            hosts.append(Host(name, ranks))
-            room -= len(ranks)
+    for name in on_host if all_fit else dict.fromkeys([*blamed, *on_host]):
+        cells = ((r, role) for role, ranks in roles.ranks.items() for r in ranks & on_host[name])
+        if drawn := sorted(islice(cells, room)):
+            hosts.append(Host(name, drawn))
+            room -= len(drawn)
     named = len(hosts) if is_few else min(len(blamed), _MOST_NAMED_HOSTS)
-    counts = Counter(role_of.values())
-    return RankMap(
-        {role: counts[role] for role in ROLES if counts[role]},
-        hosts[:named],
-        hosts[named:],
-        len(role_of) - (MOST_CELLS - room),
-    )
+    return RankMap(hosts[:named], hosts[named:], len(roles.everyone) - (MOST_CELLS - room))

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from hvd_debug_proto.frames import below_own_code
 from hvd_debug_proto.report_pb2 import Frame
+from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from ..diagnosis.evidence import Evidence
 from ..ranks import RankSet
 
 _PACKAGE = re.compile(r"/(?:site|dist)-packages/([^/.]+)|([^/]+)\.py$")
@@ -24,13 +24,13 @@ class Branch:
     children: list[Branch] = field(default_factory=list)
 
 
-def merged_stacks(evidence: Evidence, *, brief: bool) -> list[Branch]:
+def merged_stacks(snapshot: Snapshot, *, brief: bool) -> list[Branch]:
     """The main threads. `brief` keeps the user's frames and the innermost one of a library."""
     alike: dict[str, list[int]] = {}
-    for rank, report in evidence.reports.items():
+    for report in snapshot.reports:
         if threads := report.process.threads:
-            alike.setdefault(threads[0].stack, []).append(rank)
-    stacks = [(RankSet(ranks), evidence.stack(key)) for key, ranks in alike.items() if key]
+            alike.setdefault(threads[0].stack, []).append(report.identity.rank)
+    stacks = [(RankSet(ranks), frames_of(snapshot, key)) for key, ranks in alike.items() if key]
     roots: list[Branch] = []
     todo = [(roots, [(ranks, _brief(frames) if brief else frames) for ranks, frames in stacks], 0)]
     while todo:
@@ -44,6 +44,10 @@ def merged_stacks(evidence: Evidence, *, brief: bool) -> list[Branch]:
             todo.append((branches[-1].children, alike_stacks, end))
         branches.sort(key=lambda branch: (-len(branch.ranks), branch.ranks.first))
     return roots
+
+
+def frames_of(snapshot: Snapshot, key: str) -> list[Frame]:
+    return list(snapshot.parts.stacks[key].frames) if key in snapshot.parts.stacks else []
 
 
 def library_of(frame: Frame) -> str:

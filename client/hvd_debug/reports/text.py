@@ -12,7 +12,6 @@ from hvd_debug_proto.frames import innermost_own, source_line
 from hvd_debug_proto.report_pb2 import Frame
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from ..diagnosis.evidence import Evidence
 from ..ranks import RankSet, named, ranges
 from ..verdict import Finding, Location, Side, Verdict
 from ..wording import describe_difference, some
@@ -125,7 +124,7 @@ def _unseen(verdict: Verdict) -> list[str]:
 
 
 def _tree(snapshot: Snapshot | None) -> list[str]:
-    roots = merged_stacks(Evidence(snapshot), brief=True) if snapshot else []
+    roots = merged_stacks(snapshot, brief=True) if snapshot else []
     entries = {(root.frames[0].file, root.frames[0].function) for root in roots}
     if len(roots) > 1 and len(entries) == 1:  # they part in the outermost frame, at different lines
         ((file, function),) = entries

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ..ranks import ranges
+from ..ranks import RankSet, ranges
 from ..verdict import Finding, Verdict, Waiting
-from .rank_map import BLAMED, ROLES
+from .rank_map import ROLES, Roles
 
 MOST_GROUPS = 10
 _MOST_WAITS = 200
+_MOST_SPLIT = 256  # groups that are kept while they are being told apart
 WIDTH, BOX_WIDTH, BOX_HEIGHT, _STEP = 440, 300, 52, 88
 LEFT = (WIDTH - BOX_WIDTH) // 2
 
@@ -19,7 +20,7 @@ LEFT = (WIDTH - BOX_WIDTH) // 2
 class Group:
     """Ranks that wait, and are awaited, in just the same waits."""
 
-    ranks: list[int]
+    ranks: RankSet
     role: str
     waits: tuple[int, ...]  # indexes into the graph's waits
     awaited_in: tuple[int, ...]
@@ -47,7 +48,7 @@ class WaitGraph:
     def title(self, group: Group) -> str:
         text = ranges(group.ranks, most=3)
         if len(text) > 26:
-            return f"Rank {group.ranks[0]} and {len(group.ranks) - 1:,} more"
+            return f"Rank {group.ranks.first} and {len(group.ranks) - 1:,} more"
         return f"Rank{'s' * (len(group.ranks) > 1)} {text}"
 
     def caption(self, group: Group) -> str:
@@ -90,12 +91,11 @@ class WaitGraph:
         return f"M{edge} {leave}C{bow} {leave} {bow} {arrive} {edge + side * 3} {arrive}"
 
 
-def wait_graph(verdict: Verdict, role_of: dict[int, str]) -> WaitGraph:
+def wait_graph(verdict: Verdict, roles: Roles) -> WaitGraph:
     every_wait = verdict.waits or [wait for each in verdict.findings for wait in _implied(each)]
-    blamed = {rank for rank, role in role_of.items() if role in BLAMED}
-    waits = sorted(every_wait, key=lambda wait: blamed.isdisjoint(wait.waits_for))[:_MOST_WAITS]
-    groups = _groups(waits, role_of)
-    groups.sort(key=lambda group: (list(ROLES).index(group.role), not group.awaited_in))
+    waits = sorted(every_wait, key=lambda w: not roles.blamed & RankSet(w.waits_for))[:_MOST_WAITS]
+    groups = _groups(waits, roles)
+    groups.sort(key=lambda g: (list(ROLES).index(g.role), not g.awaited_in, g.ranks.first))
     is_partial = len(waits) < len(every_wait) or len(groups) > MOST_GROUPS
     return WaitGraph(waits, _in_waiting_order(groups[:MOST_GROUPS]), is_partial)
 
@@ -109,17 +109,21 @@ def _implied(finding: Finding) -> list[Waiting]:
     return []
 
 
-def _groups(waits: list[Waiting], role_of: dict[int, str]) -> list[Group]:
-    places: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
-    for index, wait in enumerate(waits):
-        for rank in wait.ranks:
-            places[rank][0].append(index)
-        for rank in wait.waits_for:
-            places[rank][1].append(index)
-    alike: dict[tuple[str, tuple[int, ...], tuple[int, ...]], list[int]] = defaultdict(list)
-    for rank, (waiting_in, awaited_in) in sorted(places.items()):
-        alike[role_of.get(rank, "unseen"), tuple(waiting_in), tuple(awaited_in)].append(rank)
-    return [Group(ranks, *key) for key, ranks in alike.items()]
+def _groups(waits: list[Waiting], roles: Roles) -> list[Group]:
+    """Start with a group for each role, and split the groups by each wait in turn."""
+    sides = [(RankSet(wait.ranks), RankSet(wait.waits_for)) for wait in waits]
+    involved = RankSet.union(waiting | awaited for waiting, awaited in sides)
+    groups = [Group(ranks & involved, role, (), ()) for role, ranks in roles.ranks.items()]
+    groups.append(Group(involved - roles.everyone, "unseen", (), ()))
+    for index, (waiting, awaited) in enumerate(sides):
+        groups = [
+            Group(ranks, group.role, group.waits + its, group.awaited_in + awaited_in)
+            for group in groups
+            for part, its in ((group.ranks & waiting, (index,)), (group.ranks - waiting, ()))
+            for ranks, awaited_in in ((part & awaited, (index,)), (part - awaited, ()))
+            if ranks
+        ][:_MOST_SPLIT]
+    return [group for group in groups if group.ranks]
 
 
 def _in_waiting_order(groups: list[Group]) -> list[Group]:
