@@ -111,7 +111,7 @@ class RankState:
     """Ranks that are in the same state, on the same operations and on the same line."""
 
     ranks: list[int]
-    state: str  # a finding's kind, or "waiting", "working", "stopped", "ended" or "unseen"
+    state: str  # a finding's kind, or waiting, working, unknown, stopped, ended or unseen
     operations: list[str]  # those that they wait on
     seconds: float | None  # the age of their oldest wait
     location: Location | None

@@ -16,10 +16,11 @@ from .logged import diagnose_output
 from .rank_states import rank_states
 from .rules import lagging, unexplained
 from .rules.cycles import cycles
+from .rules.stopped import stopped
 from .threads import explaining_thread
 from .wording import CONFIDENCES, describe_wait
 
-RULES = (lagging.crashed, lagging.stopped, lagging.lagging, cycles)
+RULES = (lagging.crashed, stopped, lagging.lagging, cycles)
 MAX_WAITS = 256  # edges in a verdict; the findings are always complete
 
 

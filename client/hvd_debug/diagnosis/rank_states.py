@@ -41,7 +41,7 @@ def _state(analysis: Analysis, rank: int) -> str:
         return "unseen"
     if report.ending.gone:
         return "ended"
-    return "stopped" if report.process.stopped_by else "working"
+    return "stopped" if report.process.stopped_by else analysis.state_of(rank).value
 
 
 def _location(analysis: Analysis, rank: int) -> Location | None:

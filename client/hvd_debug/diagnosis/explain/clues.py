@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from hvd_debug_proto.surroundings_pb2 import Connection, Gpu
+from hvd_debug_proto.surroundings_pb2 import Connection
 
 from ...ranks import RankSet
 from ...verdict import Difference, Finding
+from ...wording import describe_difference, describe_gpu
 from ..evidence import Evidence
-from .differences import Differences, describe_difference
+from .differences import Differences
 from .native import in_flight
 from .risks import risks
 
@@ -85,12 +86,3 @@ def _gpus(evidence: Evidence, ranks: RankSet) -> Iterator[str]:
         for gpu in evidence.reports[rank].surroundings.gpus:
             if is_few or gpu.errors:
                 yield f"rank {rank}: {describe_gpu(gpu)}"
-
-
-def describe_gpu(gpu: Gpu) -> str:
-    facts = [f"GPU {gpu.index} {gpu.name}".strip()]
-    if gpu.HasField("busy_percent"):
-        facts.append(f"{gpu.busy_percent}% busy")
-    if gpu.memory.limit_bytes:
-        facts.append(f"{gpu.memory.used_bytes >> 20} of {gpu.memory.limit_bytes >> 20} MiB")
-    return ", ".join([*facts, *gpu.errors])

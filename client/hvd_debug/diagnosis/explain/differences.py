@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from hvd_debug_proto.report_pb2 import RankReport
 
-from ...ranks import RankSet, ranges
+from ...ranks import RankSet
 from ...verdict import Difference
 from ..evidence import Evidence
 
@@ -85,12 +85,3 @@ class Differences:
         if difference.what == "host":
             return RankSet(self._evidence.hosts[difference.value or ""]) != ranks
         return False
-
-
-def describe_difference(difference: Difference) -> str:
-    name, value, usual = difference.name, difference.value, difference.others_value
-    if difference.what == "script":
-        return f"{name} has other contents than on {ranges(difference.others)}"
-    joint = "=" if difference.what == "environment" else " "
-    own = f"{name} is unset" if value is None else f"{name}{joint}{value}"
-    return f"{own} ({'unset' if usual is None else usual} on {ranges(difference.others)})"

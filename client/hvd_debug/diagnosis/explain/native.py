@@ -9,13 +9,8 @@ from hvd_debug_proto.report_pb2 import Frame
 
 from ...ranks import RankSet, named
 from ..evidence import Evidence
+from ..native_calls import native_call
 
-_LIBRARIES = {
-    "MPI": re.compile(r"^P?(MPI_\w+)"),
-    "Gloo": re.compile(r"^(gloo::(?!transport)\w+)"),
-    "NCCL": re.compile(r"^p?(nccl(?:All|Broadcast|Reduce|Send|Recv|Group|CommInit)\w*)"),
-    "CUDA": re.compile(r"^(cu(?:da)?(?:Stream|Event|Device|Ctx)Synchronize)"),
-}
 _HOROVOD_STAGES = {"PerformOperation": "executing", "ComputeResponseList": "negotiating"}
 _PLUMBING = re.compile(r"/(libc|libpthread|libstdc\+\+|libgcc_s|ld-linux)[.-][^/]*$|vdso")
 
@@ -34,16 +29,14 @@ def in_flight(evidence: Evidence, ranks: RankSet) -> list[str]:
 
 
 def _call(frames: Sequence[Frame]) -> str:
+    call = native_call(frames)
+    if call is None:
+        return ""
+    text = f"in flight in {call.library} ({call.name})"
+    if not any("horovod::common::" in frame.function for frame in frames):
+        return text
     stages = (s for f in frames for name, s in _HOROVOD_STAGES.items() if name in f.function)
-    in_horovod = any("horovod::common::" in frame.function for frame in frames)
-    for frame in frames:
-        for library, pattern in _LIBRARIES.items():
-            if found := pattern.search(frame.function):
-                text = f"in flight in {library} ({found[1]})"
-                if in_horovod:
-                    text += f", {next(stages, 'running')} on Horovod's background thread"
-                return text
-    return ""
+    return f"{text}, {next(stages, 'running')} on Horovod's background thread"
 
 
 def _innermost(evidence: Evidence, stack: str) -> str:

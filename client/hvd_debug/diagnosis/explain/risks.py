@@ -15,6 +15,7 @@ from hvd_debug_proto.surroundings_pb2 import Usage
 from ...ranks import RankSet, named
 from ...verdict import Finding, Kind
 from ..evidence import Evidence
+from ..threads import explaining_thread
 
 _HOROVOD_DOCS = "https://github.com/horovod/horovod/blob/v0.28.1/docs"
 _PINNING = {
@@ -44,7 +45,7 @@ class Risk:
 
 
 def _pinning_variable(evidence: Evidence, finding: Finding, report: RankReport) -> str | None:
-    if _waits_on_the_outside(finding):
+    if _waits_on_the_outside(evidence, finding, report):
         return None
     variables = evidence.variables(report.environment)
     for name, pins in _PINNING.items():
@@ -65,7 +66,7 @@ def _shared_cores(evidence: Evidence, finding: Finding, report: RankReport) -> s
     sharing = _alike_on_host(evidence, report, lambda other: other.surroundings.affinity)
     spans = [[int(cpu) for cpu in re.findall(r"\d{1,6}", span)] for span in affinity.split(",")]
     cores = sum(span[-1] - span[0] + 1 for span in spans if span)
-    if _waits_on_the_outside(finding) or not 0 < cores < min(len(sharing), cpus):
+    if _waits_on_the_outside(evidence, finding, report) or not 0 < cores < min(len(sharing), cpus):
         return None
     return f"{named(sharing)} are all bound to CPU {affinity}, of {cpus} on the host"
 
@@ -156,9 +157,11 @@ def risks(evidence: Evidence, finding: Finding) -> Iterator[tuple[str, Risk]]:
                 yield text, risk
 
 
-def _waits_on_the_outside(finding: Finding) -> bool:
+def _waits_on_the_outside(evidence: Evidence, finding: Finding, report: RankReport) -> bool:
     """A rank that sleeps, or is blocked on a file or a peer, is not short of CPU."""
-    return finding.activity == "blocked" and "futex" not in finding.doing
+    thread = explaining_thread(evidence, report.identity.rank)
+    on_a_lock = thread is not None and thread.thread.system_call.name == "futex"
+    return finding.activity == "blocked" and not on_a_lock
 
 
 def _has_no_outside_traffic(evidence: Evidence) -> bool:

@@ -1,20 +1,22 @@
-"""Findings about ranks that others wait for and that wait for no one."""
+"""The `lagging` and `never_joined` findings: others wait for a rank that waits for no one."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
-from hvd_debug_proto.report_pb2 import STARTUP
+from hvd_debug_proto.report_pb2 import STARTUP, RankReport
 
 from ...ranks import RankSet, named, verb
 from ...verdict import Activity, Confidence, Finding, Kind, Location
 from .. import advice
 from ..analysis import Analysis
 from ..evidence import location_of
-from ..threads import ThreadView, explaining_thread, main_location
+from ..states import State
+from ..threads import ThreadView, explaining_thread, main_location, main_stack
 from ..waits.horovod import JOIN
-from ..wording import describe_waits, hosts_of, operations_of, strongest, weakest, who
+from ..wording import CONFIDENCES, describe_waits, hosts_of, operations_of, strongest, weakest, who
 
 
 def crashed(analysis: Analysis) -> Iterator[Finding]:
@@ -40,84 +42,95 @@ def crashed(analysis: Analysis) -> Iterator[Finding]:
         )
 
 
-def stopped(analysis: Analysis) -> Iterator[Finding]:
-    evidence = analysis.evidence
-    alike: dict[str, list[int]] = {}
-    for rank in evidence.stopped & _stalling(analysis):
-        alike.setdefault(evidence.reports[rank].process.stopped_by, []).append(rank)
-    for cause, members in alike.items():
-        ranks = RankSet(members)
-        pid = evidence.reports[ranks.first].process.pid
-        yield replace(
-            holding_up(analysis, "stopped", ranks),
-            confidence="certain",
-            doing=f"stopped by {cause}",
-            location=main_location(evidence, ranks.first),
-            advice=[advice.for_stopped(cause, pid, evidence.host(ranks.first))],
-        )
+class _Alike(NamedTuple):
+    """What the late ranks of one finding have in common."""
+
+    kind: Kind
+    activity: Activity | None
+    location: Location | None
+    confidence: Confidence
+    doubt: str  # why they may be waiting too; empty if they are seen to work
 
 
 def lagging(analysis: Analysis) -> Iterator[Finding]:
-    """Also `never_joined`, which is to lag while the others wait in start-up."""
+    """Also yields `never_joined`, which is to lag while the others wait in start-up."""
     evidence = analysis.evidence
-    late = (_stalling(analysis) - analysis.halted) & evidence.reported
+    late = (analysis.late & evidence.reported) - analysis.halted - analysis.stuck_on_gpu
+    # A rank in a call that may wait is named only for want of any other.
+    late = (late - analysis.threads.among(late, State.WAITING)) or late
     before_start = RankSet.union(w.awaited for w in analysis.stalled if w.kind == STARTUP)
-    workers = {rank: explaining_thread(evidence, rank) for rank in late}
+    awaited = {
+        level: RankSet.union(w.awaited for w in analysis.graph.waits if w.confidence == level)
+        for level in CONFIDENCES
+    }
+    threads = {rank: explaining_thread(evidence, rank) for rank in late}
     # Activity is measured on a few ranks only; those on the same line are taken to be alike.
-    measured = {w.location: w.activity for w in reversed(workers.values()) if w and w.activity}
-    alike: dict[tuple[Kind, Activity | None, Location | None], list[int]] = {}
-    for rank, worker in workers.items():
-        place = worker.location if worker else None
-        activity = (worker.activity or measured.get(place)) if worker else None
+    measured = {t.location: t.activity for t in reversed(threads.values()) if t and t.activity}
+    groups: dict[_Alike, list[int]] = {}
+    for rank, thread in threads.items():
+        line = thread.location if thread else None
+        activity = (thread.activity or measured.get(line)) if thread else None
         kind: Kind = "never_joined" if rank in before_start else "lagging"
-        key = (kind, activity, None if activity == "moving" else place)
-        alike.setdefault(key, []).append(rank)
-    for (kind, activity, _), members in alike.items():
-        yield _late(analysis, kind, RankSet(members), workers[members[0]], activity)
+        reading = analysis.threads.of(rank)
+        doubt = f"it is in {reading.call.name}" if reading.call else reading.doubt
+        confidence = next(level for level in CONFIDENCES if rank in awaited[level])
+        if doubt or (kind == "never_joined" and activity == "moving"):  # or only slow to start
+            confidence = "possible"
+        elif rank not in evidence.with_stacks:
+            confidence = weakest(confidence, "likely")
+        alike = _Alike(kind, activity, None if activity == "moving" else line, confidence, doubt)
+        groups.setdefault(alike, []).append(rank)
+    for alike, ranks in groups.items():
+        yield _finding(analysis, alike, RankSet(ranks), threads[ranks[0]])
 
 
-def _late(
-    analysis: Analysis,
-    kind: Kind,
-    ranks: RankSet,
-    worker: ThreadView | None,
-    activity: Activity | None,
+def _finding(
+    analysis: Analysis, alike: _Alike, ranks: RankSet, thread: ThreadView | None
 ) -> Finding:
     evidence = analysis.evidence
-    finding = holding_up(analysis, kind, ranks)
-    confidence: Confidence = "certain" if ranks <= evidence.with_stacks else "likely"
-    if kind == "never_joined" and activity == "moving":
-        confidence = "possible"  # it may only be slow to start
-    location = worker.location if worker else None
-    if worker and not worker.is_main and not location:
-        location = main_location(evidence, ranks.first)
-    if not location:  # the signal that cancelled the job may have left a traceback
-        location = location_of(evidence.reports[ranks.first].ending.frames)
-    doing = _doing(worker, activity) if worker else ""
+    finding = holding_up(analysis, alike.kind, ranks)
+    subject, waiting = who(evidence, ranks), named(finding.waiting_ranks)
+    main = main_location(evidence, ranks.first)
+    # The signal that cancelled the job may have left a traceback.
+    cancelled_at = location_of(evidence.reports[ranks.first].ending.frames)
+    doing = _doing(thread, alike.activity) if thread else ""
     notes = [f"{named(ranks)} {verb(ranks, 'is', 'are')} {doing}"] if doing else []
-    if worker and not worker.is_main and (main := main_location(evidence, ranks.first)):
+    if thread and main and thread.frames != main_stack(evidence, ranks.first):
         notes.append(f"its main thread waits for that at {main.file}:{main.line}")
-    if kind == "never_joined":
-        finding = replace(
-            finding,
-            summary=f"{who(evidence, ranks)} {verb(ranks, 'has', 'have')} not reached "
-            f"{finding.operations[0]}, holding up {named(finding.waiting_ranks)}",
+    summary, hosts = finding.summary, hosts_of(evidence, ranks)
+    if alike.kind == "never_joined":
+        summary = (
+            f"{subject} {verb(ranks, 'has', 'have')} not reached {finding.operations[0]}, "
+            f"holding up {waiting}"
+        )
+    elif alike.doubt:
+        summary = f"{subject} may be holding up {waiting}, or may be waiting too"
+    if alike.doubt:
+        notes.append(f"{named(ranks)} may be waiting too: {alike.doubt}")
+        steps = [_how_to_settle(evidence.reports[ranks.first], hosts)]
+    else:
+        steps = advice.for_late(
+            alike.kind, thread, alike.activity, hosts, finding.operations, evidence
         )
     return replace(
         finding,
-        activity=activity if kind == "lagging" else None,
-        location=location,
+        summary=summary,
+        activity=alike.activity if alike.kind == "lagging" else None,
+        location=(thread and thread.location) or main or cancelled_at,
         doing=doing,
-        confidence=weakest(confidence, finding.confidence),
+        confidence=alike.confidence,
         evidence=finding.evidence + notes,
-        advice=advice.for_late(
-            kind, worker, activity, hosts_of(evidence, ranks), finding.operations
-        ),
+        advice=steps,
     )
 
 
-def _stalling(analysis: Analysis) -> RankSet:
-    return analysis.graph.sinks & RankSet.union(wait.awaited for wait in analysis.stalled)
+def _how_to_settle(report: RankReport, hosts: str) -> str:
+    if report.native_threads:
+        return "Check whether what it waits for on this line depends on its unfinished work."
+    return (
+        "Its native stack would show whether it works or waits. While the job hangs, run "
+        f"`hvd-debug snapshot`, or `eu-stack -p {report.process.pid}` on {hosts}."
+    )
 
 
 def holding_up(analysis: Analysis, kind: Kind, ranks: RankSet) -> Finding:

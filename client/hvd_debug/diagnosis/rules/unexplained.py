@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from hvd_debug_proto.report_pb2 import STARTUP
 from hvd_debug_proto.snapshot_pb2 import Absence
@@ -12,7 +13,9 @@ from ...verdict import Finding
 from ...wording import some
 from .. import advice
 from ..analysis import Analysis
-from ..wording import describe_waits, operations_of, strongest, weakest, who
+from ..threads import main_location
+from ..waits.graph import Wait
+from ..wording import describe_waits, hosts_of, operations_of, strongest, weakest, who
 
 
 def unreported(analysis: Analysis, is_explained: bool) -> Iterator[Finding]:
@@ -50,27 +53,59 @@ def unreported(analysis: Analysis, is_explained: bool) -> Iterator[Finding]:
 
 def transport(analysis: Analysis) -> Iterator[Finding]:
     """Every rank has submitted the operation, and it does not finish."""
-    evidence = analysis.evidence
-    waits = [w for w in analysis.graph.waits if w in analysis.stalled and not w.awaited]
-    if not waits:
+    evidence, graph = analysis.evidence, analysis.graph
+    waits = [w for w in graph.waits if w in analysis.stalled and not w.awaited]
+    stuck = RankSet.union(wait.ranks for wait in waits) | analysis.stuck_on_gpu
+    if not (waits or stuck):
         return
-    stuck = RankSet.union(wait.ranks for wait in waits)
-    waiting = stuck | analysis.graph.held_up_by(stuck)
-    operations = operations_of(waits) or operations_of(analysis.graph.on(stuck))
-    what = some(operations) or "an operation"
+    waiting = stuck | graph.held_up_by(stuck)
+    # A wait for the GPU does not name the operation, but a wait for that rank does.
+    named_waits = [wait for wait in waits if wait.library != "cuda"]
+    operations = operations_of(named_waits) or operations_of(graph.on(stuck))
+    what = some(operations or operations_of(waits)) or "an operation"
     hosts = sorted({evidence.host(rank) for rank in waiting} - {""})
-    has_groups = any(wait.group or wait.kind == STARTUP or not wait.operations for wait in waits)
-    yield Finding(
+    has_groups = any(
+        wait.group or wait.kind == STARTUP or not wait.operations for wait in waits
+    ) or bool(waiting & evidence.where(lambda r: r.recording.groups or r.HasField("horovod")))
+    finding = Finding(
         kind="transport",
         ranks=[],
         waiting_ranks=list(waiting),
-        operations=operations,
+        operations=operations or operations_of(waits),
         confidence=weakest("likely" if has_groups else "possible", strongest(waits)),
         summary=f"no rank is late: {named(waiting)} {verb(waiting, 'is', 'are')} in {what}, "
         "and it does not finish",
         evidence=[
-            *describe_waits(waits),
+            *describe_waits(waits or graph.on(stuck)),
             *([f"the ranks run on {some(hosts, most=8)}"] if hosts else []),
         ],
-        advice=advice.for_transport(several_hosts=len(hosts) > 1, has_groups=has_groups),
+        advice=advice.for_transport(
+            several_hosts=len(hosts) > 1, has_groups=has_groups, evidence=evidence
+        ),
     )
+    if ranks := _with_a_stuck_gpu(analysis, waits, waiting):
+        finding = replace(
+            finding,
+            ranks=list(ranks),
+            waiting_ranks=list(waiting - ranks),
+            confidence="possible",  # the fault may lie in a link, or at its other end
+            summary=f"the GPU of {who(evidence, ranks)} does not finish its work"
+            + (f", holding up {named(waiting - ranks)}" if waiting - ranks else ""),
+            location=main_location(evidence, ranks.first),
+            advice=[
+                f"Check that GPU on {hosts_of(evidence, ranks)} with `nvidia-smi -q`, and look for "
+                "Xid errors in `dmesg`. To find a kernel that never ends, run with "
+                "CUDA_LAUNCH_BLOCKING=1.",
+                *finding.advice,
+            ],
+        )
+    yield finding
+
+
+def _with_a_stuck_gpu(analysis: Analysis, waits: list[Wait], waiting: RankSet) -> RankSet:
+    """Return the few ranks whose GPUs are behind all others', or alone report errors."""
+    behind = RankSet.union(wait.ranks for wait in waits if len(wait.further) >= len(wait.ranks))
+    faulty = waiting & analysis.evidence.where(
+        lambda report: any(gpu.errors for gpu in report.surroundings.gpus)
+    )
+    return analysis.stuck_on_gpu | behind or (faulty if faulty != waiting else RankSet())

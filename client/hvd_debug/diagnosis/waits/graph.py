@@ -33,6 +33,9 @@ class Wait:
     arguments: dict[str, str] = field(default_factory=dict)
     site: Location | None = None  # where it was submitted, if the stack does not show that
     moved_on: bool = False  # the call has returned on some of the ranks, so their stacks mislead
+    number: int = 0  # of a collective in its group; 0 where it is not counted
+    on_gpu: bool = False  # it is the ranks' GPUs that wait, whatever their threads do
+    further: RankSet = NOBODY  # members whose GPUs have got further in this operation
     tentative: bool = False  # the ranks may be blocked elsewhere, so a cycle through it is unproven
     stall: Stall | None = None  # the message in the job's output that it comes from
 

@@ -40,7 +40,8 @@ def horovod_waits(evidence: Evidence) -> list[Wait]:
         for group, queues in _process_sets(evidence).items()
         for wait in _pending(evidence, group, queues, readable, blocked)
     ]
-    unexplained = (readable & blocked) - RankSet.union(wait.ranks for wait in waits)
+    on_gpu = evidence.where(lambda report: report.horovod.on_device)
+    unexplained = (readable & blocked | on_gpu) - RankSet.union(wait.ranks for wait in waits)
     return waits + list(_in_flight(evidence, unexplained, readable))
 
 
@@ -158,7 +159,9 @@ def _in_flight(evidence: Evidence, ranks: RankSet, readable: RankSet) -> Iterato
         call = report.stack_call
         if report.horovod.phase != Horovod.RUNNING or "process_set" in call.name:
             continue
-        if call.library == "horovod" and call.kind == COLLECTIVE:
+        if report.horovod.on_device:
+            ages[rank] = report.horovod.on_device_s
+        elif call.library == "horovod" and call.kind == COLLECTIVE:
             ages[rank] = max(call.age_s, _stuck_s(report.horovod))
         elif _stuck_s(report.horovod) and not call.library:
             ages[rank] = _stuck_s(report.horovod)

@@ -1,67 +1,116 @@
-"""Waits that only a stack shows. There is no group data, so these are the least sure."""
+"""Waits that only a Python or native stack shows. With no group data, these are the least sure."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, StackCall
+from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, RankReport, StackCall
 
 from ...ranks import RankSet
 from ...verdict import Confidence, Location
 from ..evidence import Evidence
+from ..states import ThreadStates, has_moved
 from ..threads import main_location
-from .graph import Wait
+from .graph import NOBODY, Wait
 
-_WORKING = (StackCall.COMPUTING, StackCall.LOADING)
+_NO_WAIT = (StackCall.COMPUTING, StackCall.LOADING, StackCall.DEVICE_SYNC)
 
 
-def stack_waits(evidence: Evidence, explained: RankSet, halted: RankSet) -> Iterator[Wait]:
-    """`explained` wait in ways that better evidence shows; `halted` are stopped or have failed."""
-    alike: dict[tuple[str, str, Location | None], dict[int, StackCall]] = {}
-    for rank in evidence.with_stacks - explained - halted:
+def stack_calls(evidence: Evidence, states: ThreadStates, ranks: RankSet) -> dict[int, StackCall]:
+    """Return the call that each of these ranks waits in, for those whose stacks show one."""
+    calls = {}
+    for rank in ranks & evidence.reported:
         report = evidence.reports[rank]
-        call = report.stack_call
-        if call.library in report.recording.started and report.recording.groups:
-            continue  # the recorder would have seen the call
-        if call.library and call.kind != STARTUP and call.step not in _WORKING:
-            # A Horovod call does not name its tensor, so its line stands for that. Others may
-            # be reached from two lines, as by the root of a broadcast and by the rest.
-            line = main_location(evidence, rank) if call.library == "horovod" else None
-            alike.setdefault((call.library, call.name.lower(), line), {})[rank] = call
+        call = report.stack_call if _is_believed(report) else states.of(rank).call
+        if call is None or call.kind == STARTUP:
+            continue
+        # With no operation unfinished, a rank that waits for its GPU waits for no other rank.
+        if call.step != StackCall.DEVICE_SYNC or not _follows_nccl(report):
+            calls[rank] = call
+    # A call on a second thread is only a heartbeat, unless no rank shows any other.
+    return {rank: call for rank, call in calls.items() if not call.background} or calls
 
-    everyone = {rank: call for calls in alike.values() for rank, call in calls.items()}
-    waiting = RankSet(everyone) | explained
-    outside, surest = _outside(evidence, evidence.with_stacks - waiting - halted, halted)
-    point_to_point = RankSet(rank for rank, call in everyone.items() if call.kind != COLLECTIVE)
-    for calls in alike.values():
-        ranks, call = RankSet(calls), calls[min(calls)]
-        unsure = evidence.world - evidence.with_stacks - halted - explained
-        if outside:
-            awaited = outside
-        elif unsure:
-            awaited = RankSet()
-        elif call.kind != COLLECTIVE and len(point_to_point) > 1:
-            awaited = point_to_point
-        else:
-            awaited = waiting - ranks
-        if not outside and any(one.step == StackCall.ON_DEVICE for one in everyone.values()):
-            continue  # a long step on every device would look the same
-        is_still = any(one.frozen and one.step != StackCall.ON_DEVICE for one in calls.values())
+
+def _follows_nccl(report: RankReport) -> bool:
+    groups = report.flight_recorder.groups
+    return any(group.backend == "nccl" and group.HasField("completed") for group in groups)
+
+
+def _is_believed(report: RankReport) -> bool:
+    """A Python stack is not believed about a call that the recorder would have seen."""
+    call = report.stack_call
+    is_refuted = call.library in report.recording.started and report.recording.groups
+    return bool(call.library) and call.step not in _NO_WAIT and not is_refuted
+
+
+def device_waits(calls: Mapping[int, StackCall]) -> Iterator[Wait]:
+    """Yield the waits for a GPU, without asking whom they wait for."""
+    alike: dict[float, list[int]] = {}
+    for rank, call in calls.items():
+        if call.step == StackCall.DEVICE_SYNC:
+            alike.setdefault(call.age_s // 1, []).append(rank)
+    for age_s, ranks in alike.items():
+        yield Wait(RankSet(ranks), NOBODY, RankSet(ranks), (), age_s, "cuda")
+
+
+def stack_waits(
+    evidence: Evidence,
+    states: ThreadStates,
+    calls: Mapping[int, StackCall],
+    explained: RankSet,
+    halted: RankSet,
+) -> Iterator[Wait]:
+    """`explained` wait in ways that better evidence shows; `halted` are stopped or have failed."""
+    alike: dict[tuple[str, Location | None], dict[int, StackCall]] = {}
+    for rank, call in calls.items():
+        # A Horovod call does not name its tensor, so its line stands for that. Others may be
+        # reached from two lines, as by the root of a broadcast and by the rest.
+        line = main_location(evidence, rank) if call.library == "horovod" else None
+        if rank not in halted:
+            alike.setdefault((call.name.lower().removeprefix("mpi_"), line), {})[rank] = call
+    if not alike:
+        return
+
+    waiting = (RankSet(calls) - halted) | explained
+    readable = evidence.with_stacks | evidence.where(lambda report: report.native_threads)
+    outside, surest = _outside(evidence, readable - waiting - halted, halted)
+    unsure = evidence.world - readable - halted - waiting
+    point_to_point = waiting & RankSet(r for r, call in calls.items() if call.kind != COLLECTIVE)
+    if not outside and any(call.step == StackCall.ON_DEVICE for call in calls.values()):
+        return  # a long step on every device would look the same
+    for side in alike.values():
+        ranks, call = RankSet(side), side[min(side)]
+        is_still = any(one.frozen and one.step != StackCall.ON_DEVICE for one in side.values())
+        confidence = surest if is_still else "possible"
+        is_native = not _is_believed(evidence.reports[ranks.first])
+        awaited = outside
+        if is_native and not is_still:
+            # It may be a healthy loop of such calls, unless some other rank stands still.
+            awaited -= evidence.where(lambda report: has_moved(evidence, report))
+            if not awaited:
+                continue
+        if call.step == StackCall.DEVICE_SYNC:
+            if not _may_hold_up_a_gpu(evidence, states, awaited):
+                confidence = "possible"
+        elif not outside and not unsure:
+            is_exchange = call.kind != COLLECTIVE and len(point_to_point) > 1
+            awaited = point_to_point if is_exchange else waiting - ranks
         yield Wait(
             ranks=ranks,
             awaited=awaited,
             members=evidence.world,
             operations=(call.name,),
-            age_s=max(one.age_s for one in calls.values()),
+            age_s=max(one.age_s for one in side.values()),
             library=call.library,
             kind=call.kind,
             unsure=unsure,
-            confidence=surest if is_still else "possible",
+            confidence=confidence,
+            tentative=is_native,  # a library's MPI call, such as a write, may only be slow
         )
 
 
 def _outside(evidence: Evidence, others: RankSet, halted: RankSet) -> tuple[RankSet, Confidence]:
-    """Who explains the waits, of the `others` that are not seen to wait.
+    """Return those of the `others`, which are not seen to wait, that explain the waits.
 
     A rank that works inside a step may be waiting there too, while its input is fetched ahead.
     So it is named only when no plainer cause is left.
@@ -70,3 +119,12 @@ def _outside(evidence: Evidence, others: RankSet, halted: RankSet) -> tuple[Rank
     computing = others & evidence.where(lambda r: r.stack_call.step == StackCall.COMPUTING)
     plain = (others - loading - computing) | halted or loading
     return (plain, "likely") if plain or not computing else (computing, "possible")
+
+
+def _may_hold_up_a_gpu(evidence: Evidence, states: ThreadStates, ranks: RankSet) -> bool:
+    """A rank may have enqueued its part and gone on. Its counters or a busy GPU would say so."""
+    reports = (evidence.reports[rank] for rank in ranks & evidence.reported)
+    return not any(
+        report.recording.groups or report.flight_recorder.groups or states.gpu_is_busy(report)
+        for report in reports
+    )

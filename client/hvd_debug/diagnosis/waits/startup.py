@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from hvd_debug_proto.frames import below_own_code
 from hvd_debug_proto.report_pb2 import STARTUP, Horovod, RankReport
 
 from ...ranks import RankSet
@@ -35,6 +36,16 @@ def startup_waits(evidence: Evidence) -> Iterator[Wait]:
             kind=STARTUP,
             unsure=evidence.world - known,
         )
+
+
+def is_importing(evidence: Evidence, report: RankReport) -> bool:
+    """Whether it is still loading libraries, which can take minutes, and is not stuck in that."""
+    frames, threads = evidence.main_stack(report), report.process.threads
+    if not any("importlib._bootstrap" in frame.file for frame in below_own_code(frames)):
+        return False
+    progress = report.progress
+    still_s = progress.moved_s if progress.HasField("moved_s") else progress.idle_s
+    return threads[0].state == "R" or still_s < evidence.threshold_s
 
 
 def _starting(evidence: Evidence, report: RankReport) -> tuple[str, str, float] | None:

@@ -31,7 +31,8 @@ def collective_waits(job: RecordedJob, group: str, stuck: dict[int, _Calls]) -> 
             has_moved_on = any(
                 rank not in stuck[first] or call.sequence != first for rank, call in side.items()
             )
-            yield replace(wait, age_s=age_s, moved_on=has_moved_on)
+            unsure = job.members[group] - everyone
+            yield replace(wait, age_s=age_s, moved_on=has_moved_on, unsure=unsure)
         stuck = {
             number: {rank: call for rank, call in calls.items() if rank not in everyone}
             for number, calls in stuck.items()
@@ -70,14 +71,15 @@ def _wait(job: RecordedJob, group: str, calls: _Calls, awaited: RankSet) -> Wait
         age_s=max(one.age_s for one in calls.values()),
         library=call.library,
         group=group,
-        unsure=job.members[group] & job.unsure,
+        number=call.sequence,
+        unsure=job.unsure_in(group),
         arguments=named_arguments(call.arguments),
         site=location_of([call.site]),
     )
 
 
 def _absent(job: RecordedJob, group: str, number: int) -> RankSet:
-    return job.members[group] - job.have_begun(group, number) - job.unsure
+    return job.members[group] - job.have_begun(group, number) - job.unsure_in(group)
 
 
 def _not_helping(job: RecordedJob, group: str, number: int) -> RankSet:
@@ -98,17 +100,31 @@ def _first_disagreement(job: RecordedJob, group: str, latest: int) -> list[_Call
     A broadcast or a reduction may return on some ranks before the rest have joined in. So the rank
     with the wrong root can be long gone, and the one that is stuck can be innocent.
     """
-    history: dict[int, _Calls] = {}
-    for rank in job.members[group] & RankSet(job.recordings):
-        for call in (*job.recordings[rank].recent, *job.recordings[rank].open):
-            if call.group == group and call.kind == COLLECTIVE and call.sequence <= latest:
-                history.setdefault(call.sequence, {})[rank] = call
-    for number in sorted(history, reverse=True):
+    history = _history(job, group)
+    # Where completion is known, what has completed everywhere did match.
+    oldest = latest if group in job.tracked else 0
+    for number in sorted((n for n in history if oldest <= n <= latest), reverse=True):
         if number < latest and len(history[number]) < len(history.get(latest, ())):
             break  # beyond what every rank remembers, sides could not be counted
         if len(sides := _sides(history[number], by_arguments=True)) > 1:
             return sides
     return []
+
+
+def first_unmatched(job: RecordedJob, group: str) -> int:
+    """Return the first number that some member has not begun, or at which the members differ."""
+    history = _history(job, group).items()
+    differing = (number for number, calls in history if len(_sides(calls, by_arguments=True)) > 1)
+    return min([job.begun_by_all(group) + 1, *differing])
+
+
+def _history(job: RecordedJob, group: str) -> dict[int, _Calls]:
+    history: dict[int, _Calls] = {}
+    for rank in job.members[group] & RankSet(job.recordings):
+        for call in (*job.recordings[rank].recent, *job.recordings[rank].open):
+            if call.group == group and call.kind == COLLECTIVE:
+                history.setdefault(call.sequence, {})[rank] = call
+    return history
 
 
 def _sides(calls: _Calls, by_arguments: bool) -> list[_Calls]:
@@ -122,21 +138,5 @@ def _sides(calls: _Calls, by_arguments: bool) -> list[_Calls]:
     return list(sides.values())
 
 
-def waits_on_the_gpu(job: RecordedJob) -> Iterator[Wait]:
-    """NCCL's collectives return at once, so a rank that is ahead of a member waits for it later.
-
-    It does so at its next use of a result, which no stack shows to be communication.
-    """
-    uneven = {group for group in job.members if not job.is_level(group)}
-    ahead: dict[tuple[str, int], _Calls] = {}
-    for rank in job.recordings.keys() - job.waiting.keys() if uneven else ():
-        last = {
-            call.group: call
-            for call in job.recordings[rank].recent
-            if call.group in uneven and call.kind == COLLECTIVE and call.arguments.device == "cuda"
-        }
-        for group, call in last.items():
-            ahead.setdefault((group, call.sequence), {})[rank] = call
-    for (group, number), calls in ahead.items():
-        if absent := _absent(job, group, number):
-            yield replace(_wait(job, group, calls, absent), confidence="likely")
+def waits_on_the_gpu(job: RecordedJob) -> list[Wait]:
+    return []

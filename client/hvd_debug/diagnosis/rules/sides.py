@@ -1,0 +1,134 @@
+"""Splits the ranks of a cycle into sides, and compares and describes those."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hvd_debug_proto.report_pb2 import Frame
+
+from ...ranks import RankSet, named
+from ...verdict import Location, Side
+from ...wording import some
+from ..analysis import Analysis
+from ..evidence import location_of
+from ..threads import main_stack
+from ..waits.graph import Wait
+from ..wording import operations_of
+from .callers import Caller, caller_of
+from .history import operations_up_to, since_last_shared
+
+_OPERATION_TYPE = re.compile(
+    r"Horovod(?:Grouped)?([A-Z][a-z]+)|^(?:grouped_)?(\w+?)\."  # TensorFlow's names; PyTorch's
+)
+_MAX_AWAITED = 64
+SIDES_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class CycleSide:
+    """Ranks that have exactly the same waits."""
+
+    ranks: RankSet
+    waits: tuple[Wait, ...]
+    frames: Sequence[Frame]  # the stack that made the call; empty if the call has since returned
+
+    @property
+    def awaited(self) -> RankSet:
+        return RankSet.union(wait.awaited for wait in self.waits)
+
+    @property
+    def operations(self) -> list[str]:
+        return operations_of(self.waits)
+
+    @property
+    def arguments(self) -> dict[str, str]:
+        return self.waits[0].arguments if len(self.waits) == 1 else {}
+
+    @property
+    def location(self) -> Location | None:
+        """Where the operation was submitted. A request is waited on somewhere else."""
+        return self.waits[0].site or location_of(self.frames)
+
+    @property
+    def caller(self) -> Caller | None:
+        return caller_of(self.frames)
+
+    def makes_the_same_call(self, other: CycleSide) -> bool:
+        """Whether both reach the same type of operation through the same lines and callback."""
+        names = self.operations + other.operations
+        types = [set(map(_type_of, side.operations)) for side in (self, other)]
+        if types[0] != types[1] or self.caller != other.caller:
+            return False
+        if self.location is None and other.location is None:
+            if self.operations == other.operations:
+                return self.arguments != other.arguments
+            return all(".noname." in name for name in names)
+        sites = [{wait.site for wait in side.waits} for side in (self, other)]
+        lines = [[(f.file, f.line) for f in side.frames if f.own] for side in (self, other)]
+        return sites[0] == sites[1] and (lines[0] == lines[1] or not all(lines))
+
+    def call_in_words(self, other: CycleSide) -> str:
+        """Describe this side's call by what sets it apart from the other's."""
+        text = some([n for n in self.operations if n not in other.operations] or self.operations)
+        differing = [f"{k} {v}" for k, v in self.arguments.items() if other.arguments.get(k) != v]
+        if self.operations == other.operations and differing:
+            text += f" with {', '.join(differing)}"
+        if self.caller and self.caller != other.caller:
+            text += f" (called by {self.caller.name})"
+        return text
+
+
+def sides_of(analysis: Analysis, members: RankSet) -> list[CycleSide]:
+    alike: dict[tuple[Wait, ...], list[int]] = {}
+    for rank in members:
+        alike.setdefault(tuple(analysis.graph.of(rank)), []).append(rank)
+    return [
+        CycleSide(
+            RankSet(ranks),
+            waits,
+            () if waits[0].moved_on else main_stack(analysis.evidence, ranks[0]),
+        )
+        for waits, ranks in alike.items()
+    ]
+
+
+def describe_sides(sides: Sequence[CycleSide]) -> list[Side]:
+    return [
+        Side(
+            list(side.ranks),
+            side.operations,
+            side.location,
+            side.arguments,
+            list(side.awaited) if len(side.awaited) <= _MAX_AWAITED else [],
+            caller=side.caller.name if side.caller else "",
+        )
+        for side in sides
+    ]
+
+
+def describe_with_history(analysis: Analysis, sides: Sequence[CycleSide]) -> list[Side]:
+    reports, described = analysis.evidence.reports, describe_sides(sides)
+    histories = [
+        operations_up_to(reports[side.ranks.first], side.waits[0])
+        if side.ranks.first in reports
+        else []
+        for side in sides[:SIDES_SHOWN]
+    ]
+    for index, history in enumerate(since_last_shared(histories)):
+        described[index] = replace(described[index], history=history)
+    return described
+
+
+def side_in_words(side: Side) -> str:
+    text = f"{named(side.ranks)}: {some(side.operations)}"
+    if side.arguments:
+        text += " (" + ", ".join(f"{name} {value}" for name, value in side.arguments.items()) + ")"
+    text += f" at {side.location.file}:{side.location.line}" if side.location else ""
+    return text + (f", called by {side.caller}" if side.caller else "")
+
+
+def _type_of(operation: str) -> str:
+    found = _OPERATION_TYPE.search(operation)
+    return (found[1] or found[2] if found else operation).lower()

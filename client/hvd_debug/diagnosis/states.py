@@ -1,0 +1,216 @@
+"""Decides from a rank's own threads whether it is waiting, working, or neither for sure.
+
+A rank can wait below Python, in a GPU sync or in a library's MPI call. So it counts as working
+only on a positive sign, and never because we do not recognise its call. Only a working rank may
+be accused with more than `possible` confidence.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+from hvd_debug_proto.device_sync import device_sync
+from hvd_debug_proto.frames import source_line
+from hvd_debug_proto.report_pb2 import RankReport, StackCall
+
+from ..ranks import RankSet
+from .evidence import Evidence
+from .native_calls import NativeCall, native_call
+from .threads import SLEEPS, ThreadView, explaining_thread
+
+_BUSY_PERCENT = 50  # a collective that waits for a peer keeps its GPU at 100%
+_PYTHON_WAIT = re.compile(r"/(threading|queue|selectors|subprocess|socket)\.py$|/multiprocessing/")
+_LOCK_LINE = re.compile(r"^with\b|\.(acquire|get|put|join)\(")
+_NOT_A_FILE = ("/dev/nvidia", "/dev/kfd", "/dev/infiniband")
+_AUTOGRAD_THREAD = "pt_autograd"
+
+
+class State(Enum):
+    WAITING = "waiting"
+    WORKING = "working"  # or blocked on something of its own
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a rank's threads show."""
+
+    state: State
+    call: StackCall | None = None  # what a waiting rank is in
+    doubt: str = ""  # why the state is unknown; completes "It may be waiting too: ..."
+
+
+WORKING = Reading(State.WORKING)
+
+
+class ThreadStates:
+    """The reading of each rank, made when it is first asked for."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence = evidence
+        self._readings: dict[int, Reading] = {}
+
+    def of(self, rank: int) -> Reading:
+        if rank not in self._readings:
+            report = self._evidence.reports.get(rank)
+            self._readings[rank] = self._read(report) if report else _unknown("it gave no report")
+        return self._readings[rank]
+
+    def among(self, ranks: RankSet, state: State) -> RankSet:
+        return RankSet(rank for rank in ranks if self.of(rank).state is state)
+
+    def gpu_is_busy(self, report: RankReport) -> bool | None:
+        """Whether the rank has unfinished work on a GPU; None if we cannot tell."""
+        own = [
+            gpu.busy_percent >= _BUSY_PERCENT
+            for gpu in report.surroundings.gpus
+            if gpu.HasField("busy_percent") and gpu.uuid not in self._shared_gpus
+        ]
+        return any(own) if own else None
+
+    def _read(self, report: RankReport) -> Reading:
+        thread = explaining_thread(self._evidence, report.identity.rank)
+        if report.stack_call.step in (StackCall.COMPUTING, StackCall.LOADING):
+            return WORKING
+        if thread and (thread.is_child or thread.activity == "moving" or _is_on_a_file(thread)):
+            return WORKING
+        call = self._native_call(report, thread) or self._device_sync(report, thread)
+        if call is None:
+            doubt = self._doubt(report, thread)
+            return _unknown(doubt) if doubt else WORKING
+        is_measured = report.native_threads or (thread and thread.activity)
+        if has_moved(self._evidence, report) and not (is_measured or report.stack_call.frozen):
+            return _unknown(f"it is in {call.name}, but was elsewhere a moment ago")
+        return Reading(State.WAITING, _as_stack_call(report, call))
+
+    def _native_call(self, report: RankReport, thread: ThreadView | None) -> NativeCall | None:
+        """Few ranks are paused for native stacks, so one stands for others on the same line."""
+        if report.native_threads:
+            return self._own_native_call(report, thread)
+        return self._native_calls.get(thread.thread.stack) if thread else None
+
+    def _own_native_call(self, report: RankReport, thread: ThreadView | None) -> NativeCall | None:
+        """Background threads do not count: Horovod's, for one, is always in MPI or Gloo."""
+        tid = (thread and thread.thread.tid) or report.process.pid
+        calls = (
+            native_call(self._evidence.stack(native.stack))
+            for native in report.native_threads
+            if native.tid == tid or native.name.startswith(_AUTOGRAD_THREAD)
+        )
+        return next(filter(None, calls), None)
+
+    @cached_property
+    def _native_calls(self) -> dict[str, NativeCall]:
+        calls = {}
+        for rank in self._evidence.where(lambda report: report.native_threads):
+            thread = explaining_thread(self._evidence, rank)
+            call = self._own_native_call(self._evidence.reports[rank], thread)
+            if call and thread and thread.frames:
+                calls[thread.thread.stack] = call
+        return calls
+
+    def _device_sync(self, report: RankReport, thread: ThreadView | None) -> NativeCall | None:
+        """Recognise a wait for the GPU by its line, or by a busy GPU below a motionless thread."""
+        is_busy = self.gpu_is_busy(report)
+        if report.stack_call.step == StackCall.DEVICE_SYNC:
+            name = report.stack_call.name
+        elif uses_a_gpu(self._evidence, report):
+            stacks = (self._evidence.stack(each.stack) for each in report.process.threads)
+            name = next(filter(None, map(device_sync, stacks)), "")
+        else:
+            return None
+        if not name and is_busy and thread and _is_in_one_native_call(thread):
+            name = "a wait for the GPU"
+        return NativeCall("CUDA", name) if name and is_busy is not False else None
+
+    def _doubt(self, report: RankReport, thread: ThreadView | None) -> str:
+        """Say why a rank in no recognised wait may be waiting all the same; "" if it cannot be."""
+        is_busy = self.gpu_is_busy(report)
+        if is_busy or report.flight_recorder.open:
+            return "it has work that is not finished" + (" on its GPU" if is_busy else "")
+        if thread and thread.frames and "/torch/distributed/" in thread.frames[-1].file:
+            return "it is inside torch.distributed"
+        if report.native_threads or (thread and _sleeps_on_its_own(thread)):
+            return ""
+        if thread is None or not thread.frames:
+            return "its stacks could not be read"
+        # A thread that spins beside an idle GPU is not waiting for that GPU.
+        is_running = thread.activity == "spinning" or thread.thread.state == "R"
+        if is_running and is_busy is False and not device_sync(thread.frames):
+            return ""
+        return "it is in compiled code, and its native stack was not read"
+
+    @cached_property
+    def _shared_gpus(self) -> set[str]:
+        reports = self._evidence.reports.values()
+        users = Counter(gpu.uuid for report in reports for gpu in report.surroundings.gpus)
+        return {uuid for uuid, count in users.items() if uuid and count > 1}
+
+
+def uses_a_gpu(evidence: Evidence, report: RankReport) -> bool:
+    return (
+        bool(report.surroundings.gpus)
+        or "libnccl" in evidence.variables(report.versions)
+        or any(group.backend == "nccl" for group in report.flight_recorder.groups)
+        or any(call.arguments.device == "cuda" for call in report.recording.recent[-1:])
+    )
+
+
+def has_moved(evidence: Evidence, report: RankReport) -> bool:
+    """Whether its stacks have changed within the threshold."""
+    return report.progress.HasField("moved_s") and report.progress.moved_s < evidence.threshold_s
+
+
+def _unknown(doubt: str) -> Reading:
+    return Reading(State.UNKNOWN, doubt=doubt)
+
+
+def _as_stack_call(report: RankReport, call: NativeCall) -> StackCall:
+    """Date the wait. It is frozen unless Python code has run, as it would in a loop of calls."""
+    progress, seen = report.progress, report.stack_call
+    age_s = min(progress.idle_s, progress.moved_s if progress.HasField("moved_s") else 1e9)
+    frozen = not progress.HasField("frozen_s") or progress.frozen_s >= age_s / 2
+    if seen.step == StackCall.DEVICE_SYNC:
+        age_s, frozen = seen.age_s, seen.frozen
+    return StackCall(
+        library=call.library.lower(),
+        name=call.name,
+        kind=call.kind,
+        age_s=age_s,
+        frozen=frozen,
+        step=StackCall.DEVICE_SYNC if call.library == "CUDA" else StackCall.NO_STEP,
+    )
+
+
+def _is_on_a_file(thread: ThreadView) -> bool:
+    call = thread.thread.system_call
+    if call.target.startswith(_NOT_A_FILE):
+        return False
+    is_file = call.target.startswith("/") or call.name in ("fsync", "fdatasync")
+    return is_file or (thread.thread.state == "D" and call.name != "ioctl")
+
+
+def _sleeps_on_its_own(thread: ThreadView) -> bool:
+    """It waits for a timer, a lock, a child, a pipe or a socket, at Python's own request."""
+    call = thread.thread.system_call
+    if call.name in ("wait4", "waitid") or (call.target and not call.target.startswith("/")):
+        return True
+    if not thread.frames:
+        return False
+    line = source_line(thread.frames[-1])
+    if _PYTHON_WAIT.search(thread.frames[-1].file) or "sleep(" in line:
+        return True
+    # Libraries' frames come without their source.
+    return (call.name in SLEEPS and not line) or bool(
+        call.name == "futex" and _LOCK_LINE.search(line)
+    )
+
+
+def _is_in_one_native_call(thread: ThreadView) -> bool:
+    return (
+        bool(thread.frames) and thread.thread.burst.stacks <= 1 and not _sleeps_on_its_own(thread)
+    )

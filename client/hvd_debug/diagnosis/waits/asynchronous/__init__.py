@@ -1,0 +1,1 @@
+"""Waits in operations that return before they complete: NCCL's, and Gloo's asynchronous work."""
