@@ -90,6 +90,7 @@ class Job:
     def stops(self, ranks):
         for rank in ranks:
             self.reports[rank].process.stopped_by = "a signal"
+            self.reports[rank].process.state = "T"
         return self
 
     def has_environment(self, ranks, **variables):

@@ -138,6 +138,7 @@ class Verdict:
     waits: list[Waiting] = field(default_factory=list)
     unseen: list[Unseen] = field(default_factory=list)
     rank_states: list[RankState] = field(default_factory=list)  # empty for a log
+    libraries: list[str] = field(default_factory=list)  # as in diagnosis/libraries.py
 
     def to_dict(self) -> dict[str, Any]:
         """The documented JSON form."""

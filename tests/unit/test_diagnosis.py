@@ -157,7 +157,8 @@ def test_the_coordinator_speaks_for_a_rank_that_cannot_be_read():
         job.reports[rank].ClearField("horovod")
         job.reports[rank].process.ClearField("threads")
     (finding,) = diagnose(job.snapshot).findings
-    assert (finding.ranks, finding.waiting_ranks, finding.confidence) == ([2], [0, 1], "likely")
+    assert (finding.ranks, finding.waiting_ranks, finding.confidence) == ([2], [0, 1], "possible")
+    assert "rank 2 may be waiting too: its stacks could not be read" in finding.evidence
 
 
 def test_two_claimants_of_a_rank_are_reported_and_neither_is_believed():

@@ -16,7 +16,9 @@ def findings(*steps):
     for report, step in zip(job.reports, steps):
         report.ClearField("horovod")
         report.recording.started.append("jax")  # the recorder sees no steps
-        if step is not OUTSIDE:
+        if step is OUTSIDE:
+            job.lags([report.identity.rank])
+        else:
             call = StackCall(library="jax", name="a JAX step", age_s=60, frozen=True, step=step)
             report.stack_call.CopyFrom(call)
     return [(one.kind, one.ranks, one.confidence) for one in diagnose(job.snapshot).findings]

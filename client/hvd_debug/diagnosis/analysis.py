@@ -15,6 +15,7 @@ from .states import State, ThreadStates
 from .waits.asynchronous.waits import with_asynchronous_waits
 from .waits.graph import Wait, WaitGraph
 from .waits.horovod import horovod_waits, unable_to_complete
+from .waits.output import output_waits
 from .waits.recorded.waits import recorded_waits
 from .waits.stacks import device_waits, stack_calls, stack_waits
 from .waits.startup import is_importing, startup_waits
@@ -40,6 +41,7 @@ class Analysis:
         self._timed_out = timed_out(evidence, before_failures)
 
         waits += stack_waits(evidence, self.threads, calls, explained, self.halted)
+        waits += output_waits(evidence, [failure.ranks for failure in self.failures])
         self.graph = WaitGraph(
             self._allow_for_halted(w) for w in waits if w.ranks - self.halted or not w.ranks
         )

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import get_args
 
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from ..ranks import RankSet, named
+from ..ranks import named
 from ..verdict import Finding, Kind, Status, Unseen, Verdict, Waiting
 from .analysis import Analysis
 from .evidence import Evidence
 from .explain.clues import explained
-from .logged import diagnose_output
+from .explain.output import add_output, quote_output
+from .libraries import libraries_of
 from .rank_states import rank_states
 from .rules import lagging, unexplained
+from .rules.absent import absent
 from .rules.cycles import cycles
+from .rules.failed import failed
 from .rules.stopped import stopped
-from .threads import explaining_thread
 from .wording import CONFIDENCES, describe_wait
 
-RULES = (lagging.crashed, stopped, lagging.lagging, cycles)
+RULES = (failed, stopped, lagging.lagging, cycles, absent)
 MAX_WAITS = 256  # edges in a verdict; the findings are always complete
 
 
@@ -29,56 +30,37 @@ def diagnose(snapshot: Snapshot) -> Verdict:
 
 
 def conclude(analysis: Analysis) -> Verdict:
+    """The ranks and the job's output are judged apart, as the output may be far older."""
+    snapshot = analysis.evidence.snapshot
+    of_output = Analysis(Snapshot(output=snapshot.output))
+    logged = quote_output(of_output, _verdict(of_output))
+    has_a_job = snapshot.HasField("job") or snapshot.reports or snapshot.absences
+    return add_output(analysis, _verdict(analysis), logged) if has_a_job else logged
+
+
+def _verdict(analysis: Analysis) -> Verdict:
     evidence = analysis.evidence
-    logged = diagnose_output(evidence.snapshot.output)
     findings = [finding for rule in RULES for finding in rule(analysis)]
     findings += unexplained.unreported(analysis, is_explained=bool(findings))
     findings = findings or list(unexplained.transport(analysis))
     is_hung = bool(findings and analysis.stalled)
 
-    if _output_knows_better(analysis, findings, logged):
-        findings, is_hung = [_locate(evidence, finding) for finding in logged.findings], True
     findings = explained(evidence, sorted(findings, key=_likeliest_first))
     status, summary = _status(analysis, findings, is_hung)
     return Verdict(
         status=status,
-        world_size=len(evidence.world),
+        world_size=len(evidence.world) or None,
         summary=summary,
         findings=findings,
-        stalls=logged.stalls,
         hung_seconds=max((round(w.age_s, 1) for w in analysis.stalled if is_hung), default=None),
         waits=[
             Waiting(list(w.ranks), list(w.awaited), list(w.operations), round(w.age_s, 1))
             for w in analysis.graph.waits[:MAX_WAITS]
         ],
         unseen=_unseen(evidence),
+        libraries=sorted(libraries_of(evidence)),
         rank_states=rank_states(analysis, findings),
     )
-
-
-def _output_knows_better(analysis: Analysis, findings: list[Finding], logged: Verdict) -> bool:
-    """Without a readable queue the stall inspector's text is the only word on who submitted what.
-
-    It is no help against a rank that stacks show to be stopped, dead or outside communication.
-    """
-    evidence = analysis.evidence
-    if logged.status != "hung" or not any(finding.ranks for finding in logged.findings):
-        return False
-    if any(f.kind in ("crashed", "stopped", "never_joined", "lagging") for f in findings):
-        return False
-    has_counters = evidence.where(lambda r: r.HasField("horovod") or r.recording.groups)
-    worked = evidence.where(lambda r: r.progress.seen and r.progress.idle_s < evidence.threshold_s)
-    moved = evidence.where(lambda r: 0 < r.progress.moved_s < evidence.threshold_s)
-    waiting = RankSet(rank for finding in logged.findings for rank in finding.waiting_ranks)
-    return not has_counters and not worked and not moved & waiting
-
-
-def _locate(evidence: Evidence, finding: Finding) -> Finding:
-    worker = explaining_thread(evidence, finding.ranks[0]) if finding.ranks else None
-    if worker is None:
-        return finding
-    activity = worker.activity if finding.kind == "lagging" else None
-    return replace(finding, location=worker.location, activity=activity)
 
 
 def _likeliest_first(finding: Finding) -> tuple[int, int, list[int]]:

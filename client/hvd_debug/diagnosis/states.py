@@ -15,11 +15,11 @@ from functools import cached_property
 
 from hvd_debug_proto.device_sync import device_sync
 from hvd_debug_proto.frames import source_line
+from hvd_debug_proto.native_calls import NativeCall, native_call
 from hvd_debug_proto.report_pb2 import RankReport, StackCall
 
 from ..ranks import RankSet
 from .evidence import Evidence
-from .native_calls import NativeCall, native_call
 from .threads import SLEEPS, ThreadView, explaining_thread
 
 _BUSY_PERCENT = 50  # a collective that waits for a peer keeps its GPU at 100%

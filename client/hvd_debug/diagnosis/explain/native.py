@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from hvd_debug_proto.native_calls import native_call
 from hvd_debug_proto.report_pb2 import Frame
 
 from ...ranks import RankSet, named
 from ..evidence import Evidence
-from ..native_calls import native_call
 
 _HOROVOD_STAGES = {"PerformOperation": "executing", "ComputeResponseList": "negotiating"}
 _PLUMBING = re.compile(r"/(libc|libpthread|libstdc\+\+|libgcc_s|ld-linux)[.-][^/]*$|vdso")

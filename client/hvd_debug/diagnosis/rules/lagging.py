@@ -19,29 +19,6 @@ from ..waits.horovod import JOIN
 from ..wording import CONFIDENCES, describe_waits, hosts_of, operations_of, strongest, weakest, who
 
 
-def crashed(analysis: Analysis) -> Iterator[Finding]:
-    # At the end of a healthy job, too, a rank may leave while the last operation is finishing.
-    in_error = analysis.evidence.where(lambda report: report.ending.exception)
-    missed = RankSet.union(
-        w.awaited for w in analysis.graph.waits if w in analysis.stalled or w.ranks & in_error
-    )
-    for failure in analysis.failures:
-        ranks = failure.ranks if failure.is_error else failure.ranks & missed
-        if not ranks:
-            continue
-        finding = holding_up(analysis, "crashed", ranks)
-        summary = f"{who(analysis.evidence, ranks)} {failure.what}"
-        if finding.waiting_ranks:
-            summary += f", which left {named(finding.waiting_ranks)} waiting"
-        yield replace(
-            finding,
-            summary=summary,
-            location=failure.location,
-            confidence=failure.confidence,
-            advice=[failure.advice],
-        )
-
-
 class _Alike(NamedTuple):
     """What the late ranks of one finding have in common."""
 

@@ -20,11 +20,11 @@ def stopped(analysis: Analysis) -> Iterator[Finding]:
         alike.setdefault(evidence.reports[rank].process.stopped_by, []).append(rank)
     for cause, members in alike.items():
         ranks = RankSet(members)
-        pid = evidence.reports[ranks.first].process.pid
+        process = evidence.reports[ranks.first].process
         yield replace(
             holding_up(analysis, "stopped", ranks),
             confidence="certain",
             doing=f"stopped by {cause}",
             location=main_location(evidence, ranks.first),
-            advice=[advice.for_stopped(cause, pid, evidence.host(ranks.first))],
+            advice=advice.for_stopped_process(process, evidence.host(ranks.first)),
         )

@@ -62,7 +62,7 @@ def transport(analysis: Analysis) -> Iterator[Finding]:
     # A wait for the GPU does not name the operation, but a wait for that rank does.
     named_waits = [wait for wait in waits if wait.library != "cuda"]
     operations = operations_of(named_waits) or operations_of(graph.on(stuck))
-    what = some(operations or operations_of(waits)) or "an operation"
+    what = some(operations) or ("an operation" if named_waits else "a wait for the GPU")
     hosts = sorted({evidence.host(rank) for rank in waiting} - {""})
     has_groups = any(
         wait.group or wait.kind == STARTUP or not wait.operations for wait in waits

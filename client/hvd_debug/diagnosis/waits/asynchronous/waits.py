@@ -35,7 +35,7 @@ def with_asynchronous_waits(
     if ranks := evidence.where(lambda report: report.flight_recorder.groups):
         recordings = {rank: evidence.reports[rank].flight_recorder for rank in ranks}
         job = RecordedJob(evidence, recordings)
-    elif evidence.where(lambda report: TORCH in report.recording.started):
+    elif evidence.where(lambda report: any(map(on_gpu, report.recording.recent))):
         job = RecordedJob(evidence)
     else:
         return list(recorded)

@@ -6,11 +6,11 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hvd_debug_proto.report_pb2 import COLLECTIVE, RECEIVE, SEND, STARTUP, CallKind, Frame
+from .report_pb2 import COLLECTIVE, RECEIVE, SEND, STARTUP, CallKind, Frame
 
 _LIBRARIES = {
     "MPI": re.compile(r"^P?(MPI_[A-Z][a-z]\w*)|^p?(mpi_[a-z]\w*?)(?:_f08(?:ts)?)?_+$"),
-    "Gloo": re.compile(r"^(?:void )?(gloo::(?!transport)\w+|gloo::[\w:]+::wait(?:Recv|Send))"),
+    "Gloo": re.compile(r"^(gloo::(?!transport)\w+|gloo::[\w:]+::wait(?:Recv|Send))"),
     "NCCL": re.compile(r"^p?(nccl(?:All|Broadcast|Reduce|Send|Recv|Group|CommInit)\w*)"),
     # A copy, a free and a launch wait for the GPU too, the last when its queue is full.
     "CUDA": re.compile(
@@ -48,7 +48,7 @@ def native_call(frames: Sequence[Frame]) -> NativeCall | None:
     """Return the outermost such call. They nest: MPI_File_close calls MPI_Barrier."""
     for frame in frames:
         for library, pattern in _LIBRARIES.items():
-            if found := pattern.search(frame.function):
+            if not frame.own and (found := pattern.search(frame.function)):
                 name = found[found.lastindex or 0]
                 if library == "MPI":  # Fortran's names are in lower case
                     name = "MPI_" + name[4:].capitalize()
