@@ -83,3 +83,32 @@ def test_tensorflow_that_a_torch_job_has_merely_loaded_is_not_in_use():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as without_grpc:
         in_use = frameworks.in_use(without_grpc.pid, frameworks.loaded(TENSORFLOW + torch))
     assert in_use == frameworks.loaded(torch)
+
+
+def test_a_freed_copy_of_the_variables_is_not_taken_for_them():
+    """`setenv` frees its old array, and malloc's bins, among libc's globals, then point at it."""
+    program = """
+import ctypes, os
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
+environ = ctypes.c_void_p.in_dll(libc, "environ").value
+copies = []
+for size in range(1100, 9000, 200):  # each ends in another bin
+    copies.append(libc.malloc(size))
+    ctypes.memmove(copies[-1], environ, 80)
+    ctypes.memset(copies[-1] - 16, 0, 8)  # the unused word that a bin points at
+    libc.malloc(1050)  # keeps the copies apart
+for copy in copies:
+    libc.free(ctypes.c_void_p(copy))
+libc.malloc(100_000)  # sorts them into bins
+os.environ["TF_CONFIG"] = "{}"
+os.write(1, b"\\n")
+os.read(0, 1)
+"""
+    env = {"LANG": "C.UTF-8", **{f"V{n}": "x" for n in range(20)}}
+    command = [sys.executable, "-c", program]
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        found = live_environment.read(child.pid, mapped_files(child.pid))
+        child.communicate(b"\n")
+    assert found == {**env, "TF_CONFIG": "{}"}

@@ -27,12 +27,16 @@ def read(pid: int, files: Mapping[str, int]) -> dict[str, str]:
     fields = procfs.stat_fields(pid)
     stack_top, block = int(fields[28]), range(int(fields[50]), int(fields[51]))
     with suppress(Invalid, PermissionError), Memory(pid) as memory:
+        copies = []
         for pointer in _globals_of_libc(memory, files):
             with suppress(Invalid):
                 is_original = stack_top <= pointer < block.stop
                 entries = () if is_original else memory.unpack(f"{_ENTRIES_TRIED}Q", pointer)
                 if sum(entry in block for entry in entries) > 1:
-                    return dict(_variables(memory, pointer))
+                    copies.append(dict(_variables(memory, pointer)))
+        # malloc's bins point at the copies that setenv has freed, which read as empty or cut short.
+        if any(copies):
+            return max(copies, key=len)
         # A new value for an old name goes into the original array, behind argc and argv.
         return dict(_variables(memory, stack_top + 8 * (memory.word(stack_top) + 2)))
     return procfs.environment(pid)
