@@ -48,6 +48,7 @@ class LocalRank:
 
     def __init__(self, process: RankProcess, job: str, *, use_sidecar: bool = True) -> None:
         self.identity = identify(process.rank, process.world_size, job, process.uid)
+        self.identity.inferred_from = process.inferred_from
         self._process = process
         socket = os.path.join(process.folder or "", runtime_dir.SOCKET)
         self.is_direct = not (use_sidecar and process.folder and os.path.exists(socket))

@@ -9,23 +9,23 @@ from hvd_debug_daemon.inrank import procfs
 from hvd_debug_daemon.probes.errors import denied
 
 from ..errors import HvdDebugError
-from . import self_numbered
+from .candidates import Unnumbered
 from .jobs import Job
 from .listing import job_lines
-from .scan import ancestors, find_jobs, live_processes
+from .scan import ancestors, scan
 
 
 def select_job(pid: int | None = None, job_id: str | None = None) -> Job:
     """The job that holds this process, or has this id, or else the only one."""
-    jobs = find_jobs()
+    jobs, unnumbered = scan()
     if pid is not None:
-        jobs = _jobs_of_process(jobs, pid)
+        jobs = _jobs_of_process(jobs, unnumbered, pid)
     elif job_id is not None:
         jobs = [job for job in jobs if job.id == job_id]
         if not jobs:
             raise HvdDebugError(f"No job has the id {job_id}.", "`hvd-debug jobs` lists the ids.")
     if not jobs:
-        self_numbered.refuse_unnumbered(live_processes())
+        _refuse(unnumbered)
         remedy = "Run this on a host that has ranks, or name the hosts with -H"
         remedy += "." if os.geteuid() == 0 else "; for another user's job, use sudo."
         raise HvdDebugError("No distributed job was found.", remedy)
@@ -36,7 +36,7 @@ def select_job(pid: int | None = None, job_id: str | None = None) -> Job:
     return jobs[0]
 
 
-def _jobs_of_process(jobs: list[Job], pid: int) -> list[Job]:
+def _jobs_of_process(jobs: list[Job], unnumbered: list[Unnumbered], pid: int) -> list[Job]:
     try:
         procfs.stat(pid)
     except OSError:
@@ -51,7 +51,8 @@ def _jobs_of_process(jobs: list[Job], pid: int) -> list[Job]:
     ]
     if found:
         return found
-    for process in [pid, *rank_process.descendants(pid)]:
+    tree = [pid, *rank_process.descendants(pid)]
+    for process in tree:
         try:
             procfs.environment(process)
         except PermissionError:
@@ -59,8 +60,17 @@ def _jobs_of_process(jobs: list[Job], pid: int) -> list[Job]:
             raise HvdDebugError(f"Cannot read pid {process}: {error.why}.", error.remedy) from None
         except OSError:
             continue
-    self_numbered.refuse_unnumbered(live_processes(), pid)
+    _refuse([one for one in unnumbered if set(tree).intersection(one.pids)])
     raise HvdDebugError(
         f"Process {pid} is not a rank, and has started none on this host.",
         "Give the pid of the launcher or of any rank; `hvd-debug jobs` lists them.",
     )
+
+
+def _refuse(unnumbered: list[Unnumbered]) -> None:
+    if pids := [str(pid) for one in unnumbered for pid in one.pids]:
+        raise HvdDebugError(
+            "These processes look like workers of a distributed job, but their numbers cannot be "
+            f"read from outside: {', '.join(pids)}.",
+            f"{unnumbered[0].remedy}, or start the job with `hvd-debug run`.",
+        )

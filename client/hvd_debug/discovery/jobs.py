@@ -16,6 +16,7 @@ class RankProcess:
     uid: int
     folder: str | None  # its sidecar's
     environment: dict[str, str] = field(compare=False, repr=False)
+    inferred_from: str = ""  # empty if a launcher or the library gave the number
 
     @property
     def launchers(self) -> list[Launcher]:
@@ -46,6 +47,12 @@ class Job:
     ranks: list[RankProcess] = field(default_factory=list)
     controller: str | None = None  # the folder of its `run`
     has_only_local_addresses: bool = False
+    unnumbered: list[int] = field(default_factory=list)  # pids that may be its missing ranks
+
+    def add(self, rank: RankProcess) -> None:
+        """The first process to claim a number keeps it."""
+        if all(other.rank != rank.rank for other in self.ranks):
+            self.ranks.append(rank)
 
     @property
     def world_size(self) -> int:

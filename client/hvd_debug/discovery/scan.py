@@ -1,4 +1,4 @@
-"""Goes through the processes, and puts those that launchers have numbered together into jobs."""
+"""Goes through the processes of this host, and puts the ranks among them together into jobs."""
 
 from __future__ import annotations
 
@@ -8,71 +8,81 @@ from contextlib import suppress
 
 from hvd_debug_daemon.collect import rank_process
 from hvd_debug_daemon.inrank import launchers, procfs, runtime_dir, variables
-from hvd_debug_daemon.probes.deadline import Prober
-from hvd_debug_daemon.probes.errors import Unreadable
 
-from . import self_numbered
+from . import candidates, self_numbered, sockets, spawned
+from .candidates import Unnumbered, folder_of
 from .jobs import Job, RankProcess
 
 # What ranks have in common when no launcher that we know stands above them.
 _RENDEZVOUS = (*launchers.HOROVOD.job, "MASTER_ADDR", "MASTER_PORT")
-_BLOCKED_READ_S = 1.0
 
 
 def find_jobs() -> list[Job]:
-    """Every job that we may read, oldest first."""
-    stats = live_processes()
-    trees: dict[int, list[int]] = {}
-    ranks: dict[int, RankProcess] = {}
+    """Every job that we may read."""
+    return scan()[0]
+
+
+def scan() -> tuple[list[Job], list[Unnumbered]]:
+    """The jobs, and the processes that look like ranks but cannot be numbered."""
+    stats = _live_processes()
     jobs: dict[str, Job] = {}
-    for pid, stat in stats.items():
-        found = _inspect(pid, stat)
+    ranks: dict[int, RankProcess] = {}  # by root
+    trees: dict[int, list[int]] = {}
+    for pid, found in candidates.read_each(stats, lambda pid: (pid, _identify(pid))):
         if isinstance(found, Job):
             jobs.setdefault(found.id, found)
         elif found:
             ranks.setdefault(found.root, found)
             trees.setdefault(found.root, []).append(pid)
-    # A process with ranks below it is a launcher that we do not know by name.
-    above_ranks = {pid for root in ranks for pid in ancestors(root)}
-    for root, rank in ranks.items():
+
+    others = candidates.find(stats)
+    clusters = list(self_numbered.find(others, stats))
+    started = list(spawned.find(others))
+    own = {rank.root: rank for rank in started if isinstance(rank, RankProcess)}
+    _settle_inherited_numbers(ranks, own)
+
+    # A process with ranks below it is a launcher that we do not know by name, unless it is
+    # numbered as one of them, as Lightning's rank 0 is.
+    above_ranks = {pid for root in (*ranks, *own) for pid in ancestors(root)}
+    for root, rank in {**ranks, **own}.items():
         with suppress(OSError):
             job = _job_of(rank)
-            if root not in above_ranks and _is_a_rank(rank, trees[root], job):
-                known = jobs.setdefault(job.id, job).ranks
-                if all(other.rank != rank.rank for other in known):
-                    known.append(rank)
-    for cluster in self_numbered.find_clusters(stats):
-        with suppress(OSError):
+            if root in own or (root not in above_ranks and _is_a_rank(rank, trees[root], job)):
+                jobs.setdefault(job.id, job).add(rank)
+    for cluster in clusters:
+        if isinstance(cluster, Job):
             _add_cluster(jobs, cluster)
-    return list(jobs.values())
+    return list(jobs.values()), [one for one in clusters + started if isinstance(one, Unnumbered)]
 
 
-def _add_cluster(jobs: dict[str, Job], cluster: self_numbered.Cluster) -> None:
+def _settle_inherited_numbers(ranks: dict[int, RankProcess], own: dict[int, RankProcess]) -> None:
+    """Of a process that has set RANK and a child that has inherited it, only one is the rank.
+
+    If the parent has sockets, the child is its worker. If not, it set RANK only for that child.
+    """
+    for root, rank in list(ranks.items()):
+        for pid in ancestors(root):
+            if pid in own and own[pid].rank == rank.rank:
+                if sockets.of(pid):
+                    del ranks[root]
+                    break
+                del own[pid]
+
+
+def _add_cluster(jobs: dict[str, Job], cluster: Job) -> None:
     """Those of its workers that have a sidecar are in a job already."""
-    pids, first = {one.pid for _, one in cluster.workers}, cluster.workers[0][1]
-    job = next((job for job in jobs.values() if any(r.root in pids for r in job.ranks)), None)
-    if job is None:
-        job_id = first.environment.get(variables.JOB) or runtime_dir.job_id(cluster.key)
-        command = procfs.command(first.pid)
-        job = jobs.setdefault(job_id, Job(job_id, first.pid, command, first.uid))
-    job.has_only_local_addresses = cluster.is_all_here
-    for (rank, size, _), one in cluster.workers:
-        if all(other.rank != rank for other in job.ranks):
-            place = rank, size, one.pid, one.stat.started
-            job.ranks.append(RankProcess(*place, one.uid, one.folder, one.environment))
+    pids = {rank.root for rank in cluster.ranks}
+    found = (job for job in jobs.values() if any(rank.root in pids for rank in job.ranks))
+    job = next(found, None) or jobs.setdefault(cluster.id, cluster)
+    job.has_only_local_addresses = cluster.has_only_local_addresses
+    job.unnumbered = cluster.unnumbered
+    for rank in cluster.ranks:
+        job.add(rank)
 
 
-def live_processes() -> dict[int, procfs.Stat]:
+def _live_processes() -> dict[int, procfs.Stat]:
     stats = rank_process.processes()
     return {pid: stat for pid, stat in stats.items() if stat.state != "Z" and pid != os.getpid()}
-
-
-def _inspect(pid: int, stat: procfs.Stat) -> RankProcess | Job | None:
-    with suppress(OSError, ValueError, Unreadable):
-        if stat.state == "D":  # it may hold the lock that a read of its environment needs
-            return Prober().run("discovery", pid, lambda: _identify(pid), _BLOCKED_READ_S)
-        return _identify(pid)
-    return None
 
 
 def _identify(pid: int) -> RankProcess | Job | None:
@@ -81,7 +91,7 @@ def _identify(pid: int) -> RankProcess | Job | None:
     if not environment:
         return None
     uid = os.stat(f"/proc/{pid}").st_uid
-    own_folder = _folder(pid, environment, uid)
+    own_folder = folder_of(pid, environment, uid)
     if launchers.is_launcher(pid):
         if own_folder and not os.path.exists(os.path.join(own_folder, runtime_dir.IDENTITY)):
             command = procfs.command(pid)
@@ -95,17 +105,12 @@ def _identify(pid: int) -> RankProcess | Job | None:
     if place is None:
         return None
     started = procfs.stat(place.root).started
-    folder = _folder(place.root, environment, uid)
+    folder = folder_of(place.root, environment, uid)
     return RankProcess(place.rank, place.world_size, place.root, started, uid, folder, environment)
 
 
-def _folder(pid: int, environment: dict[str, str], uid: int) -> str | None:
-    folder = runtime_dir.folder_of(pid, environment)
-    return folder if runtime_dir.belongs_to(folder, uid) else None
-
-
 def _job_of(rank: RankProcess) -> Job:
-    """Two launches in one batch script or one shell are two jobs."""
+    """The rank's job. Two launches in one batch script or one shell are two jobs."""
     above: list[int] = []
     for pid in ancestors(rank.root):
         with suppress(OSError):
@@ -116,7 +121,9 @@ def _job_of(rank: RankProcess) -> Job:
     if above and not (rendezvous and _is_batch_step(above[-1])):
         top, key = above[-1], f"{above[-1]} {procfs.stat(above[-1]).started}"
     else:
-        top, key = rank.root, rendezvous or str(procfs.stat(rank.root).parent)
+        parent = procfs.stat(rank.root).parent
+        top = parent if spawned.is_spawned(procfs.command(rank.root)) else rank.root
+        key = rendezvous or str(parent)
     job_id = rank.environment.get(variables.JOB) or runtime_dir.job_id(f"{rank.uid} {key}")
     return Job(job_id, top, procfs.command(top), rank.uid)
 

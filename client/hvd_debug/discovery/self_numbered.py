@@ -1,131 +1,97 @@
-"""Finds workers that no launcher has numbered, as those of TensorFlow and JAX often are."""
+"""Finds the workers of TensorFlow and JAX, which take their numbers from their own variables."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from types import ModuleType
 
 from hvd_debug_daemon import frameworks
 from hvd_debug_daemon.collect import rank_process
 from hvd_debug_daemon.frameworks import Membership
 from hvd_debug_daemon.inrank import launchers, procfs, runtime_dir, variables
-from hvd_debug_daemon.probes import live_environment, steps
-from hvd_debug_daemon.probes.deadline import Prober
-from hvd_debug_daemon.probes.errors import Unreadable
-from hvd_debug_daemon.probes.memory import mapped_files
+from hvd_debug_daemon.probes import steps
 
-from ..errors import HvdDebugError
 from ..network import is_loopback, is_this_host
+from .candidates import Candidate, Unnumbered
+from .jobs import Job
 
-_BLOCKED_READ_S = 1.0
+_BY_ELIMINATION = "the one number that no other worker has"
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """A Python process that may be a worker."""
-
-    pid: int
-    stat: procfs.Stat
-    uid: int
-    environment: dict[str, str]
-    folder: str | None  # its sidecar's
-    member: Membership | None
+class _Worker:
+    process: Candidate
+    membership: Membership | None
     framework: ModuleType | None  # the one that it has loaded
     is_connected: bool
 
     @property
     def cluster(self) -> str:
         """Equal for the workers of one job."""
-        told = self.member and " ".join(self.member.addresses)
-        return f"{self.uid} {self.environment.get(variables.JOB) or told or self.stat.parent}"
+        process, addresses = self.process, self.membership and " ".join(self.membership.addresses)
+        job = process.environment.get(variables.JOB) or addresses or process.stat.parent
+        return f"{process.uid} {job}"
 
 
-@dataclass(frozen=True)
-class Cluster:
-    key: str
-    workers: list[tuple[Membership, Candidate]]
-    is_all_here: bool
+def find(
+    candidates: list[Candidate], stats: Mapping[int, procfs.Stat]
+) -> Iterator[Job | Unnumbered]:
+    """Variables make no job by themselves: at least one worker must have begun to connect."""
+    workers = [worker for worker in map(_worker, candidates) if worker]
+    for key in dict.fromkeys(one.cluster for one in workers if one.is_connected and one.membership):
+        yield _job(key, workers, stats)
+    for one in workers:
+        if one.is_connected and one.framework and not one.membership:
+            yield Unnumbered([one.process.pid], one.framework.HOW_TO_NUMBER)
 
 
-def find_clusters(stats: Mapping[int, procfs.Stat]) -> Iterator[Cluster]:
-    """Variables make no job by themselves: at least one worker must have set out to meet others."""
-    candidates = list(_candidates(stats))
-    for key in dict.fromkeys(one.cluster for one in candidates if one.is_connected and one.member):
-        alike = [one for one in candidates if one.cluster == key]
-        connected = [one for one in alike if one.is_connected and one.member]
-        # A worker's helpers inherit its variables, and so may the script that started it.
-        family = {pid for one in connected for pid in _family(one.pid, stats)}
-        late = [one for one in alike if one not in connected and one.pid not in family]
-        workers: dict[int, tuple[Membership, Candidate]] = {}
-        for one in connected + sorted(late, key=lambda one: one.framework is None):
-            if one.member:
-                workers.setdefault(one.member.rank, (one.member, one))
-        found = list(workers.values())
-        is_all_here = _is_all_here(found)
-        if is_all_here:
-            found += _by_elimination(found, [one for one in late if not one.member])
-        yield Cluster(key, found, is_all_here)
-
-
-def refuse_unnumbered(stats: Mapping[int, procfs.Stat], pid: int | None = None) -> None:
-    """Says so if there are workers, at or below `pid`, whose numbers cannot be known."""
-    wanted = stats if pid is None else {pid, *rank_process.descendants(pid)}
-    found = _candidates({one: stat for one, stat in stats.items() if one in wanted})
-    unnumbered = [one for one in found if one.is_connected and not one.member]
-    if unnumbered and (framework := unnumbered[0].framework):
-        raise HvdDebugError(
-            "These processes look like workers of a distributed job, but their numbers cannot be "
-            f"read from outside: {', '.join(str(one.pid) for one in unnumbered)}.",
-            f"{framework.HOW_TO_NUMBER}, or start the job with `hvd-debug run`.",
-        )
-
-
-def _candidates(stats: Mapping[int, procfs.Stat]) -> Iterator[Candidate]:
-    """Oldest first, as `stats` is."""
-    for pid, stat in stats.items():
-        with suppress(OSError, ValueError, Unreadable):
-            if not rank_process.is_python(pid):
-                continue
-            read: Callable[[], Candidate | None] = partial(_candidate, pid, stat)
-            # In state D it may hold the lock that a read of its memory needs.
-            found = (
-                Prober().run("workers", pid, read, _BLOCKED_READ_S) if stat.state == "D" else read()
-            )
-            if found:
-                yield found
-
-
-def _candidate(pid: int, stat: procfs.Stat) -> Candidate | None:
-    if launchers.is_launcher(pid) or ((place := launchers.place_of(pid)) and place.world_size > 1):
+def _worker(process: Candidate) -> _Worker | None:
+    membership = frameworks.membership(process.environment)
+    if process.numbers:
+        membership = Membership(*process.numbers, membership.addresses if membership else ())
+    if membership and membership.world_size < 2:
         return None
-    files, environment = mapped_files(pid), procfs.environment(pid)
-    uid = os.stat(f"/proc/{pid}").st_uid
-    loaded = list(filter(frameworks.numbers_itself, frameworks.loaded(files)))
-    now = live_environment.read(pid, files) if loaded else environment
-    member = frameworks.membership(now)
-    folder = runtime_dir.folder_of(pid, environment)
-    has_sidecar = runtime_dir.belongs_to(folder, uid)
-    if has_sidecar:
-        rank, size, _ = runtime_dir.read_identity(folder)
-        member = Membership(rank, size, member.addresses if member else ())
-    if member and member.world_size < 2:
-        return None
-    is_connected = bool(loaded) and steps.is_connected(pid)
-    framework = loaded[0] if loaded else None
-    return Candidate(
-        pid,
-        stat,
-        uid,
-        now,
-        folder if has_sidecar else None,
-        member,
-        framework,
-        is_connected,
-    )
+    framework = next(filter(frameworks.numbers_itself, process.frameworks), None)
+    with suppress(OSError):
+        is_connected = bool(framework) and steps.is_connected(process.pid)
+        return _Worker(process, membership, framework, is_connected)
+    return None
+
+
+def _job(key: str, workers: list[_Worker], stats: Mapping[int, procfs.Stat]) -> Job:
+    connected = [
+        one for one in workers if one.cluster == key and one.is_connected and one.membership
+    ]
+    # One that has not set its variables yet is known only by the process that started it.
+    parents = {one.process.stat.parent for one in connected}
+    workers = [
+        one
+        for one in workers
+        if one.cluster == key or (not one.membership and one.process.stat.parent in parents)
+    ]
+    # A worker's helpers inherit its variables, and so may the script that started it.
+    family = {pid for one in connected for pid in _family(one.process.pid, stats)}
+    late = [one for one in workers if one not in connected and one.process.pid not in family]
+    first = connected[0].process
+    job_id = first.environment.get(variables.JOB) or runtime_dir.job_id(key)
+    job = Job(job_id, first.pid, first.command, first.uid)
+    for one in connected + sorted(late, key=lambda one: one.framework is None):
+        if one.membership:
+            job.add(one.process.as_rank(one.membership.rank, one.membership.world_size))
+    job.has_only_local_addresses = _is_all_here(connected, job.world_size)
+    # If one number is free, it belongs to the one process that runs the same script and has none.
+    free = set(range(job.world_size)) - {rank.rank for rank in job.ranks}
+    script = launchers.program(first.command)
+    twins = [one.process for one in late if not one.membership]
+    twins = [one for one in twins if launchers.program(one.command) == script]
+    twins = [one for one in twins if all(one.stat.parent != other.pid for other in twins)]
+    if job.has_only_local_addresses and len(free) == len(twins) == 1:
+        job.add(twins[0].as_rank(free.pop(), job.world_size, _BY_ELIMINATION))
+    elif free:
+        job.unnumbered = [one.pid for one in twins]
+    return job
 
 
 def _family(pid: int, stats: Mapping[int, procfs.Stat]) -> Iterator[int]:
@@ -135,37 +101,17 @@ def _family(pid: int, stats: Mapping[int, procfs.Stat]) -> Iterator[int]:
         yield pid
 
 
-def _is_all_here(workers: list[tuple[Membership, Candidate]]) -> bool:
-    """By the addresses that they were given or, without any, by those that they talk to."""
-    addresses = workers[0][0].addresses
+def _is_all_here(workers: list[_Worker], world_size: int) -> bool:
+    """Judged by the addresses that they were given or, without any, by those that they talk to."""
+    addresses = workers[0].membership.addresses if workers[0].membership else ()
     hosts = {address.rpartition(":")[0].strip("[]") for address in addresses}
-    # Workers on other hosts may know a lone coordinator by this host's name or address.
-    is_complete = len(addresses) == workers[0][0].world_size
     if not hosts:
         import psutil  # slow to load
 
         with suppress(psutil.Error):
-            for _, one in workers:
-                connections = psutil.Process(one.pid).net_connections("tcp")
+            for one in workers:
+                connections = psutil.Process(one.process.pid).net_connections("tcp")
                 hosts |= {connection.raddr.ip for connection in connections if connection.raddr}
-    return bool(hosts) and all(map(is_this_host if is_complete else is_loopback, hosts))
-
-
-def _by_elimination(
-    workers: list[tuple[Membership, Candidate]], unnumbered: list[Candidate]
-) -> list[tuple[Membership, Candidate]]:
-    """One number is free, and one process runs the same program as the others and has none."""
-    member, known = workers[0]
-    free = set(range(member.world_size)) - {one.rank for one, _ in workers}
-    twins = [one for one in unnumbered if _program(one) == _program(known)]
-    pids = {one.pid for one in twins}
-    twins = [one for one in twins if one.stat.parent not in pids]
-    if len(free) != 1 or len(twins) != 1:
-        return []
-    return [(member._replace(rank=free.pop()), twins[0])]
-
-
-def _program(one: Candidate) -> str:
-    with suppress(OSError):
-        return launchers.program(procfs.command(one.pid))
-    return f"ended {one.pid}"
+    # Workers on other hosts may know a lone coordinator by this host's name or address.
+    is_local = is_this_host if len(addresses) == world_size else is_loopback
+    return bool(hosts) and all(map(is_local, hosts))

@@ -1,8 +1,8 @@
-"""The variables that a process has now. /proc shows only those that it was started with.
+"""Reads the variables that a process has now. /proc shows only those that it was started with.
 
 For a new name `setenv`, which is what `os.environ[...] = ...` calls, copies the array of
 variables to the heap, and glibc keeps a pointer to the copy among its globals. The copy is known
-by its entries, most of which still point into the original block.
+by its entries, which all read NAME=VALUE.
 """
 
 from __future__ import annotations
@@ -18,25 +18,22 @@ _LIBC = re.compile(r"/libc(-[\d.]+)?\.so[.\d]*$")
 _MAX_GLOBALS = 1 << 20
 _MAX_VARIABLES = 1 << 14
 _MAX_VARIABLE = 1 << 20
-_ENTRIES_TRIED = 8
 _PAGE = 4096
 
 
 def read(pid: int, files: Mapping[str, int]) -> dict[str, str]:
     """`files` are its mapped files. If its memory cannot be read, those of its start."""
     fields = procfs.stat_fields(pid)
-    stack_top, block = int(fields[28]), range(int(fields[50]), int(fields[51]))
+    stack_top, block_end = int(fields[28]), int(fields[51])
     with suppress(Invalid, PermissionError), Memory(pid) as memory:
         copies = []
         for pointer in _globals_of_libc(memory, files):
-            with suppress(Invalid):
-                is_original = stack_top <= pointer < block.stop
-                entries = () if is_original else memory.unpack(f"{_ENTRIES_TRIED}Q", pointer)
-                if sum(entry in block for entry in entries) > 1:
+            if not stack_top <= pointer < block_end:  # the original array is there
+                with suppress(Invalid):
                     copies.append(dict(_variables(memory, pointer)))
         # malloc's bins point at the copies that setenv has freed, which read as empty or cut short.
-        if any(copies):
-            return max(copies, key=len)
+        if len(longest := max(copies, key=len, default={})) > 1:
+            return longest
         # A new value for an old name goes into the original array, behind argc and argv.
         return dict(_variables(memory, stack_top + 8 * (memory.word(stack_top) + 2)))
     return procfs.environment(pid)

@@ -21,7 +21,7 @@ from hvd_debug_proto.service_pb2 import Hello, SidecarMessage
 from ... import network
 from ...bundle.checks import Unsound, check_report
 
-MAX_MESSAGE_BYTES = 4 << 20
+MAX_MESSAGE_BYTES = 16 << 20  # 20,000 pending TensorFlow names take 6.5 MB on the coordinator
 MAX_RANKS = 1 << 16
 MAX_STREAMS_PER_ADDRESS = 512
 MESSAGES_PER_S = 50  # on one stream

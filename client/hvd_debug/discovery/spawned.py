@@ -1,0 +1,136 @@
+"""Finds ranks that a script has started itself, as Lightning, Ray and `mp.spawn` do.
+
+No launcher numbered them before they started. The number comes from a variable that the process
+has set since; or else it is inferred, from Lightning's variables or from the order of starting.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from hvd_debug_daemon.inrank import procfs
+from hvd_debug_daemon.inrank.launchers import HOROVOD, TORCHRUN, number
+from hvd_debug_daemon.probes.errors import Unreadable
+
+from . import sockets
+from .candidates import Candidate, Unnumbered
+from .jobs import RankProcess
+
+_BY_LOCAL_RANK = "LOCAL_RANK and NODE_RANK"
+_BY_ORDER = "the order in which their processes started"
+_HOW_TO_NUMBER = "Have each one put RANK and WORLD_SIZE into os.environ"
+# PyTorch starts these once every rank has joined, and names them in its newer releases.
+_GROUP_THREAD = re.compile(r"pt_gloo_runloop|pt_nccl_watchdg")
+_STACKS_TRIED = 2
+
+
+def find(candidates: list[Candidate]) -> Iterator[RankProcess | Unnumbered]:
+    by_local_rank: dict[object, list[Candidate]] = {}
+    siblings: dict[tuple[int, bool], list[Candidate]] = {}
+    pythons = {one.pid: one for one in candidates}
+    for one in candidates:
+        parent, variables = pythons.get(one.stat.parent), one.environment
+        if rank := _by_rank_variable(one):
+            if not (parent and _by_rank_variable(parent) and sockets.of(parent.pid)):
+                yield rank  # and not a worker that a rank has forked
+        elif {"LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT"} <= variables.keys():
+            by_local_rank.setdefault((one.uid, variables["MASTER_PORT"]), []).append(one)
+        elif (is_fork := bool(parent and one.command == parent.command)) or is_spawned(one.command):
+            siblings.setdefault((one.stat.parent, is_fork), []).append(one)
+    for group in by_local_rank.values():
+        yield from _by_local_rank(group)
+    for (_, is_fork), group in siblings.items():
+        yield from _by_order(group, is_fork)
+
+
+def is_spawned(command: list[str]) -> bool:
+    """True for a child that multiprocessing has started with the method `spawn`."""
+    return command[-1] == "--multiprocessing-fork"
+
+
+def _by_rank_variable(one: Candidate) -> RankProcess | None:
+    for launcher in (HOROVOD, TORCHRUN) if one.frameworks else ():
+        rank, size = (number(one.environment, name) for name in (launcher.rank, launcher.size))
+        if rank is not None and size and rank < size > 1:
+            return one.as_rank(*(one.numbers or (rank, size)))
+    return None
+
+
+def _by_local_rank(group: list[Candidate]) -> Iterator[RankProcess]:
+    """Lightning's script is local rank 0, and starts itself again for each of the others."""
+    oldest: dict[int, Candidate] = {}
+    for one in group:  # a rank's workers have its variables too
+        if (local_rank := number(one.environment, "LOCAL_RANK")) is not None:
+            oldest.setdefault(local_rank, one)
+    if not any(one.frameworks for one in oldest.values()):
+        return
+    for local_rank, one in oldest.items():
+        node, size = (number(one.environment, name) or 0 for name in ("NODE_RANK", "WORLD_SIZE"))
+        rank = node * (max(oldest) + 1) + local_rank
+        if one.numbers:
+            yield one.as_rank(*one.numbers)
+        elif rank < size > 1:
+            yield one.as_rank(rank, size, _BY_LOCAL_RANK)
+
+
+def _by_order(siblings: list[Candidate], is_fork: bool) -> Iterator[RankProcess | Unnumbered]:
+    """`mp.spawn` starts its processes in the order of their indices."""
+    if not any(one.frameworks for one in siblings):
+        return
+    inherited = sockets.of(siblings[0].stat.parent)
+    own = {one.pid: sockets.of(one.pid) - inherited for one in siblings}
+    every = {socket for found in own.values() for socket in found}
+    joined = [
+        one for one in siblings if one.numbers or any(s.other_end in every for s in own[one.pid])
+    ]
+    # During start-up, those that have not connected yet are ranks too. Later they are helpers.
+    is_starting = not is_fork and not any(map(_has_process_group, joined))
+    ranks = siblings if is_starting else joined
+    if not ranks or not (joined or any(map(_is_in_start_up, ranks[:_STACKS_TRIED]))):
+        return
+    known = {(one.numbers[0] - i, one.numbers[1]) for i, one in enumerate(ranks) if one.numbers}
+    if not known and not _has_other_hosts(own):
+        known = {(0, len(ranks))}
+    unnumbered = [(index, one) for index, one in enumerate(ranks) if not one.numbers]
+    if len(known) != 1:
+        yield Unnumbered([one.pid for _, one in unnumbered], _HOW_TO_NUMBER)
+        return
+    first, size = known.pop()
+    for index, one in unnumbered:
+        if 0 <= first + index < size > 1:
+            yield one.as_rank(first + index, size, _BY_ORDER)
+
+
+def _has_other_hosts(own: dict[int, set[sockets.Socket]]) -> bool:
+    """Whether the job may have ranks elsewhere, which would make the order here meaningless.
+
+    Rank 0 runs the job's store and connects to it like the others. If it is here, every other
+    host would have called it, so a connection that goes out, as to a metrics service, is no sign.
+    """
+    every = {socket for found in own.values() for socket in found}
+    remote = {socket.port for socket in every if not socket.is_local}
+    has_store = any(socket.other_end in found for found in own.values() for socket in found)
+    listening = {socket.port for socket in every if not socket.peer_port}
+    return bool(remote & listening if has_store else remote)
+
+
+def _has_process_group(one: Candidate) -> bool:
+    with suppress(OSError):
+        for tid in os.listdir(f"/proc/{one.pid}/task"):
+            with suppress(OSError):
+                if _GROUP_THREAD.match(procfs.read_proc(one.pid, f"task/{tid}/comm")):
+                    return True
+    return False
+
+
+def _is_in_start_up(one: Candidate) -> bool:
+    """Until rank 0 opens its store, only their stacks show that the others wait for it."""
+    from hvd_debug_daemon.probes import pyspy  # rarely needed
+
+    with suppress(Unreadable):
+        stacks = (thread.stack for thread in pyspy.dump(one.pid))
+        return any(frame.function == "init_process_group" for stack in stacks for frame in stack)
+    return False
