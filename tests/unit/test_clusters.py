@@ -67,7 +67,7 @@ def test_a_key_that_others_can_read_is_refused(tmp_path, monkeypatch):
 
 def calls(registry, rank, size, address="", idle_s=100):
     """A sidecar connects and answers one look."""
-    number = len(registry.everyone())
+    number = len(registry.connections())
     identity = Identity(rank=rank, world_size=size, host=address or "here")
     connection = registry.admit(
         Hello(identity=identity, root_pid=number, sender=b"%d" % number), address
@@ -94,7 +94,7 @@ def test_claims_alone_abort_a_job_only_if_nothing_contradicts_them(callers, doub
     registry = RankRegistry("job")
     for caller in callers:
         calls(registry, *caller)
-    found = trust.doubt_about_abort(registry.everyone(), 10, True)
+    found = trust.doubt_about_abort(registry.connections(), 10, True)
     assert doubt in found if doubt else found is None
 
 
@@ -103,15 +103,15 @@ def test_a_claimant_gains_nothing_by_calling_itself_elastic():
     own = calls(registry, 0, 2)
     hello = Hello(identity=Identity(rank=0, world_size=2), sender=b"stranger", elastic=True)
     registry.admit(hello, "a").connect(lambda _: None)
-    assert registry.members() == [own]
-    assert "both claim rank 0" in trust.doubt_about_abort(registry.everyone(), 10, True)
+    assert registry.ranks() == [own]
+    assert "both claim rank 0" in trust.doubt_about_abort(registry.connections(), 10, True)
 
 
 def test_a_restarted_rank_replaces_one_whose_connection_is_gone():
     registry = RankRegistry("job")
     calls(registry, 0, 1, "a").disconnect()
     restarted = calls(registry, 0, 1, "a")
-    assert registry.members() == [restarted]
+    assert registry.ranks() == [restarted]
 
 
 def test_one_address_is_held_to_a_number_of_streams_and_a_rate(monkeypatch):

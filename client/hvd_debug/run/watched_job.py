@@ -15,12 +15,12 @@ from hvd_debug_proto.snapshot_pb2 import Job, Snapshot
 from .. import launcher_args
 from ..controller import elastic
 from ..controller.poll import poll
-from ..controller.server import trust
+from ..controller.server import restarts, trust
 from ..controller.server.missing import MissingRanks
 from ..controller.server.peers import Peers
 from ..controller.server.registry import RankRegistry, is_complete, is_elastic, world_size
 from ..controller.server.service import serve, serve_other_hosts
-from ..messages import say_once
+from ..messages import say, say_once
 from .output import Output
 from .settings import Settings
 
@@ -48,9 +48,10 @@ class WatchedJob:
             launcher_args.starts_every_rank(settings.command),
         )
         self._missing = MissingRanks(settings.command, port.number if port else None)
-        self._ranks = self._registry.members()  # as of the last refresh
+        self._ranks = self._registry.ranks()  # as of the last refresh
         self._undisputed_at = self._next_refresh = time.monotonic()
         self._next_search = time.monotonic() + _SEARCH_S
+        self._has_seen_restart = False
 
     def serve(self, folder: str | None) -> None:
         if folder:
@@ -60,7 +61,9 @@ class WatchedJob:
             serve_other_hosts(self._registry, self._port)
 
     def look(self, depth: Depth.ValueType, suspects: Collection[int] = ()) -> Snapshot:
-        ranks = self._registry.members()
+        if not self._registry.is_complete:  # a rank that is still starting has no sidecar yet
+            self._registry.adopt_local_ranks()
+        ranks = self._registry.ranks()
         self.description.world_size = world_size(ranks)
         missing = self._missing.explain(ranks, self.peers.advice)
         snapshot = poll(ranks, self.description, depth, suspects, missing=missing)
@@ -73,7 +76,7 @@ class WatchedJob:
 
     @property
     def has_ranks(self) -> bool:
-        return bool(self._registry.members())
+        return bool(self._registry.ranks())
 
     @property
     def oldest_wait_s(self) -> float:
@@ -84,39 +87,50 @@ class WatchedJob:
         now = time.monotonic()
         if now < self._next_refresh:
             return
-        self._next_refresh, self._ranks = now + _REFRESH_S, self._registry.members()
+        self._next_refresh, self._ranks = now + _REFRESH_S, self._registry.ranks()
         chosen_s = self._settings.stall_after_s or trust.stall_after_s(self._ranks)
         self.threshold_s = chosen_s or threshold.of(os.environ)
-        everyone = self._registry.everyone()
+        connections = self._registry.connections()
         if not is_complete(self._ranks):
-            self._missing.investigate(everyone)
+            self._missing.investigate(connections)
             if now >= self._next_search:
                 self._next_search = now + max(_SEARCH_S, min(self.threshold_s / 4, 15))
                 self._registry.adopt_local_ranks()
         self._registry.tick_direct_ranks(self._ranks)
-        if is_elastic(everyone) or not (dispute := trust.dispute(everyone)):
+        self.tell_first_failure()
+        if is_elastic(connections) or not (dispute := trust.dispute(connections)):
             self._undisputed_at = now
         elif now - self._undisputed_at >= _DISPUTE_S:
             say_once("dispute", f"{dispute}, so neither is believed")
 
+    def tell_first_failure(self, has_succeeded: bool = False) -> None:
+        """After a restart, says once why the first attempt failed, and keeps that for verdicts."""
+        if self._has_seen_restart:
+            return
+        if ranks := restarts.ended_first_attempt(self._registry.connections(), has_succeeded):
+            self._has_seen_restart = True
+            if failure := restarts.describe_failure(ranks):
+                self.description.first_failure = failure
+                say(f"the first attempt failed: {failure}")
+
     def doubt_about_abort(self) -> str | None:
         is_chosen = bool(self._settings.stall_after_s)
-        return trust.doubt_about_abort(self._registry.everyone(), self.threshold_s, is_chosen)
+        return trust.doubt_about_abort(self._registry.connections(), self.threshold_s, is_chosen)
 
     def working_here(self) -> str | None:
-        return trust.working_here(self._registry.members(), self.threshold_s)
+        return trust.working_here(self._registry.ranks(), self.threshold_s)
 
     def silent_hosts(self) -> list[str]:
-        return sorted({rank.identity.host for rank in self._registry.members() if rank.is_silent})
+        return sorted({rank.identity.host for rank in self._registry.ranks() if rank.is_silent})
 
     def notify_other_hosts(self, notice: ReportRequest) -> None:
-        sends = [rank.send for rank in self._registry.members() if rank.send and not rank.is_proven]
+        sends = [rank.send for rank in self._registry.ranks() if rank.send and not rank.is_proven]
         for send in sends:
             send(notice)
         time.sleep(_NOTICE_S if sends else 0)
 
     def expects_last_reports(self) -> bool:
-        ranks = self._registry.members()
+        ranks = self._registry.ranks()
         if not ranks:  # the job may have failed sooner than its sidecars could start
             return bool(cleanup.folders_of_job(_runtime_base(), self.description.id))
         has_all = is_complete(ranks) or self.peers.has_leader

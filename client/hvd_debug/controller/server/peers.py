@@ -35,7 +35,7 @@ class Peers:
     def __init__(
         self, registry: RankRegistry, on_notice: Callable[[ReportRequest], None], is_alone: bool
     ) -> None:
-        self.meeting: LeaderEndpoint | None = None
+        self.endpoint: LeaderEndpoint | None = None
         self._registry, self._on_notice = registry, on_notice
         self._is_leading = self._has_sent_last_report = False
         self._is_alone = is_alone
@@ -52,17 +52,21 @@ class Peers:
         return any(uplink.is_connected for uplink in self._uplinks.values())
 
     @property
+    def meeting(self) -> LeaderEndpoint | None:
+        return self.endpoint
+
+    @property
     def has_leader(self) -> bool:
         return self._route is not None
 
     @property
     def advice(self) -> str:
         """Advice about a missing rank. Empty unless the job has a `run` on each host."""
-        if self.meeting is None:
+        if self.endpoint is None:
             return ""
         if self._route:
-            return f"The one on {self.meeting.host} sees all the ranks: take the snapshot there."
-        return f"They must reach port {self.meeting.port} of {self.meeting.host}."
+            return f"The one on {self.endpoint.host} sees all the ranks: take the snapshot there."
+        return f"They must reach port {self.endpoint.port} of {self.endpoint.host}."
 
     def step(self) -> None:
         is_searching = self._search is not None and not self._search.done()
@@ -70,7 +74,7 @@ class Peers:
         if is_due and not (self._is_leading or self._is_alone or self._route):
             self._search = in_background(self._find_leader)
         if self._route:
-            for connection in self._registry.members():
+            for connection in self._registry.ranks():
                 if connection not in self._closed:
                     self._forward(connection, self._route)
 
@@ -84,11 +88,11 @@ class Peers:
         return was_following
 
     def _find_leader(self) -> None:
-        everyone = self._registry.everyone()
-        present = [connection for connection in everyone if not connection.has_ended]
+        connections = self._registry.connections()
+        present = [connection for connection in connections if not connection.has_ended]
         if not present:
             return
-        if not all(connection.is_proven for connection in everyone) or self._registry.is_complete:
+        if not all(connection.is_proven for connection in connections) or self._registry.is_complete:
             self._next_search = time.monotonic() + _SETTLE_S
             return
         age_s = time.monotonic() - max(connection.joined_at for connection in present)
@@ -98,7 +102,7 @@ class Peers:
             return
         self._next_search = time.monotonic() + min(age_s / 8, _LONGEST_PAUSE_S)
         try:
-            self.meeting = endpoint = leader_endpoint(max(told), size)
+            self.endpoint = endpoint = leader_endpoint(max(told), size)
             listener = endpoint.listen()
         except HvdDebugError as error:
             self._is_alone = True

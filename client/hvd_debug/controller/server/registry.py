@@ -47,24 +47,24 @@ class RankRegistry:
                     self._forget_oldest(address, hello.sender)
             return self._connections[key]
 
-    def everyone(self) -> list[RankConnection]:
+    def connections(self) -> list[RankConnection]:
         """Every connection, oldest first, whether or not it fits the job."""
         with self._lock:
             return list(self._connections.values())
 
-    def members(self) -> list[RankConnection]:
+    def ranks(self) -> list[RankConnection]:
         """The job's ranks now. A rank that has left is replaced by its restarted successor."""
-        everyone = self.everyone()
-        present = [connection for connection in everyone if not connection.has_left]
+        connections = self.connections()
+        present = [connection for connection in connections if not connection.has_left]
         size = world_size(present)
-        if not is_elastic(everyone):
-            everyone = [connection for connection in everyone if _belongs(connection, size)]
-            present = [connection for connection in everyone if not connection.has_left]
+        if not is_elastic(connections):
+            connections = [connection for connection in connections if _belongs(connection, size)]
+            present = [connection for connection in connections if not connection.has_left]
         taken = {connection.identity.rank for connection in present}
         proven = {connection.identity.rank for connection in present if connection.is_proven}
         left = {
             connection.identity.rank: connection
-            for connection in sorted(everyone, key=lambda connection: connection.is_proven)
+            for connection in sorted(connections, key=lambda connection: connection.is_proven)
             if connection.has_left and _fits(connection, size)
             # A claim must not erase how a rank on this host has ended.
             if connection.identity.rank not in (proven if _is_fixed(connection) else taken)
@@ -73,11 +73,11 @@ class RankRegistry:
 
     @property
     def is_complete(self) -> bool:
-        return is_complete(self.members())
+        return is_complete(self.ranks())
 
     def adopt_local_ranks(self) -> None:
         """Registers local ranks whose sidecar has died or never started, as under `python -I`."""
-        claimed = {(m.identity.host, m.hello.root_pid) for m in self.everyone() if m.send}
+        claimed = {(m.identity.host, m.hello.root_pid) for m in self.connections() if m.send}
         for process in self._local_ranks():
             local = LocalRank(process, self._job_id, use_sidecar=False)
             if (local.identity.host, process.root) in claimed:  # perhaps from a container

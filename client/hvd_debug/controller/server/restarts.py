@@ -1,0 +1,45 @@
+"""Finds why a job's first attempt failed, once its launcher has started the ranks again.
+
+`torchrun --max-restarts` replaces every rank, and the later attempts often fail for another reason.
+"""
+
+from __future__ import annotations
+
+import os
+
+from hvd_debug_proto.service_pb2 import STACKS
+from hvd_debug_proto.snapshot_pb2 import Job
+
+from ...api import SNAPSHOT_STALL_AFTER_S, Diagnosis
+from ..poll import poll
+from .connection import RankConnection
+from .registry import is_elastic
+
+
+def ended_first_attempt(
+    connections: list[RankConnection], has_succeeded: bool
+) -> list[RankConnection]:
+    """The first attempt's ranks if they have all ended and another attempt has followed.
+
+    A short second attempt may succeed before any of its sidecars has called.
+    """
+    first: dict[int, RankConnection] = {}
+    for connection in connections:
+        if first.setdefault(connection.identity.rank, connection) is not connection:
+            break
+    was_restarted = has_succeeded or len(first) < len(connections)
+    has_ended = all(connection.has_left for connection in first.values())
+    return list(first.values()) if was_restarted and has_ended and not is_elastic(connections) else []
+
+
+def describe_failure(ranks: list[RankConnection]) -> str:
+    """The first failure in these ranks' last reports, redacted. Empty if there is none."""
+    endings = poll(ranks, Job(), STACKS)
+    if not any(r.ending.exception or r.ending.exit_code or r.ending.signal for r in endings.reports):
+        return ""
+    endings.stall_after_s = SNAPSHOT_STALL_AFTER_S
+    for finding in Diagnosis(endings).verdict.findings:
+        if finding.kind == "crashed":
+            at = finding.location
+            return finding.summary + (f" ({os.path.basename(at.file)}:{at.line})" if at else "")
+    return ""

@@ -1,0 +1,54 @@
+"""PyTorch jobs that start their own ranks, or whose launcher starts them again."""
+
+import pytest
+
+from hvd_debug import take_snapshot
+from tests.harness import (
+    JOBS,
+    TORCH_ENV,
+    causes,
+    culprit_lines,
+    free_port,
+    hvd_debug,
+    on_path,
+    torchrun,
+    until,
+)
+
+BY_ORDER = "the order in which their processes started"
+
+
+@pytest.mark.parametrize(
+    ("how", "late", "when", "inferred_from"),
+    [
+        ("spawn", 1, "step", BY_ORDER),
+        ("variables", 0, "step", ""),
+        pytest.param("fork", 0, "step", BY_ORDER, marks=pytest.mark.slow),
+        pytest.param("spawn", 0, "start", BY_ORDER, marks=pytest.mark.slow),
+        pytest.param("lightning", 1, "step", "LOCAL_RANK and NODE_RANK", marks=pytest.mark.slow),
+    ],
+)
+def test_an_unprepared_job_is_found_and_numbered(start, how, late, when, inferred_from):
+    command = ["python", JOBS / "self_started.py", how, late, when, free_port()]
+    job = start(command, env=on_path(TORCH_ENV)).armed()
+    if when == "start":  # nothing shows that it is a job until the other rank waits
+        until(lambda: hvd_debug("snapshot", "--pid", job.pid).returncode != 1, "a job")
+    verdict = job.hang()
+    assert causes(verdict) == [("lagging" if when == "step" else "never_joined", [late])]
+    assert [verdict["findings"][0]["location"]["line"]] == culprit_lines("self_started.py")
+    reports = take_snapshot(pid=job.pid, stall_after=1).snapshot.reports
+    numbers = sorted((r.identity.rank, r.identity.world_size, r.identity.inferred_from) for r in reports)
+    assert numbers == [(0, 2, inferred_from), (1, 2, inferred_from)]
+
+
+def test_the_first_attempts_failure_is_told_after_a_restart(run):
+    launcher, *rest = torchrun(2, "restarted.py")
+    job = run([launcher, "--max-restarts", 1, *rest], env=on_path(TORCH_ENV), stall_after=60)
+    job.armed("up-0-0").armed("up-0-1")
+    (job.folder / "go-0").touch()
+    job.says("the first attempt failed: rank 1")
+    (line,) = culprit_lines("restarted.py")
+    assert f"a bad shard (restarted.py:{line})" in job.output
+    assert "a bad shard" in take_snapshot(pid=job.pid, stall_after=1).snapshot.job.first_failure
+    (job.folder / "go-1").touch()
+    assert job.wait() == 0 and not job.bundles

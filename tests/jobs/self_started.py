@@ -1,0 +1,62 @@
+"""Starts two ranks without a launcher. `self_started.py HOW LATE_RANK WHEN PORT`"""
+
+import multiprocessing
+import os
+import sys
+import time
+from pathlib import Path
+
+HOW, LATE, WHEN, PORT = sys.argv[1], int(sys.argv[2]), sys.argv[3], sys.argv[4]
+
+
+def stick(rank, when):
+    if (rank, when) == (LATE, WHEN):
+        Path("armed").touch()
+        time.sleep(1000)  # CULPRIT
+
+
+def train(rank):
+    import torch
+    import torch.distributed as dist
+
+    if HOW == "variables":  # as Ray does, in an order that is not that of the ranks
+        rank = 1 - rank
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=PORT)
+    stick(rank, "start")
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{PORT}", rank=rank, world_size=2)
+    dist.all_reduce(torch.ones(4))
+    stick(rank, "step")
+    dist.all_reduce(torch.ones(4))
+
+
+def with_lightning():
+    import lightning
+    import torch
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(4, 1)
+
+        def training_step(self, batch, index):
+            stick(self.global_rank, "step" if index == 2 else "")
+            return self.layer(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    os.environ["MASTER_PORT"] = PORT
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", barebones=True)
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(64, 4)))
+
+
+if __name__ == "__main__" and HOW == "lightning":
+    with_lightning()
+elif __name__ == "__main__":
+    context = multiprocessing.get_context("spawn" if HOW == "spawn" else "fork")
+    if HOW == "fork":
+        import torch.distributed  # noqa: F401
+
+        context.Process(target=time.sleep, args=[1000]).start()  # a helper, which is no rank
+    for index in range(2):  # what torch.multiprocessing.spawn does
+        context.Process(target=train, args=[index]).start()
