@@ -3,6 +3,9 @@
 #
 # The image is yours, built with ../container/Dockerfile. As in the MPI operator's own images, it
 # has the user mpiuser (1000), whose .sshd_config runs sshd on a port above 1023.
+#
+# The containers have `args` and no `command`, which would replace the image's entry point. The
+# operator's Intel MPI and MPICH images need theirs. For those, also set `mpiImplementation`.
 apiVersion: kubeflow.org/v2beta1
 kind: MPIJob
 metadata:
@@ -22,8 +25,7 @@ spec:
             - name: launcher
               image: train:debug
               # To keep bundles after the pod has gone, give --out a mounted volume.
-              command: [hvd-debug, run, --out, /tmp, --]
-              args: [mpirun, -np, "2", python3, train.py]
+              args: [hvd-debug, run, --out, /tmp, --, mpirun, -np, "2", python3, train.py]
               securityContext: &restricted
                 runAsUser: 1000
                 runAsNonRoot: true
@@ -40,5 +42,5 @@ spec:
           containers:
             - name: worker
               image: train:debug
-              command: [/usr/sbin/sshd, -De, -f, /home/mpiuser/.sshd_config]
+              args: [/usr/sbin/sshd, -De, -f, /home/mpiuser/.sshd_config]
               securityContext: *restricted

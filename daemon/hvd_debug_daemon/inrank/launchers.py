@@ -23,10 +23,10 @@ Launcher = namedtuple(
         "commands",  # the programs that users start
         "daemons",  # the programs that start the ranks on each host
         "job",  # the variables that together name one launch, on every host
-        "job_options",  # or the options of its daemons that do
+        "job_option",  # or the option of its daemon that does
         "per_rank",  # a pattern for the variables that it sets for each rank or each launch
     ],
-    defaults=["", "", "", (), (), (), (), ""],
+    defaults=["", "", "", (), (), (), "", ""],
 )
 
 HOROVOD = Launcher(
@@ -53,9 +53,10 @@ HYDRA = Launcher(  # MPICH and Intel MPI
     local_size="MPI_LOCALNRANKS",
     commands=("mpirun", "mpiexec"),
     daemons=("hydra_pmi_proxy", "hydra_bstrap_proxy"),
-    job_options=("--control-port", "--upstream-host", "--upstream-port"),
+    job=("I_MPI_HYDRA_UUID",),
+    job_option="--control-port",  # MPICH has no variable for it
     per_rank=r"(PMI|HYDRA|HYDI)_\w+|MPI_LOCAL\w+|MPIR_CVAR_CH3_INTERFACE_HOSTNAME"
-    r"|GFORTRAN_UNBUFFERED_PRECONNECTED",
+    r"|GFORTRAN_UNBUFFERED_PRECONNECTED|I_MPI_(HYDRA_UUID|INFO_\w+|PIN_(INFO|MAPPING)|RETURN_\w+)",
 )
 TORCHRUN = Launcher(
     rank="RANK",

@@ -49,20 +49,19 @@ def _launch_name(rank: RankProcess) -> str | None:
     """The name that the launcher gave to this launch, and to no other that is running."""
     for launcher in rank.launchers:
         values = [rank.environment.get(name, "") for name in launcher.job]
-        if name := " ".join(values + _daemon_options(rank.root, launcher)).strip():
+        if name := " ".join([*values, _daemon_option(rank.root, launcher)]).strip():
             return name
     return None
 
 
-def _daemon_options(pid: int, launcher: launchers.Launcher) -> list[str]:
-    """The values of the launcher's `job_options`, from the nearest of its daemons that has any."""
+def _daemon_option(pid: int, launcher: launchers.Launcher) -> str:
+    """The value of the launcher's `job_option` on the daemon above this process, if any."""
     for ancestor in ancestors(pid):
-        with suppress(OSError):
+        with suppress(OSError, ValueError, IndexError):
             program, words = launchers.split_command(procfs.command(ancestor))
-            values = [b for a, b in zip(words, words[1:]) if a in launcher.job_options]
-            if values and program in launcher.daemons:
-                return values
-    return []
+            if launcher.job_option and program in launcher.daemons:
+                return words[words.index(launcher.job_option) + 1]
+    return ""
 
 
 def _rendezvous(rank: RankProcess) -> list[str]:
