@@ -19,8 +19,7 @@ from hvd_debug_daemon.inrank.launchers import HOROVOD, HYDRA, JSRUN, OPEN_MPI, P
 from . import network
 
 # These start ranks on other hosts only when an option or a variable below says so.
-_MPIRUNS = {*OPEN_MPI.commands, *HYDRA.commands}
-_PARSED = {*_MPIRUNS, *HOROVOD.commands}
+_PARSED = {*HOROVOD.commands, *OPEN_MPI.commands, *HYDRA.commands}
 
 _HOST_LISTS = {"H", "host", "hosts"}
 _HOST_FILES = {"default-hostfile", "f", "hostfile", "machine", "machinefile"}
@@ -32,14 +31,15 @@ _HOST_VARIABLES = re.compile(
     r"|PBS_NODEFILE|PE_HOSTFILE|LSB_(MCPU_)?HOSTS"
 )
 
-# How many values an option takes, from the help of horovodrun, Open MPI, MPICH and Intel MPI.
+# How many values an option takes, for horovodrun, Open MPI, MPICH, Intel MPI and srun.
 _NO_VALUE = re.compile(
     r"""[dlqsv] | verbose | quiet | gloo | mpi | jsrun | tcp | autotune | stall-check | nolocal
     | no-.* | no(prefix|vm|oversubscribe) | (enable|disable|display|do-not|use|hierarchical)-.*
     | allow-run-as-root | oversubscribe | pernode | by(core|node|slot) | bind-to-.*
     | .*-(output|timestamp|bindings|exitcodes) | merge-stderr-to-stdout | prepend-rank | rr
     | g?env(all|none) | debug(-daemons)?
-    | print-rank-map | timeline-mark-cycles | mpi-threads-disable""",
+    | print-rank-map | timeline-mark-cycles | mpi-threads-disable
+    | exclusive | overlap | label | unbuffered | kill-on-bad-exit""",
     re.VERBOSE,
 )
 _PROGRAM_AS_VALUE = re.compile(r".*-(exec|agent|script)|debugger")
@@ -50,6 +50,15 @@ _MAX_FILE_BYTES = 1 << 20
 class Option(NamedTuple):
     name: str  # without its dashes
     values: list[str]
+
+
+class Part(NamedTuple):
+    """A launcher's options, and the program that they are for."""
+
+    options: list[Option]
+    program: int  # its index in the command
+    end: int  # the index after its last argument
+    is_certain: bool  # False if the program may really be the value of an unknown option
 
 
 def is_one_host(command: Sequence[str], environment: Mapping[str, str]) -> bool:
@@ -87,29 +96,35 @@ def other_hosts(command: Sequence[str]) -> list[str]:
 
 def own_options(command: Sequence[str]) -> list[Option] | None:
     """The options of horovodrun, mpirun or mpiexec. None for any other command."""
-    program, words = launchers.split_command(_split_env(command)[1])
-    if program not in _PARSED:
+    if launchers.program(_split_env(command)[1]) not in _PARSED:
         return None
-    options = _take_options(words)
-    # `mpirun OPTIONS a.out ARGUMENTS : OPTIONS b.out ARGUMENTS` starts several programs.
-    while program in _MPIRUNS and ":" in words:
-        del words[: words.index(":") + 1]
-        options += _take_options(words)
-    return options
+    return [option for part in parts(command) for option in part.options]
 
 
-def _take_options(words: list[str]) -> list[Option]:
-    """Removes the options from the start of `words`, up to the program's name."""
-    options = []
-    while words and words[0].startswith("-") and words[0] != "--":
-        word = words.pop(0)
-        if re.match(r"-H[^=]", word):  # horovodrun takes -Hnode1:2
-            word = f"-H={word[2:]}"
+def parts(command: Sequence[str]) -> list[Part]:
+    """One for each program: `mpirun OPTIONS a.out ARGUMENTS : OPTIONS b.out` has two."""
+    launcher, words = launchers.split_command(_split_env(command)[1])
+    start = len(command) - len(words)
+    colons = [n for n, word in enumerate(words, start) if word == ":"]
+    ends = [*(() if launcher in HOROVOD.commands else colons), len(command)]
+    return [_part(command, *span) for span in zip([start, *(end + 1 for end in ends)], ends)]
+
+
+def _part(command: Sequence[str], at: int, end: int) -> Part:
+    options: list[Option] = []
+    is_certain = True
+    while at < end and (word := command[at]).startswith("-"):
+        at += 1
+        if word == "--":
+            return Part(options, at, end, True)
+        if re.match(r"-(H[^=]|[a-zA-Z]\d+$)", word):  # as in -Hnode1:2 and -n4
+            word = f"{word[:2]}={word[2:]}"
         name, equals, value = word.lstrip("-").partition("=")
-        count = 0 if equals else _value_count(name, words[0] if words else "-")
-        options.append(Option(name, [value] if equals else words[:count]))
-        del words[:count]
-    return options
+        count = 0 if equals else _value_count(name, command[at] if at < end else "-")
+        options.append(Option(name, [value] if equals else list(command[at:end][:count])))
+        is_certain = bool(equals or count or _NO_VALUE.fullmatch(name))
+        at += count
+    return Part(options, at, end, is_certain)
 
 
 def _value_count(name: str, following: str) -> int:
@@ -120,7 +135,7 @@ def _value_count(name: str, following: str) -> int:
         return 1
     is_executable = os.path.isfile(following) and os.access(following, os.X_OK)
     is_python = re.fullmatch(r"python[\d.]*", os.path.basename(following))
-    is_flag = _NO_VALUE.fullmatch(name) or re.match(r"-\D|-$|:$", following)
+    is_flag = _NO_VALUE.fullmatch(name) or re.match(r"-(\D|$)", following)
     return 0 if is_flag or is_executable or is_python else 1
 
 

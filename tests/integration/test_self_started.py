@@ -37,7 +37,9 @@ def test_an_unprepared_job_is_found_and_numbered(start, how, late, when, inferre
     assert causes(verdict) == [("lagging" if when == "step" else "never_joined", [late])]
     assert [verdict["findings"][0]["location"]["line"]] == culprit_lines("self_started.py")
     reports = take_snapshot(pid=job.pid, stall_after=1).snapshot.reports
-    numbers = sorted((r.identity.rank, r.identity.world_size, r.identity.inferred_from) for r in reports)
+    numbers = sorted(
+        (r.identity.rank, r.identity.world_size, r.identity.inferred_from) for r in reports
+    )
     assert numbers == [(0, 2, inferred_from), (1, 2, inferred_from)]
 
 

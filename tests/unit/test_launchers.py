@@ -1,6 +1,7 @@
 """Reading a launch command, and the rank that a launcher's variables give a process."""
 
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -11,7 +12,7 @@ import pytest
 from hvd_debug import launcher_args, network
 from hvd_debug.controller.remote.host_jobs import describe
 from hvd_debug.discovery import Job, RankProcess
-from hvd_debug.run import openmpi
+from hvd_debug.run import compiled_ranks, openmpi
 from hvd_debug_daemon.inrank import launchers
 from hvd_debug_daemon.probes import environment
 
@@ -123,6 +124,49 @@ def test_open_mpis_variables_never_clash_with_the_users(tmp_path):
     assert f"{LIST}_internal" in openmpi.forwarding([sys.executable, "fine-tune.py"], ours)
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "mpirun -H a,b -np 2 * ./solver --host x",
+        "mpirun -H a,b --oversubscribe -- * ./solver",
+        "mpiexec -hosts a,b -n 1 * cat -n : -n 1 python train.py : -n 2 * ./solver",
+        "srun -n4 --exclusive * ./solver",
+        "mpirun -np 2 ./solver",  # it is read directly
+        "mpirun -H a,b python train.py",
+        "mpirun -H a,b nice python train.py",
+        "mpirun -H a,b hvd-debug sidecar -- ./solver",
+        "mpirun -H a,b ./script",
+        "mpirun -H a,b ./missing",
+        "mpirun -H a,b solver",  # only mpirun looks in the current folder
+        "mpirun -H a,b --a-future-option ./solver",
+        "mpirun -H a,b --a-future-flag nice ./solver",
+        "mpirun -H a,b --preload-binary ./solver",
+        "mpirun -H a,b -wdir /data ./solver",
+        "mpirun -H a,b -x LD_PRELOAD=tool.so ./solver",
+        "srun --bcast=/tmp/solver ./solver",
+        "srun --prolog ./solver cat",
+        "horovodrun -H a,b ./solver",
+        "sh -c ./solver",
+    ],
+)
+def test_a_sidecar_goes_only_before_what_is_surely_a_compiled_rank(command, tmp_path, monkeypatch):
+    """`*` marks where."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(compiled_ranks, "_YAMA", "none")
+    (tmp_path / "solver").symlink_to("/bin/cat")
+    (tmp_path / "script").write_text("#!/bin/sh\n")
+    (tmp_path / "script").chmod(0o755)
+    changed = compiled_ranks.with_sidecars(command.replace("* ", "").split(), {"PATH": "/usr/bin"})
+    assert re.sub(r"/bin/bash .*?/hvd-debug", "*", " ".join(changed)) == command
+
+
+def test_a_compiled_rank_runs_as_before_on_a_host_without_us(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["/not/installed/hvd-debug"])
+    changed = compiled_ranks.with_sidecars(["srun", "/bin/echo", "a  b", "$0"], {})
+    assert changed[1] == "/bin/bash"
+    assert subprocess.check_output(changed[1:]) == b"a  b $0\n"
+
+
 def test_this_host_is_known_by_each_of_its_names():
     own = ["localhost", "127.0.1.1", "::1", "::ffff:127.0.0.1", socket.gethostname()]
     assert all(map(network.is_this_host, own + network.own_addresses()))
@@ -141,12 +185,17 @@ def jsrun(rank, job):
     return {"JSM_NAMESPACE_RANK": rank, "JSM_NAMESPACE_SIZE": "4", "PMIX_NAMESPACE": job}
 
 
+def intel_mpi(rank, job):
+    return {"PMI_RANK": rank, "PMI_SIZE": "4", "I_MPI_HYDRA_UUID": job, "I_MPI_PIN_INFO": rank}
+
+
 def pmix(rank, job):
     return {"PMIX_RANK": rank, "PMIX_NAMESPACE": job}
 
 
 @pytest.mark.parametrize(
-    ("launcher", "size"), [(pals, 0), (pals_with_cray_pmi, 4), (jsrun, 4), (pmix, 0)]
+    ("launcher", "size"),
+    [(pals, 0), (pals_with_cray_pmi, 4), (jsrun, 4), (intel_mpi, 4), (pmix, 0)],
 )
 def test_a_launchers_variables_give_the_rank_and_the_job(launcher, size):
     def keys(rank, job):

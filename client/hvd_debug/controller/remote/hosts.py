@@ -5,13 +5,11 @@ from __future__ import annotations
 import re
 import shlex
 import socket
-import sys
-import sysconfig
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from ...errors import HvdDebugError
+from ...own_command import own_command
 from . import wire
 
 MAX_HOSTS = 2048
@@ -42,10 +40,7 @@ class Host:
 
 def agent_command() -> list[str]:
     """A remote shell has activated no environment, so our own path is tried before its PATH."""
-    ours = Path(sys.argv[0] if sys.argv else "")
-    if ours.name != "hvd-debug":
-        ours = Path(sysconfig.get_path("scripts"), "hvd-debug")
-    return ["/bin/sh", "-c", _START_AGENT, str(ours.absolute())]
+    return ["/bin/sh", "-c", _START_AGENT, own_command()]
 
 
 def host_names(entries: Sequence[str]) -> list[str]:

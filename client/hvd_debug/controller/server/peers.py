@@ -92,7 +92,10 @@ class Peers:
         present = [connection for connection in connections if not connection.has_ended]
         if not present:
             return
-        if not all(connection.is_proven for connection in connections) or self._registry.is_complete:
+        if (
+            not all(connection.is_proven for connection in connections)
+            or self._registry.is_complete
+        ):
             self._next_search = time.monotonic() + _SETTLE_S
             return
         age_s = time.monotonic() - max(connection.joined_at for connection in present)

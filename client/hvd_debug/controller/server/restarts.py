@@ -29,13 +29,17 @@ def ended_first_attempt(
             break
     was_restarted = has_succeeded or len(first) < len(connections)
     has_ended = all(connection.has_left for connection in first.values())
-    return list(first.values()) if was_restarted and has_ended and not is_elastic(connections) else []
+    return (
+        list(first.values()) if was_restarted and has_ended and not is_elastic(connections) else []
+    )
 
 
 def describe_failure(ranks: list[RankConnection]) -> str:
     """The first failure in these ranks' last reports, redacted. Empty if there is none."""
     endings = poll(ranks, Job(), STACKS)
-    if not any(r.ending.exception or r.ending.exit_code or r.ending.signal for r in endings.reports):
+    if not any(
+        r.ending.exception or r.ending.exit_code or r.ending.signal for r in endings.reports
+    ):
         return ""
     endings.stall_after_s = SNAPSHOT_STALL_AFTER_S
     for finding in Diagnosis(endings).verdict.findings:
