@@ -13,6 +13,7 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..diagnosis.analysis import Analysis
 from ..diagnosis.live import conclude
+from ..diagnosis.suspects import ranks_to_sample, ranks_to_unwind
 from ..verdict import Verdict
 from . import elastic
 from .connect import SnapshotSource
@@ -21,9 +22,6 @@ _log = logging.getLogger(__name__)
 
 _SHORTEST_PAUSE_S = 0.2
 _LONGEST_PAUSE_S = 2.0
-_SUSPECTS_PER_FINDING = 8
-_MAX_SUSPECTS = 64
-_NATIVE_PER_HOST = 2
 
 
 @dataclass(frozen=True)
@@ -48,31 +46,19 @@ def examine(
     """Takes a snapshot and, if it shows a hang, a second one to confirm it.
 
     The second measures what the suspects are doing. It also catches a job that has only just
-    been resumed, whose operations all look old. Only then may a third take native stacks.
+    been resumed, whose operations all look old. Last come the native stacks of the ranks
+    that may be working or waiting, in a hang or in a job that has been quiet for as long.
     """
-    first = Observation.of(source(STACKS), stall_after_s)
-    if first.verdict.status != "hung":
-        return first
-    late = [f for f in first.verdict.findings if f.kind in ("lagging", "never_joined")]
-    suspects = [rank for finding in late for rank in finding.ranks[:_SUSPECTS_PER_FINDING]]
-    if not suspects:
-        clock.sleep(_SHORTEST_PAUSE_S)
-    seen = Observation.of(source(COUNTERS, suspects[:_MAX_SUSPECTS]), stall_after_s)
-    if may_pause and (unexplained := _unexplained(seen)):
-        _log.info("taking native stacks of ranks %s", unexplained)
-        return Observation.of(source(NATIVE, unexplained), stall_after_s)
+    seen = Observation.of(source(STACKS), stall_after_s)
+    if seen.verdict.status == "hung":
+        suspects = ranks_to_sample(seen.verdict)
+        if not suspects:
+            clock.sleep(_SHORTEST_PAUSE_S)
+        seen = Observation.of(source(COUNTERS, suspects), stall_after_s)
+    if may_pause and (in_doubt := ranks_to_unwind(seen.analysis, seen.verdict)):
+        _log.info("taking native stacks of ranks %s", in_doubt)
+        return Observation.of(source(NATIVE, in_doubt), stall_after_s)
     return seen
-
-
-def _unexplained(seen: Observation) -> list[int]:
-    """A few ranks of an established hang that Python stacks do not explain, across hosts."""
-    evidence = seen.analysis.evidence
-    ranks: dict[str, list[int]] = {}
-    for finding in seen.verdict.findings if seen.verdict.status == "hung" else ():
-        if finding.kind == "transport" or (finding.kind == "lagging" and not finding.location):
-            for rank in finding.ranks or finding.waiting_ranks:
-                ranks.setdefault(evidence.host(rank), []).append(rank)
-    return [rank for here in ranks.values() for rank in here[:_NATIVE_PER_HOST]][:_MAX_SUSPECTS]
 
 
 def observe(
