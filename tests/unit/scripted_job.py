@@ -13,6 +13,7 @@ class ScriptedJob:
     def __init__(self):
         self.clock = FakeClock()
         self.snapshots_taken = 0
+        self.has_native_stacks = True
         self._hung_at = None
         self._burst = ASLEEP
         self._has_worked_at = None
@@ -43,6 +44,8 @@ class ScriptedJob:
         job.waits([0, 2], "allreduce.grad").lags([1], burst=self._burst or ASLEEP)
         if self._burst is None:
             job.reports[1].process.threads[0].ClearField("burst")
+        if self.has_native_stacks:
+            job.reports[1].native_threads.add(tid=job.reports[1].process.pid)
         for report in job.reports:
             report.progress.seen = self._has_worked_at is not None
         return job.snapshot

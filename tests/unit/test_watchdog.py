@@ -49,6 +49,14 @@ def test_a_rank_that_may_be_working_is_reported_at_once_and_aborted_late(burst):
     assert job.aborted == [pytest.approx(PATIENCE * THRESHOLD_S + 2.5, abs=2.5)]
 
 
+def test_a_rank_that_may_be_waiting_too_is_never_aborted():
+    job = Watched()
+    job.has_native_stacks = False  # it spins in compiled code, and we cannot see in which
+    job.hang(SPINNING)
+    job.run(300)
+    assert (job.reported, job.aborted) == ([THRESHOLD_S], [])
+
+
 def test_a_slow_rank_must_stand_still_for_a_whole_threshold():
     job = Watched()
     job.hang(MOVING)

@@ -13,6 +13,7 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 from ..api import SNAPSHOT_STALL_AFTER_S
 from ..controller.connect import SnapshotSource
 from ..controller.observe import examine
+from ..messages import say_once
 from ..verdict import Finding, Verdict
 
 PATIENCE = 10  # times the threshold, before a rank that may only be slow is aborted
@@ -103,7 +104,11 @@ class Watchdog:
         # One look can catch a slow rank in a long call, so it must stand still for a threshold.
         is_slow = now - self._hang.seen_slow < stall_after_s
         limit_s = max(stall_after_s * (PATIENCE if is_slow else 1), self._abort_after_s)
-        if self._actions.abort and now - self._hang.began >= limit_s:
+        if not self._actions.abort or now - self._hang.began < limit_s:
+            return
+        if all(f.kind == "lagging" and f.confidence == "possible" for f in verdict.findings):
+            say_once("abort", "the job is not ended as long as no rank is known to be at fault")
+        else:
             self._actions.abort()
 
     def _recover(self) -> None:
