@@ -1,4 +1,4 @@
-"""Work that must hold up neither its caller nor the exit of the process."""
+"""Runs work on a thread that holds up neither its caller nor the exit of the process."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:
-    """On a daemon thread, unlike an executor's, since a read may be stuck for good."""
+    """Starts `work` on a daemon thread. An executor would wait at exit for a read that is stuck."""
     future: Future[T] = Future()
 
     def run() -> None:

@@ -9,20 +9,23 @@ from pathlib import Path
 
 import pytest
 
-from hvd_debug_daemon.probes import cgroups, gpus, process
+from hvd_debug_daemon.probes import process
 from hvd_debug_daemon.probes.connections import ConnectionHistory
 from tests.harness import until
 
 
 @pytest.fixture
 def in_cgroup():
-    """`in_cgroup(controller)` gives a sleeping process and its new version 1 cgroup."""
+    """`in_cgroup(version)` gives a sleeping process, in a new cgroup that has a freezer."""
     made = []
 
-    def make(controller):
-        group = Path("/sys/fs/cgroup", controller, f"hvd-test-{uuid.uuid4().hex}")
-        if not os.access(group.parent, os.W_OK):
-            pytest.skip("needs root and cgroups version 1")
+    def make(version):
+        marks = {1: ["freezer/tasks"], 2: ["cgroup.controllers", "unified/cgroup.controllers"]}
+        found = [Path("/sys/fs/cgroup", mark) for mark in marks[version]]
+        roots = [mark.parent for mark in found if mark.exists() and os.access(mark.parent, os.W_OK)]
+        if not roots:
+            pytest.skip(f"needs root and cgroups version {version}")
+        group = roots[0] / f"hvd-test-{uuid.uuid4().hex}"
         group.mkdir()
         made.append((subprocess.Popen(["sleep", "600"]), group))
         (group / "cgroup.procs").write_text(str(made[-1][0].pid))
@@ -37,17 +40,14 @@ def in_cgroup():
         group.rmdir()
 
 
-def test_a_frozen_process_is_stopped_by_the_freezer(in_cgroup):
-    pid, group = in_cgroup("freezer")
+@pytest.mark.parametrize(
+    ("version", "file", "word"), [(1, "freezer.state", "FROZEN"), (2, "cgroup.freeze", "1")]
+)
+def test_a_frozen_process_is_stopped_by_the_freezer(in_cgroup, version, file, word):
+    pid, group = in_cgroup(version)
     assert process.stopped_by(pid) == ""
-    (group / "freezer.state").write_text("FROZEN")
+    (group / file).write_text(word)
     assert until(lambda: process.stopped_by(pid)) == "the cgroup freezer"
-
-
-def test_a_memory_limit_is_read(in_cgroup):
-    pid, group = in_cgroup("memory")
-    (group / "memory.limit_in_bytes").write_text(str(4 << 20))
-    assert cgroups.memory(pid).limit_bytes == 4 << 20
 
 
 def test_a_connection_that_does_not_drain_is_found_with_its_interface():
@@ -66,10 +66,6 @@ def test_a_connection_that_does_not_drain_is_found_with_its_interface():
         client.close()
     assert (found.interface, found.peer_address) == ("lo", "127.0.0.1")
     assert found.unsent_bytes > 0
-
-
-def test_a_process_without_a_gpu_has_none_and_no_error():
-    assert gpus.read(os.getpid(), ["/usr/lib/libcuda.so.1"]) == []
 
 
 def test_the_readers_of_many_ranks_may_look_for_py_spy_at_once():

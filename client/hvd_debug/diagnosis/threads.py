@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
-from hvd_debug_proto.frames import below_own_code
-from hvd_debug_proto.report_pb2 import Frame, Process, Thread
+from hvd_debug_proto.frames import below_own_code, source_line
+from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, Frame, Process, Thread, Work
 
 from ..verdict import Activity, Location
 from .evidence import Evidence, location_of, own_code_mentions
@@ -24,6 +25,20 @@ SLEEPS = {"nanosleep", "clock_nanosleep", "select", "pselect", "restart_syscall"
 _ONE_LINE_WHILE = re.compile(r"([ \t]*)while .*\n\1[ \t]+\S.*\n(?!\1[ \t])")
 _BUSY = 0.5  # of the time runnable
 _MANY_STACKS = 5
+# Each prompt, with a pattern for the `file:function` of a frame that shows it.
+_PROMPTS = {
+    "a pdb prompt": re.compile(r"/(pdb|debugger)\.py:(\w+\.)?(interaction|_cmdloop)$", re.M),
+    "an IPython prompt": re.compile(
+        r"/IPython/terminal/\w+\.py:(\w+\.)?(interact|mainloop)$", re.M
+    ),
+    "a Python prompt": re.compile(r"/code\.py:(\w+\.)?interact$", re.M),
+    "a debugger's breakpoint": re.compile(r"/pydevd\.py:(\w+\.)?_?do_wait_suspend$", re.M),
+    "a password prompt": re.compile(r"/getpass\.py:"),
+}
+_CALLS_INPUT = re.compile(r"(?<![\w.])input\(")
+_PRINTS = re.compile(r"\bprint\(|\bstd(out|err)\b")
+
+_loop_entries: WeakKeyDictionary[Evidence, set[tuple[str, str]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -34,7 +49,8 @@ class ThreadView:
     thread: Thread
     frames: Sequence[Frame]
     is_child: bool = False
-    is_main: bool = False
+    is_main: bool = False  # it runs the training loop, as the main thread nearly always does
+    work: Work | None = None  # the rank's data transfer or busy child; see `explaining_thread`
 
     @property
     def location(self) -> Location | None:
@@ -42,10 +58,29 @@ class ThreadView:
 
     @property
     def calls(self) -> str:
+        """A `file:function` line for each library frame below the user's code."""
         return "\n".join(f"{frame.file}:{frame.function}" for frame in below_own_code(self.frames))
 
     @property
+    def prompt(self) -> str:
+        """The prompt at which the thread waits for a person, such as "a pdb prompt", or ""."""
+        calls, call = self.calls, self.thread.system_call
+        for name, pattern in _PROMPTS.items():
+            if pattern.search(calls):
+                return name
+        line = source_line(self.frames[-1]) if self.frames else ""
+        # With readline loaded, input() waits in select() and not in read().
+        is_asking = call.on_stdin or (call.name in ("read", *SLEEPS) and _CALLS_INPUT.search(line))
+        return "a prompt for input" if is_asking else ""
+
+    @property
     def activity(self) -> Activity | None:
+        """None if it was not measured. A rank that works, or sits at a prompt, is moving."""
+        return "moving" if self.work or self.prompt else self.own_activity
+
+    @property
+    def own_activity(self) -> Activity | None:
+        """What samples of this thread alone show."""
         if not self.thread.HasField("burst"):
             return None
         burst = self.thread.burst
@@ -68,15 +103,91 @@ def main_location(evidence: Evidence, rank: int) -> Location | None:
 
 
 def main_stack(evidence: Evidence, rank: int) -> Sequence[Frame]:
-    return evidence.main_stack(evidence.reports[rank]) if rank in evidence.reports else ()
+    """The stack of the thread that runs the rank's training loop."""
+    loop = loop_thread(evidence, rank)
+    return loop.frames if loop else ()
+
+
+def loop_thread(evidence: Evidence, rank: int) -> ThreadView | None:
+    """The main thread, unless it idles while another runs the training loop, as in Ray Train."""
+    report = evidence.reports.get(rank)
+    if report is None or not report.process.threads:
+        return None
+    loop, *others = report.process.threads
+    if others:
+        own = [thread for thread in others if _entry(evidence, thread)]
+        has_own_code = _entry(evidence, loop) is not None
+        if not (has_own_code and (loop.state == "R" or loop.holds_gil)):
+            like_peers = [t for t in own if _entry(evidence, t) in _entries_of_loops(evidence)]
+            loop = (like_peers or ([] if has_own_code else own) or [loop])[0]
+    return ThreadView(report.process, loop, evidence.stack(loop.stack), is_main=True)
+
+
+def threads_of(evidence: Evidence, rank: int) -> Iterator[ThreadView]:
+    """Every thread of the rank and of its children, the training loop's first."""
+    report, loop = evidence.reports.get(rank), loop_thread(evidence, rank)
+    if report is None:
+        return
+    if loop:
+        yield loop
+        for thread in report.process.threads:
+            if thread != loop.thread:
+                yield ThreadView(report.process, thread, evidence.stack(thread.stack))
+    for child in report.children:
+        for thread in child.threads:
+            yield ThreadView(child, thread, evidence.stack(thread.stack), is_child=True)
 
 
 def explaining_thread(evidence: Evidence, rank: int) -> ThreadView | None:
-    """The main thread, unless it waits for a thread or a child that is in the user's code."""
-    workers = list(_workers(evidence, rank))
-    if not workers or not workers[0].is_main:
+    """The loop's thread, or else the thread or child in the user's code that it waits for."""
+    views = list(threads_of(evidence, rank))
+    if not views or not views[0].is_main:
         return None
-    main, *others = workers
+    report, main = evidence.reports[rank], views[0]
+    chosen = _awaited(
+        main, [view for view in views[1:] if view.thread != report.process.threads[0]]
+    )
+    if report.HasField("work") and _is_real_work(report.work, main, chosen):
+        return replace(chosen, work=report.work)
+    return chosen
+
+
+def _is_real_work(work: Work, main: ThreadView, chosen: ThreadView) -> bool:
+    if chosen.process.stopped_by:
+        return False
+    if work.writing and not work.target and (place := chosen.location):
+        # Buffered output to a pipe leaves in large pieces, though it is only a log.
+        return not (_PRINTS.search(place.source) or "/logging/" in chosen.calls)
+    # A DataLoader worker runs the user's own Dataset, so its samples tell more than its CPU time.
+    is_sampled_worker = chosen.is_child and chosen.own_activity and "/dataloader.py:" in main.calls
+    return bool(work.bytes_per_s) or not is_sampled_worker
+
+
+def _entry(evidence: Evidence, thread: Thread) -> tuple[str, str] | None:
+    """The file and function in which the thread enters the user's code."""
+    return next(((f.file, f.function) for f in evidence.stack(thread.stack) if f.own), None)
+
+
+def _entries_of_loops(evidence: Evidence) -> set[tuple[str, str]]:
+    """Those of the second threads that are in collectives, provided that no main thread waits.
+
+    Beside a main thread that waits, such a thread is only a heartbeat.
+    """
+    if evidence not in _loop_entries:
+        entries: set[tuple[str, str]] = set()
+        for report in evidence.reports.values():
+            call, threads = report.stack_call, report.process.threads
+            caller = next((t for t in threads[1:] if call.tid and t.tid == call.tid), None)
+            if call.library and caller is None:
+                entries.clear()
+                break
+            if caller and call.kind in (COLLECTIVE, STARTUP):
+                entries.update(filter(None, [_entry(evidence, caller)]))
+        _loop_entries[evidence] = entries
+    return _loop_entries[evidence]
+
+
+def _awaited(main: ThreadView, others: list[ThreadView]) -> ThreadView:
     if not others:
         return main
     calls = main.calls
@@ -96,7 +207,7 @@ def explaining_thread(evidence: Evidence, rank: int) -> ThreadView | None:
 
 
 def _may_serve(thread: ThreadView, calls: str) -> bool:
-    """A framework calls back on threads of its own, never on one like the user's heartbeat."""
+    """False for a thread like a heartbeat under a framework, which calls back on its own ones."""
     return not _FRAMEWORK.search(calls) or (
         not thread.frames[0].file.endswith("/threading.py")
         or any(_FRAMEWORK.search(frame.file) for frame in thread.frames)
@@ -104,7 +215,7 @@ def _may_serve(thread: ThreadView, calls: str) -> bool:
 
 
 def _in_a_one_line_while(frames: Sequence[Frame]) -> bool:
-    """A `while` and its one line of body are one place, though samples fall on both."""
+    """True in a `while` with a body of one line, which is one place though samples fall on two."""
     if not frames:
         return False
     lines, at = frames[-1].context, frames[-1].line - frames[-1].context_start
@@ -121,14 +232,3 @@ def _is_stuck(process: Process) -> bool:
 
 def _is_lively(worker: ThreadView) -> tuple[bool, bool]:
     return worker.activity == "moving", worker.thread.burst.wakeups > 0
-
-
-def _workers(evidence: Evidence, rank: int) -> Iterator[ThreadView]:
-    report = evidence.reports.get(rank)
-    if report is None:
-        return
-    for index, thread in enumerate(report.process.threads):
-        yield ThreadView(report.process, thread, evidence.stack(thread.stack), is_main=index == 0)
-    for child in report.children:
-        for thread in child.threads:
-            yield ThreadView(child, thread, evidence.stack(thread.stack), is_child=True)

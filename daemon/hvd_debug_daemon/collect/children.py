@@ -1,17 +1,23 @@
-"""The children of a rank. A DataLoader worker is often the real culprit."""
+"""Reads the children of a rank. A DataLoader worker is often the real culprit."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 from hvd_debug_proto.report_pb2 import Parts, Process
 
-from ..inrank import procfs
+from ..inrank import headroom, launchers, procfs
 from ..probes import activity, process, threads
 from ..probes.errors import Unreadable
 from . import rank_process
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 MAX_CHILDREN = 64
 _AT_ONCE = 8
@@ -28,44 +34,64 @@ class Child:
         return message
 
 
-def describe(pid: int) -> Process:
-    stat = procfs.stat(pid)
-    message = Process(
-        pid=pid,
-        parent_pid=stat.parent,
-        command=procfs.command(pid),
-        state=stat.state,
-        stopped_by=process.stopped_by(pid),
-    )
-    with suppress(OSError):
-        message.working_directory = process.working_directory(pid)
-    return message
+def find(pid: int, rank: int, *, fresh: bool = False) -> list[int]:
+    """The descendants that work for this rank, oldest first.
+
+    Lightning's rank 0 is the parent of the other ranks, and a rank that is pid 1 adopts our
+    sidecar. Those are left out, with their own descendants.
+    """
+
+    def is_foreign(child: int) -> bool:
+        with suppress(OSError):
+            ours, theirs = procfs.environment(pid), procfs.environment(child)
+            return child == os.getpid() or any(
+                theirs.get(name) not in (None, ours.get(name, "0"), own)
+                for name, own in [("LOCAL_RANK", None)]
+                + [(name, str(rank)) for name in launchers.RANK_VARIABLES]
+            )
+        return False
+
+    return rank_process.descendants(pid, is_foreign, fresh=fresh)
 
 
-def read(pid: int, before: list[Child], *, stacks: bool) -> list[Child]:
+def read(pids: list[int], before: list[Child], now: float, *, stacks: bool) -> list[Child]:
     earlier = {child.process.pid: child.threads for child in before}
 
-    def read_one(child: int) -> Child | None:
+    def read_one(pid: int) -> Child | None:
         try:
-            found = Child(describe(child), [threads.from_kernel(child, child)])
+            found = Child(process.describe(pid), [threads.from_kernel(pid, pid)])
         except OSError:
             return None
         with suppress(OSError, Unreadable):
-            if stacks and rank_process.is_python(child):
-                found.threads = threads.from_python(child) or found.threads
-                threads.add_source(child, [f for t in found.threads for f in t.frames])
-        threads.carry_sleep(earlier.get(child, []), found.threads)
+            if stacks and rank_process.is_python(pid):
+                found.threads = threads.from_python(pid) or found.threads
+                threads.add_source(pid, [f for t in found.threads for f in t.frames])
+        threads.date_sleep(earlier.get(pid, []), found.threads, now)
         return found
 
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        return list(filter(None, pool.map(read_one, rank_process.descendants(pid)[:MAX_CHILDREN])))
+    pids = pids[:MAX_CHILDREN]
+    return list(filter(None, _side_by_side(read_one, pids) if stacks else map(read_one, pids)))
 
 
-def measure_activity(pid: int, own: list[threads.Sample], children: list[Child]) -> None:
-    """Of the rank and, in the same second, of the children that are in the user's code."""
+def measure_activity(
+    pid: int, own: list[threads.Sample], children: list[Child], now: float
+) -> None:
+    """Samples the rank and, in the same second, those children that are in the user's code."""
     busy = [c for c in children if any(frame.own for t in c.threads for frame in t.frames)]
-    wanted = own[:1] + [thread for thread in own[1:] if any(f.own for f in thread.frames)]
+
+    def measure(child: Child | None) -> None:
+        if child is None:
+            activity.measure(pid, own, now)
+            return
+        with suppress(OSError, Unreadable):
+            activity.measure(child.process.pid, child.threads, now)
+
+    _side_by_side(measure, [None, *busy[: _AT_ONCE - 1]])
+
+
+def _side_by_side(work: Callable[[T], R], items: list[T]) -> list[R]:
+    """Maps `work` over the items on several threads, or on none near a limit on threads."""
+    if len(items) < 2 or headroom.shortage():
+        return list(map(work, items))
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        for child in busy[:_AT_ONCE]:
-            pool.submit(activity.measure, child.process.pid, child.threads)
-        activity.measure(pid, wanted)
+        return list(pool.map(work, items))

@@ -1,11 +1,13 @@
-"""One rank for the whole of its life: whichever process trains, and how it ends."""
+"""Follows one rank through its life: which of its processes trains, and how it ends."""
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hvd_debug_proto.report_pb2 import Identity, RankReport
 from hvd_debug_proto.service_pb2 import Depth
@@ -14,17 +16,30 @@ from ..probes.death import Death
 from . import rank_process
 from .reader import RankReader
 
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+_log = logging.getLogger(__name__)
+
 _SEARCH_S = 5.0
 
 
 class Rank:
     """`root` may be a wrapper script that runs other programs before and after the training."""
 
-    def __init__(self, root: int, started: int, identity: Identity, folder: Path | None) -> None:
+    def __init__(
+        self,
+        root: int,
+        started: int,
+        identity: Identity,
+        folder: Path | None,
+        loop: AbstractEventLoop | None = None,
+    ) -> None:
+        """With an event loop, waiting for the rank's end takes no thread."""
         self.root, self.identity = root, identity
-        self._folder = folder
+        self._folder, self._loop = folder, loop
         self._lock = threading.Lock()
-        self._root_death = self._death = Death(root, started)
+        self._root_death = self._death = Death(root, started, loop)
         self._reader = RankReader(root, started, identity, folder)
         self._trains = False
         self._searched_at = 0.0
@@ -39,6 +54,9 @@ class Rank:
     @property
     def is_working(self) -> bool:
         return self._reader.is_working
+
+    def tick_period_s(self, stall_after_s: float) -> float:
+        return self._reader.tick_period_s(stall_after_s)
 
     def tick(self, stall_after_s: float) -> float:
         if time.monotonic() - self._searched_at >= min(_SEARCH_S, stall_after_s / 8):
@@ -71,5 +89,6 @@ class Rank:
                 return
             self._trains = rank_process.communicates(best)
             if best.pid != self._reader.pid:
+                _log.info("rank %d now runs in pid %d", self.identity.rank, best.pid)
                 self._reader = RankReader(best.pid, best.started, self.identity, self._folder)
-                self._death = Death(best.pid, best.started)
+                self._death = Death(best.pid, best.started, self._loop)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 from .. import frameworks
-from ..inrank import procfs
+from ..inrank import launchers, procfs
 from ..probes import process, shared
 from ..probes.interpreter import INTERPRETER
 from ..probes.memory import mapped_files
@@ -30,7 +31,7 @@ def is_python(pid: int) -> bool:
 
 
 def processes() -> dict[int, procfs.Stat]:
-    """All on this host, oldest first."""
+    """Every process on this host, oldest first."""
     stats = {}
     for name in filter(str.isdecimal, os.listdir("/proc")):
         with suppress(OSError, IndexError):
@@ -38,12 +39,16 @@ def processes() -> dict[int, procfs.Stat]:
     return dict(sorted(stats.items(), key=lambda item: (item[1].started, item[0])))
 
 
-def descendants(pid: int) -> list[int]:
-    """Oldest first."""
-    stats = shared.once("processes", processes)
-    family = {pid}
-    while below := {p for p, stat in stats.items() if stat.parent in family} - family:
-        family |= below
+def descendants(
+    pid: int, skip: Callable[[int], bool] = lambda _: False, *, fresh: bool = False
+) -> list[int]:
+    """The process's descendants, oldest first, less the subtrees whose top `skip` accepts."""
+    stats = processes() if fresh else shared.once("processes", processes)
+    family, parents = {pid}, {pid}
+    while parents := {
+        p for p in stats.keys() - family if stats[p].parent in parents and not skip(p)
+    }:
+        family |= parents
     return [p for p in stats if p in family and p != pid]
 
 
@@ -56,7 +61,7 @@ def choose(pids: list[int]) -> Candidate | None:
     for pid in pids:
         with suppress(OSError):
             stat = procfs.stat(pid)
-            if stat.state != "Z" and not procfs.is_launcher(pid):
+            if stat.state != "Z" and not launchers.is_launcher(pid):
                 candidates.append(Candidate(_fitness(pid), pid, stat.started))
     return max(candidates, key=lambda candidate: candidate.fitness, default=None)
 

@@ -1,45 +1,58 @@
-"""Reads one process again and again, and keeps the last of each kind of evidence.
+"""Reads one process again and again, and keeps the latest of each kind of evidence.
 
 The sidecar holds one reader. For a rank that has no sidecar, the controller holds it instead.
 """
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-from hvd_debug_proto.report_pb2 import Gap, Identity, Process, Progress, RankReport
+from hvd_debug_proto.report_pb2 import Gap, Identity, Process, RankReport, Work
 from hvd_debug_proto.service_pb2 import ACTIVITY, NATIVE, STACKS, Depth
 
-from ..probes import interpreter, native, process, recording, threads
+from ..background import in_background
+from ..clock import Clock
+from ..probes import activity, interpreter, native, process, recording, threads
 from ..probes.deadline import Prober
 from ..probes.death import is_alive
 from ..probes.errors import Unreadable
 from . import children
 from .counters import Counters
 from .host_context import HostContext
+from .progress import ProgressHistory
 from .stack_history import StackHistory
+from .suspensions import Suspensions
+from .work import WorkMeter
+
+_log = logging.getLogger(__name__)
 
 _READ_S = 3.0
 _PY_SPY_S = 10.0
+_TICK_S = 1.0
+_WORKING_TICK_S = 2.0
+_LATE_TICK_S = 1.0  # a tick that is this late means that we were suspended
 _IDLE_PERIOD_S = 15.0
 _JUST_NOW_S = 1.0
 
 
 class RankReader:
-    def __init__(self, pid: int, started: int, identity: Identity, folder: Path | None) -> None:
+    def __init__(
+        self, pid: int, started: int, identity: Identity, folder: Path | None, clock: Clock = time
+    ) -> None:
         self.pid, self.started, self.identity = pid, started, identity
-        self._folder = folder
+        self._folder, self._clock = folder, clock
         self._lock = threading.Lock()
-        self._prober = Prober()
         self._gaps: dict[str, Gap] = {}
-        self._watched_since = self._read_at = self._counters_read_at = time.monotonic()
-        self._progress_at: float | None = None
-        self._slack_s = 0.0
-        self._counted_at = self._watched_since  # the last progress that a counter showed
+        self._suspensions = Suspensions(clock)
+        self._progress = ProgressHistory(clock, self._suspensions)
+        self._prober = Prober(while_waiting=self._suspensions.observe)
+        self._read_at = self._counters_read_at = clock.monotonic()
 
         self._counters = Counters(pid, identity, self._count_progress)
         self._stacks = StackHistory(pid)
@@ -48,6 +61,8 @@ class RankReader:
         self._threads: list[threads.Sample] = []
         self._were_still = False
         self._children: list[children.Child] = []
+        self._work_meter = WorkMeter(pid, identity, clock)
+        self._work: Work | None = None
         self._host_context = HostContext(pid, self._probe)
         self._native: list[native.Sample] = []
         self._native_at = 0.0
@@ -59,28 +74,37 @@ class RankReader:
     @property
     def is_working(self) -> bool:
         """It has just been seen to complete an operation, and waits on none."""
-        is_recent = time.monotonic() - (self._progress_at or 0.0) < _JUST_NOW_S
+        is_recent = self._clock.monotonic() - self._progress.completed_at < _JUST_NOW_S
         return is_recent and self._waiting_s() < _JUST_NOW_S
 
+    def tick_period_s(self, stall_after_s: float) -> float:
+        """When to tick next. A wait is noticed within two ticks, and most carry their own start."""
+        return min(_WORKING_TICK_S if self.is_working else _TICK_S, stall_after_s / 8)
+
     def tick(self, stall_after_s: float) -> float:
-        """A cheap look, for a healthy rank. Returns the age of the rank's oldest wait.
+        """Takes a cheap look at the rank, and returns the age of its oldest wait.
 
         Once the rank is idle this takes stacks too, now and then. They date the waits that no
         counter shows, and they are the evidence that is left if the job is killed.
         """
         with self._lock:
+            self._look_for_suspension()
             period_s = min(stall_after_s / 4, _IDLE_PERIOD_S)
             if not self._is_flowing(period_s):
                 self._read_counters(requests=False)
-            now, last = time.monotonic(), self._read_at
-            is_idle = now - self._counted_at >= min(4.0, stall_after_s / 3)
-            if is_idle and (last <= self._counted_at or now - last >= period_s):
+            now, counted_at = self._clock.monotonic(), self._progress.counted_at
+            is_idle = now - counted_at >= min(4.0, stall_after_s / 3)
+            if is_idle and (self._read_at <= counted_at or now - self._read_at >= period_s):
                 self._read_details()
-            return self._waiting_s()
+            self._suspensions.observe()
+            self._suspensions.longest_gap_s = self.tick_period_s(stall_after_s) + _LATE_TICK_S
+            waiting_s = self._waiting_s()
+            return waiting_s - self._suspensions.within(waiting_s)
 
     def report(self, depth: Depth.ValueType) -> RankReport:
-        """Once the process has ended, this is the last evidence that was read."""
+        """Reads the rank to this depth. Once it has ended, returns the last evidence read."""
         with self._lock:
+            self._look_for_suspension()
             if depth in (STACKS, ACTIVITY):
                 self._read_counters(requests=False)
                 if depth == STACKS and self._has_the_same_stacks():
@@ -89,19 +113,26 @@ class RankReader:
                     self._read_details()
             if depth == ACTIVITY and self._stacks.read_at is not None:
                 self._probe("activity", self._read_activity, _PY_SPY_S)
-            if depth == NATIVE and self._native_at <= (self._progress_at or 0.0):
+            if self._progress.needs_longest_sleep:
+                self._probe("sleep", self._read_longest_sleep)
+            if depth == NATIVE and self._native_at <= self._progress.completed_at:
                 self._probe("native stacks", self._read_native, _PY_SPY_S)
             self._read_counters(requests=True)
             may_be_cut_off = self._waiting_s() > 0.5 and not self._counters.queues.awaits_a_peer()
             self._host_context.read_devices(list(self._counters.files), connections=may_be_cut_off)
+            self._look_for_suspension()
             return self._message()
 
     def _waiting_s(self) -> float:
-        return max(self._counters.waiting_s(), self._stacks.waiting_s(time.monotonic()))
+        return max(self._counters.waiting_s(), self._stacks.waiting_s(self._clock.monotonic()))
+
+    def _look_for_suspension(self) -> None:
+        with suppress(OSError):  # it has ended
+            self._suspensions.observe(bool(process.stopped_by(self.pid)))
 
     def _has_the_same_stacks(self) -> bool:
-        """As at a recent read: it is in a wait that still lasts, or has not run since."""
-        age_s = time.monotonic() - self._read_at
+        """True if a recent read still holds: the rank is in the same wait, or has not run since."""
+        age_s = self._clock.monotonic() - self._read_at
         if age_s >= _IDLE_PERIOD_S + 2:
             return False
         if self._stacks.message() is not None:
@@ -110,32 +141,38 @@ class RankReader:
         return is_all_known and threads.have_slept(self.pid, self._threads)
 
     def _probe(self, what: str, probe: Callable[[], None], seconds: float = _READ_S) -> None:
+        """Runs one read under a deadline, and keeps its failure as a gap named `what`."""
         if not self.alive:
             return
         try:
             self._prober.run(what, self.pid, probe, seconds)
         except Unreadable as error:
+            if what not in self._gaps:
+                _log.info("cannot read the %s of pid %d: %s", what, self.pid, error.why)
             if self.alive or self._stacks.read_at is None:
                 self._gaps[what] = error.gap(what)
         else:
             self._gaps.pop(what, None)
 
     def _is_flowing(self, period_s: float) -> bool:
-        """Horovod completes operations. Once in a period all is read, as one may be left behind."""
-        state, before = self._counters.queues.state, self._counted_at
-        is_due = time.monotonic() - self._counters_read_at >= period_s
+        """True if a glance shows Horovod completing operations.
+
+        Once in a period this says False, so that a full read finds any that is left behind.
+        """
+        state, before = self._counters.queues.state, self._progress.counted_at
+        is_due = self._clock.monotonic() - self._counters_read_at >= period_s
         if state and not is_due and self._waiting_s() < _JUST_NOW_S and "queue" not in self._gaps:
             self._probe("queue", self._counters.glance)
-        return self._counted_at > before
+        return self._progress.counted_at > before
 
     def _read_counters(self, *, requests: bool) -> None:
-        self._counters_read_at = time.monotonic()
+        self._counters_read_at = self._clock.monotonic()
         self._probe("queue", lambda: self._counters.read_queues(requests=requests))
         if folder := self._folder:
             self._probe("recording", lambda: self._counters.read_pulse(folder))
 
     def _read_details(self) -> None:
-        self._read_at = time.monotonic()
+        self._read_at, self._work = self._clock.monotonic(), None
         self._probe("process", self._read_process)
         self._probe("stacks", self._read_stacks, _PY_SPY_S)
         if "stacks" in self._gaps and self.alive:
@@ -146,17 +183,15 @@ class RankReader:
         self._host_context.read(list(self._counters.files), own_files)
 
     def _count_progress(self, moment: float, slack_s: float) -> None:
-        if moment >= self._counted_at:
-            self._slack_s = slack_s
-        self._counted_at = max(moment, self._counted_at)
-        self._progress_at = max(moment, self._progress_at or 0.0)
+        self._progress.count(moment, slack_s)
         if moment >= (self._stacks.read_at or 0.0):
             self._stacks.forget_call()
+            self._work_meter.forget()
 
     def _read_process(self) -> None:
-        described = children.describe(self.pid)
-        now, used = time.monotonic(), process.cpu_seconds(self.pid)
-        if self._cpu:
+        described = process.describe(self.pid)
+        now, used = self._clock.monotonic(), process.cpu_seconds(self.pid)
+        if self._cpu and now > self._cpu[0]:
             described.cpu_percent = round(100 * (used - self._cpu[1]) / (now - self._cpu[0]))
         if described.state != "Z" and any(described.command):
             self._process, self._cpu = described, (now, used)
@@ -168,73 +203,79 @@ class RankReader:
         self._were_still = all(before.get(one.tid) == one.usage for one in samples)
         if not samples:
             raise Unreadable("its interpreter runs no Python code", "It is starting or exiting.")
-        frames = [frame for sample in samples for frame in sample.frames]
-        self._probe("source", lambda: threads.add_source(self.pid, frames))
-        threads.carry_sleep(self._threads, samples)
+        self._probe("source", lambda: threads.add_lines(self.pid, samples))
+        now = self._clock.monotonic()
+        threads.date_sleep(self._threads, samples, now)
         self._threads = samples
         loaded, files = self._counters.frameworks, self._counters.files
         digest = interpreter.digest(self.pid, files)
-        returned = self._stacks.update(samples, loaded, files, digest, time.monotonic())
+        completed = self._stacks.update(samples, loaded, files, digest, now)
         self._threads = [*samples, *filter(None, [self._stacks.step_thread])]
-        # A readable queue is the better witness: Horovod's calls also return when they fail.
-        if returned and not (self._counters.queues.state and self._counters.queues.waiting_s() > 1):
-            self._progress_at = time.monotonic()
+        # A readable queue is the better evidence: Horovod's calls also return when they fail.
+        if completed and self._counters.queues.waiting_s() <= 1:
+            self._progress.completed_at = now
 
     def _read_bare_thread(self) -> None:
         self._threads = [threads.from_kernel(self.pid, self.pid)]
 
     def _read_children(self) -> None:
         # The workers of a rank that waits for its peers explain nothing, and are many.
-        is_waiting = self._stacks.message() is not None
-        self._children = children.read(self.pid, self._children, stacks=not is_waiting)
+        call = self._stacks.message()
+        stacks = call is None or call.background
+        pids, now = children.find(self.pid, self.identity.rank), self._clock.monotonic()
+        self._children = children.read(pids, self._children, now, stacks=stacks)
+        if stacks:
+            self._work_meter.note(self._stacks.place, pids)
 
     def _read_activity(self) -> None:
-        children.measure_activity(self.pid, self._threads, self._children)
+        main, *others = self._threads
+        wanted = [main, *(one for one in others if any(frame.own for frame in one.frames))]
+        now = self._clock.monotonic()
+        is_asleep = activity.all_asleep(wanted, now)
+        work = in_background(lambda: self._work_meter.measure(is_asleep=is_asleep))
+        try:
+            children.measure_activity(self.pid, wanted, self._children, now)
+        finally:
+            self._work = work.result()
+        self._read_at = self._clock.monotonic()  # or a tick would replace these samples at once
+
+    def _read_longest_sleep(self) -> None:
+        self._progress.note_longest_sleep(process.longest_sleep_s(self.pid))
 
     def _read_native(self) -> None:
-        self._native, self._native_at = [], time.monotonic()  # a read that fails has paused it too
+        # Noted first, since a read that fails has paused the rank too.
+        self._native, self._native_at = [], self._clock.monotonic()
         self._native = native.read(self.pid)
 
     def _message(self) -> RankReport:
-        now = time.monotonic()
-        report = RankReport(identity=self.identity, process=self._process)
+        report = RankReport(identity=self.identity, process=self._process, work=self._work)
         parts = report.parts
         report.process.threads.extend(thread.message(parts) for thread in self._threads)
         report.children.extend(child.message(parts) for child in self._children)
         queues = None if "queue" in self._gaps else self._counters.queues.message(parts)
         if queues is not None:
             report.horovod.CopyFrom(queues)
-        if (call := self._stacks.message()) is not None:
-            report.stack_call.CopyFrom(call)
-        report.progress.CopyFrom(self._progress(now))
-        if self._native_at > (self._progress_at or 0.0):
+        report.progress.CopyFrom(self._progress.message())
+        self._stacks.add_to(report, self._clock.monotonic())
+        if self._native_at > self._progress.completed_at:
             report.native_threads.extend(thread.message(parts) for thread in self._native)
         else:
             self._gaps.pop("native stacks", None)
         self._host_context.add_to(report)
         self._add_recording(report)
+        self._suspensions.deduct_from(report, stacks_read_at=self._stacks.read_at)
         if report.HasField("ending") and "stacks" in self._gaps:  # as in a hang in MPI_Finalize
             self._gaps["stacks"] = Gap(what="stacks", why="its interpreter has shut down")
         report.gaps.extend(self._gaps.values())
         if not self.alive:
             report.ending.gone = True
-            report.sampled_ago_s = now - self._read_at
-            if self._read_at < self._counted_at:  # it went on working after those stacks
+            report.sampled_ago_s = self._clock.monotonic() - self._read_at
+            if self._read_at < self._progress.counted_at:  # it went on working after those stacks
                 report.process.ClearField("threads")
         return report
 
-    def _progress(self, now: float) -> Progress:
-        progress = Progress(
-            idle_s=round(now - (self._progress_at or self._watched_since), 2),
-            seen=self._progress_at is not None,
-            slack_s=round(self._slack_s, 2),
-        )
-        if self._stacks.moved_at is not None:
-            progress.moved_s = round(now - self._stacks.moved_at, 2)
-        return progress
-
     def _add_recording(self, report: RankReport) -> None:
-        """The ring outlives the process, so it is read whether that is alive or not."""
+        """Adds the recorder's ring, which outlives the process."""
         try:
             recorded = self._folder and recording.read(self._folder, self.pid, report.parts)
         except (OSError, ValueError) as error:

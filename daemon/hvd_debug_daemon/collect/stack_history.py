@@ -1,20 +1,27 @@
-"""Turns successive stacks of a rank into the age of its communication call.
+"""Finds the communication call in successive stacks of a rank, and how long it has lasted.
 
 This is the only clock for a job with neither a readable queue nor a recorder.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection
 from types import ModuleType
 
-from hvd_debug_proto.report_pb2 import STARTUP, StackCall
+from hvd_debug_proto.frames import below_own_code, innermost_own
+from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, RankReport, StackCall
 
 from .. import frameworks
-from ..probes import steps
+from ..probes import steps, syscalls
 from ..probes.threads import Sample
 
-_Place = tuple[tuple[str, int], ...]
+Place = tuple[tuple[str, int], ...]  # the file and line of each frame in the user's code
+
+_JOINS = re.compile(r"/threading\.py:(\w+\.)?(join|_shutdown)$|/concurrent/futures/_base\.py:")
+_GETS = re.compile(r"/queue\.py:(\w+\.)?get$")
+_NOT_A_STEP = (StackCall.NO_STEP, StackCall.DEVICE_SYNC)
+_LIVELY_WAKEUPS_PER_S = 2
 
 
 class StackHistory:
@@ -22,47 +29,54 @@ class StackHistory:
         self._pid = pid
         # The thread with no Python frame that keeps the rank's step from finishing.
         self.step_thread: Sample | None = None
-        self.moved_at: float | None = None
         self.read_at: float | None = None
+        self.place: Place = ()
+        self._main: Sample | None = None
+        self._moved_at: float | None = None
         self._call: StackCall | None = None
         self._caller: Sample | None = None
-        self._since = self._still_since = 0.0
+        self._call_since = self._frozen_since = 0.0
         self._digest: int | None = None
-        self._main_place: _Place = ()
 
     def update(
         self,
         threads: list[Sample],
         loaded: list[ModuleType],
-        files: Iterable[str],
+        files: Collection[str],
         digest: int | None,
         now: float,
     ) -> bool:
-        """Whether the call that the look before showed has returned."""
-        place = _place(threads[0])
-        if self.read_at is not None and place != self._main_place:
-            self.moved_at = now
-        caller, call = self._find_call(threads, frameworks.in_use(self._pid, loaded), files)
+        """Takes in a new look. Returns True if the operation of the last one has completed."""
         ran = digest is not None and self._digest is not None and digest != self._digest
+        if digest is None or digest != self._digest:
+            self._frozen_since = now
+        caller, call = self._find_call(threads, frameworks.in_use(self._pid, loaded), files)
         returned = self._has_returned(caller, call, ran, alone=len(threads) == 1)
+        # A heartbeat's calls return during a hang too, as do the syncs of a rank that works alone.
+        is_minor = self._call is not None and (
+            self._call.background or self._call.step == StackCall.DEVICE_SYNC
+        )
+        main = threads[0]
+        place = sum(map(_place, threads), ()) if _hands_over(main) else _place(main)
+        has_moved = place != self.place or (returned and is_minor)
+        if self.read_at is not None and (has_moved or (ran and self._was_released(main, now))):
+            self._moved_at = now
         if returned or self._call is None:
-            self._since = self._still_since = now
+            self._call_since = now
         elif call and caller:
-            if ran or digest is None:
-                self._still_since = now
             # Another thread, such as a progress bar's, may run now and then.
-            still_s = now - min(self._still_since, caller.asleep_since)
-            call.frozen = still_s >= (now - self._since) / 2
+            still_s = now - min(self._frozen_since, caller.asleep_since)
+            call.frozen = still_s >= (now - self._call_since) / 2
         self._call, self._caller, self._digest = call, caller, digest
-        self._main_place, self.read_at = place, now
-        return returned
+        self._main, self.place, self.read_at = main, place, now
+        return returned and not is_minor
 
     def forget_call(self) -> None:
-        """An operation has completed, so the call that was seen is over."""
+        """Drops the call that was seen, because an operation has completed since."""
         self._call = self._caller = None
 
     def waiting_s(self, now: float) -> float:
-        return now - self._since if self.is_waiting else 0.0
+        return now - self._call_since if self.is_waiting else 0.0
 
     @property
     def is_waiting(self) -> bool:
@@ -71,21 +85,36 @@ class StackHistory:
 
     def message(self) -> StackCall | None:
         if self._call is not None and self.read_at is not None:
-            self._call.age_s = round(self.read_at - self._since, 2)
+            self._call.age_s = round(self.read_at - self._call_since, 2)
         return self._call
 
+    def add_to(self, report: RankReport, now: float) -> None:
+        if (call := self.message()) is not None:
+            report.stack_call.CopyFrom(call)
+        if self._moved_at is not None:
+            report.progress.moved_s = round(now - self._moved_at, 2)
+        if self._digest is not None and self.read_at is not None:
+            report.progress.frozen_s = round(self.read_at - self._frozen_since, 2)
+
     def _find_call(
-        self, threads: list[Sample], loaded: list[ModuleType], files: Iterable[str]
+        self, threads: list[Sample], loaded: list[ModuleType], files: Collection[str]
     ) -> tuple[Sample | None, StackCall | None]:
         self.step_thread = None
-        calls = [(thread, call) for thread in threads if (call := _recognise(thread, loaded))]
+        main, on_gpu = threads[0], steps.uses_a_gpu(files)
+        found = ((thread, frameworks.recognise(thread, loaded, on_gpu)) for thread in threads)
+        calls = [(thread, call) for thread, call in found if call]
+        # The main thread's call comes first, and a listener's receive last.
+        calls.sort(key=lambda one: (one[0] is not main, one[1].kind not in (COLLECTIVE, STARTUP)))
+        busy = [t for t in threads[1:] if _place(t) and all(t is not c for c, _ in calls)]
         for thread, call in calls:
-            if not call.step:
+            call.tid = thread.tid
+            if call.step in _NOT_A_STEP and _holds_up_the_rank(call, thread, main, bool(busy)):
                 return thread, call
         # Other threads use the framework for such things as preparing input.
-        if not calls or not (calls[0][0] is threads[0] or _joins_a_thread(threads[0])):
+        in_steps = [one for one in calls if one[1].step not in _NOT_A_STEP]
+        if not in_steps or not (in_steps[0][0] is main or _hands_over(main)):
             return None, None
-        thread, call = calls[0]
+        thread, call = in_steps[0]
         packages = [module.PACKAGE for module in filter(frameworks.numbers_itself, loaded)]
         call.step, self.step_thread = steps.examine(self._pid, thread, threads, packages, files)
         return thread, call
@@ -97,29 +126,53 @@ class StackHistory:
             return False
         if call is None or caller is None or call.name != self._call.name:
             return True
-        if call.step != self._call.step:
-            return True
-        if _place(caller) != _place(self._caller):
+        if call.step != self._call.step or _place(caller) != _place(self._caller):
             return True
         if call.kind == STARTUP:  # happens once, and may poll in Python
             return False
         # Python code ran. It was this thread's if there is no other, or if this one woke up.
-        waits_asleep = caller.system_call is not None and caller.system_call.name == "futex"
-        woke = waits_asleep and caller.asleep_since > self._caller.asleep_since
+        woke = caller.call_name == "futex" and caller.asleep_since > self._caller.asleep_since
         return ran and (alone or woke)
 
+    def _was_released(self, main: Sample, now: float) -> bool:
+        """True if the main thread got what it waits for on a lock or queue, and is back for more.
 
-def _recognise(thread: Sample, loaded: list[ModuleType]) -> StackCall | None:
-    system_call = thread.system_call.name if thread.system_call else ""
-    return frameworks.recognise(thread.frames, loaded, system_call)
+        A wait with a time-out also wakes during a hang, but seldom.
+        """
+        before = self._main and self._main.usage
+        if not (before and main.usage and self.read_at and main.call_name == "futex"):
+            return False
+        wakeups = main.usage.wakeups - before.wakeups
+        is_lively = wakeups > 1 + _LIVELY_WAKEUPS_PER_S * (now - self.read_at)
+        return is_lively or (wakeups > 0 and syscalls.is_in_untimed_futex(self._pid, main.tid))
 
 
-def _joins_a_thread(main: Sample) -> bool:
-    return any(
-        frame.file.endswith("/threading.py") and frame.function.endswith(("join", "_shutdown"))
-        for frame in main.frames
-    )
+def _holds_up_the_rank(call: StackCall, thread: Sample, main: Sample, has_workers: bool) -> bool:
+    """Whether the rank may be waiting in this call. Sets `background` if that is in doubt.
+
+    A listener's receive, or a heartbeat, says nothing of a main thread that does other work.
+    """
+    is_message = call.kind not in (COLLECTIVE, STARTUP)
+    if thread is main:
+        return True
+    if _hands_over(main):
+        call.background = is_message and has_workers
+        return True
+    call.background = True
+    if is_message:
+        feeds = any(".put(" in line for frame in thread.frames for line in frame.context)
+        return feeds and _is_in(main, _GETS)
+    return main.usage is None or main.usage.state != "R"
 
 
-def _place(thread: Sample) -> _Place:
+def _hands_over(main: Sample) -> bool:
+    """True if the main thread leaves the user's work to other threads, as Ray's does."""
+    return innermost_own(main.frames) is None or _is_in(main, _JOINS)
+
+
+def _is_in(thread: Sample, function: re.Pattern[str]) -> bool:
+    return any(function.search(f"{f.file}:{f.function}") for f in below_own_code(thread.frames))
+
+
+def _place(thread: Sample) -> Place:
     return tuple((frame.file, frame.line) for frame in thread.frames if frame.own)

@@ -25,10 +25,15 @@ from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
 
+from hvd_debug_proto.device_sync import device_sync
 from hvd_debug_proto.frames import below_own_code, innermost_own, source_line
 from hvd_debug_proto.report_pb2 import Frame, StackCall
 
 from ..probes import steps
+from ..probes.threads import Sample
+
+# A GPU driver spins ("") while it waits for the device, or sleeps in one of these system calls.
+_DRIVER_WAITS = {"", "sched_yield", "futex", "poll", "ppoll", "ioctl"}
 
 
 class Site(NamedTuple):
@@ -39,6 +44,7 @@ class Site(NamedTuple):
     above: str = ""  # the line before the user's
     system_call: str = ""  # the one that the thread sleeps in
     loaded: Sequence[str] = ()  # the process's frameworks, by the names of their modules here
+    inner_source: str = ""  # the innermost line that says what it calls, in whoever's code
 
 
 class Membership(NamedTuple):
@@ -48,7 +54,7 @@ class Membership(NamedTuple):
 
 
 def numbers_itself(module: ModuleType) -> bool:
-    """Such a library is loaded by many programs that are no part of any job."""
+    """True for a library that many programs load without being part of any job."""
     return hasattr(module, "membership")
 
 
@@ -69,15 +75,18 @@ def loaded(mapped_files: Iterable[str]) -> list[ModuleType]:
     return [module for module in _modules() if any(map(module.LIBRARY.search, paths))]
 
 
-def recognise(
-    frames: Sequence[Frame], frameworks: list[ModuleType], system_call: str = ""
-) -> StackCall | None:
-    own = innermost_own(frames) or Frame()
+def recognise(thread: Sample, frameworks: list[ModuleType], on_gpu: bool) -> StackCall | None:
+    own = innermost_own(thread.frames) or Frame()
     names = [module.__name__.rpartition(".")[2] for module in frameworks]
-    site = Site(source_line(own), below_own_code(frames), source_line(own, -1), system_call, names)
+    below, above = below_own_code(thread.frames), source_line(own, -1)
+    site = Site(source_line(own), below, above, thread.call_name, names, thread.inner_source)
     # A call that only communicates is the surer reading, so its frameworks are asked first.
     calls = (module.recognise(site) for module in sorted(frameworks, key=numbers_itself))
-    return next(filter(None, calls), None)
+    call = next(filter(None, calls), None)
+    if call is None and on_gpu and frameworks and thread.call_name in _DRIVER_WAITS:
+        name = device_sync(thread.frames, thread.inner_source)
+        return StackCall(library="cuda", name=name, step=StackCall.DEVICE_SYNC) if name else None
+    return call
 
 
 @cache

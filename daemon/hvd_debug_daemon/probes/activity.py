@@ -1,13 +1,14 @@
-"""What the threads of a process do over one second: sleep, spin or move."""
+"""Samples the threads of a process for one second, to tell whether each sleeps, spins or moves."""
 
 from __future__ import annotations
 
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 
 from hvd_debug_proto.report_pb2 import Burst
 
+from ..background import in_background
 from . import process, pyspy, source
 from .threads import Sample
 
@@ -15,23 +16,26 @@ _LONG_SLEEP_S = 1.0
 _STATE_PERIOD_S = 0.04
 
 
-def measure(pid: int, threads: list[Sample]) -> None:
-    """Sets each thread's `burst`. It takes no time if all are known to have slept for long."""
-    now = time.monotonic()
-    if all(now - thread.asleep_since >= _LONG_SLEEP_S for thread in threads):
+def all_asleep(threads: list[Sample], now: float) -> bool:
+    """The threads have slept for so long that sampling them would show nothing new."""
+    return all(now - thread.asleep_since >= _LONG_SLEEP_S for thread in threads)
+
+
+def measure(pid: int, threads: list[Sample], now: float) -> None:
+    """Sets each thread's `burst`. This takes no time if all are asleep."""
+    if all_asleep(threads, now):
         for thread in threads:
             thread.burst = Burst(seconds=now - thread.asleep_since, own_places=[1], stacks=1)
         return
     # On a crowded host a busy thread gets little CPU, so count how often it wants some.
     states: dict[int, list[process.Usage]] = {thread.tid: [] for thread in threads}
-    with ThreadPoolExecutor(1) as pool:
-        recording = pool.submit(pyspy.record, pid)
-        while True:
-            for tid, usages in states.items():
-                usages.extend(filter(None, [process.thread_usage(pid, tid)]))
-            if wait([recording], _STATE_PERIOD_S).done:
-                break
-    seconds = time.monotonic() - now
+    start, recording = time.monotonic(), in_background(lambda: pyspy.record(pid))
+    while True:
+        for tid, usages in states.items():
+            usages.extend(filter(None, [process.thread_usage(pid, tid)]))
+        if wait([recording], _STATE_PERIOD_S).done:
+            break
+    seconds = time.monotonic() - start
     stacks = recording.result()
     for thread in threads:
         seen = stacks.get(thread.pthread) or stacks.get(thread.tid)

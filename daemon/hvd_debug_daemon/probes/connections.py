@@ -11,14 +11,14 @@ from contextlib import suppress
 from hvd_debug_proto.surroundings_pb2 import Connection
 
 from ..inrank.procfs import read_proc
-from . import shared
+from . import process, shared
 
 _ESTABLISHED, _SYN_SENT = "01", "02"
 _MAX_CONNECTIONS = 64
 
 
 class ConnectionHistory:
-    """One look shows a queue; only two show that it does not drain."""
+    """Compares successive looks, since one alone cannot show that a queue does not drain."""
 
     def __init__(self) -> None:
         self._since: dict[bytes, float] = {}
@@ -27,7 +27,7 @@ class ConnectionHistory:
         """`interfaces` gives the name for each of this host's addresses."""
         now, rows = shared.once(os.readlink(f"/proc/{pid}/ns/net"), lambda: _backed_up(pid))
         before, self._since = self._since, {}
-        files = _files(pid) if rows else set()
+        files = set(process.open_files(pid).values()) if rows else set()
         found = [_connection(row) for row in rows if f"socket:[{row[9]}]" in files]
         del found[_MAX_CONNECTIONS:]
         for connection in found:
@@ -38,16 +38,8 @@ class ConnectionHistory:
         return found
 
 
-def _files(pid: int) -> set[str]:
-    files = set()
-    for fd in os.listdir(f"/proc/{pid}/fd"):
-        with suppress(OSError):
-            files.add(os.readlink(f"/proc/{pid}/fd/{fd}"))
-    return files
-
-
 def _backed_up(pid: int) -> tuple[float, list[list[str]]]:
-    """When, and the kernel's rows for them, in the whole of the process's network namespace."""
+    """The time, and the rows of the network namespace's connections that are backed up."""
     rows = []
     for table in ("net/tcp", "net/tcp6"):
         with suppress(FileNotFoundError):

@@ -1,40 +1,54 @@
-"""Runs probes so that none can hang or fail its caller."""
+"""Runs probes under a deadline, so that none can hang or fail its caller."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
-from concurrent.futures import Future, TimeoutError
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from ..background import in_background
 from .errors import Unreadable, denied
 
 T = TypeVar("T")
+_log = logging.getLogger(__name__)
+
+_SLICE_S = 0.25
+_BLOCKED = (
+    "the read blocks in the kernel",
+    "Look for a hung file system or driver in `dmesg` on that host.",
+)
 
 
 class Prober:
-    """A read of /proc or of a source file can block for good, on a dead NFS server or on a lock
-    that a process in state D holds. Such a read is abandoned, and not begun again until it ends.
+    """Abandons a read that blocks, and does not begin it again until it has ended.
+
+    A read of /proc or of a source file can block for good: on a dead NFS server, or on a lock
+    that a process in state D holds.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, while_waiting: Callable[[], None] = lambda: None) -> None:
+        self._while_waiting = while_waiting
         self._stuck: dict[str, Future[Any]] = {}
 
     def run(self, what: str, pid: int, probe: Callable[[], T], seconds: float) -> T:
-        """The probe's result. Every failure becomes `Unreadable`."""
-        late = Unreadable(
-            "the read blocks in the kernel",
-            "Look for a hung file system or driver in `dmesg` on that host.",
-        )
+        """Returns the probe's result. Every failure becomes `Unreadable`."""
         if what in self._stuck and not self._stuck[what].done():
-            raise late
-        result = in_background(probe)
+            raise Unreadable(*_BLOCKED)
         try:
-            error = result.exception(seconds)
-        except TimeoutError:
+            result = in_background(probe)
+        except RuntimeError:
+            remedy = "Raise `ulimit -u` or the cgroup's pids.max."
+            raise Unreadable("no thread can be started to read it", remedy) from None
+        # Waiting in slices keeps the time for which we ourselves are suspended from counting.
+        for _ in range(max(round(seconds / _SLICE_S), 1)):
+            if wait([result], _SLICE_S).done:
+                break
+            self._while_waiting()
+        else:
             self._stuck[what] = result
-            raise late from None
-        if error:
+            raise Unreadable(*_BLOCKED)
+        if error := result.exception():
             raise _explain(error, pid)
         return result.result()
 
@@ -46,4 +60,5 @@ def _explain(error: BaseException, pid: int) -> Unreadable:
         return denied(pid)
     if isinstance(error, (FileNotFoundError, ProcessLookupError)):
         return Unreadable("the process ended while it was being read", "Look at the job's output.")
+    _log.debug("a probe of pid %d failed", pid, exc_info=error)
     return Unreadable(f"{type(error).__name__}: {error}", "Please report this as a bug.")

@@ -10,8 +10,12 @@ import struct
 import threading
 import time
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from ..inrank.procfs import stat, stat_fields
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 _SYS_PIDFD_OPEN = 434  # conda's Pythons lack os.pidfd_open
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # Linux 6.15
@@ -28,30 +32,42 @@ def is_alive(pid: int, started: int) -> bool:
 
 
 class Death:
-    """Waits on a thread of its own, since the order of deaths tells the first failure."""
+    """Notes the moment at which a process ends, since the order of deaths tells the first failure.
 
-    def __init__(self, pid: int, started: int) -> None:
+    It waits on `loop` if it is given one, and otherwise on a thread of its own.
+    """
+
+    def __init__(self, pid: int, started: int, loop: AbstractEventLoop | None = None) -> None:
         self.happened = threading.Event()
         self.at = 0.0
         self.status: int | None = None  # as from wait(); None if the kernel no longer says
         self._pid, self._started = pid, started
-        threading.Thread(target=self._wait, daemon=True).start()
+        self._pidfd: int = ctypes.CDLL(None).syscall(_SYS_PIDFD_OPEN, pid, 0)
+        if not is_alive(pid, started):
+            self._note_end()
+        elif loop and self._pidfd >= 0:
+            loop.call_soon_threadsafe(loop.add_reader, self._pidfd, self._note_end, loop)
+        else:
+            threading.Thread(target=self._wait, daemon=True).start()
 
     def _wait(self) -> None:
-        pidfd = ctypes.CDLL(None).syscall(_SYS_PIDFD_OPEN, self._pid, 0)
-        if pidfd >= 0 and is_alive(self._pid, self._started):
+        if self._pidfd >= 0:
             poll = select.poll()
-            poll.register(pidfd, select.POLLIN)
+            poll.register(self._pidfd, select.POLLIN)
             poll.poll()
-        else:
-            while is_alive(self._pid, self._started):
-                time.sleep(_POLL_S)
+        while is_alive(self._pid, self._started):
+            time.sleep(_POLL_S)
+        self._note_end()
+
+    def _note_end(self, loop: AbstractEventLoop | None = None) -> None:
         self.at = time.monotonic()
         self.status = self._zombie_status()
-        if pidfd >= 0:
+        if loop:
+            loop.remove_reader(self._pidfd)
+        if self._pidfd >= 0:
             if self.status is None:
-                self.status = _reaped_status(pidfd)
-            os.close(pidfd)
+                self.status = _reaped_status(self._pidfd)
+            os.close(self._pidfd)
         self.happened.set()
 
     def _zombie_status(self) -> int | None:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
-from ..inrank.procfs import command, read_proc, stat_fields
+from hvd_debug_proto.report_pb2 import Process
+
+from ..inrank.procfs import command, read_proc, stat, stat_fields
 from . import cgroups
 from .memory import Invalid, Memory
 from .native_protocol import READER
@@ -21,6 +24,20 @@ class Usage(NamedTuple):
     wakeups: int
 
 
+def describe(pid: int) -> Process:
+    now = stat(pid)
+    message = Process(
+        pid=pid,
+        parent_pid=now.parent,
+        command=command(pid),
+        state=now.state,
+        stopped_by=stopped_by(pid),
+    )
+    with suppress(OSError):
+        message.working_directory = link(pid, "cwd")
+    return message
+
+
 def status(pid: int, name: str = "status") -> dict[str, str]:
     rows = (line.partition(":") for line in read_proc(pid, name).splitlines())
     return {key: value.strip() for key, _, value in rows}
@@ -31,8 +48,14 @@ def cpu_seconds(pid: int, name: str = "stat") -> float:
     return (int(fields[14]) + int(fields[15])) / _TICKS_PER_S
 
 
+def reaped_cpu_seconds(pid: int) -> float:
+    """The CPU time of the children that the process has waited for, and of theirs."""
+    fields = stat_fields(pid)
+    return (int(fields[16]) + int(fields[17])) / _TICKS_PER_S
+
+
 def thread_usage(pid: int, tid: int) -> Usage | None:
-    """None once the thread has ended."""
+    """The thread's state and counters, or None once it has ended."""
     try:
         fields = status(pid, f"task/{tid}/status")
         cpu_s = cpu_seconds(pid, f"task/{tid}/stat")
@@ -41,19 +64,55 @@ def thread_usage(pid: int, tid: int) -> Usage | None:
     return Usage(fields["State"][0], cpu_s, int(fields.get("voluntary_ctxt_switches", 0)))
 
 
+def thread_list(pid: int) -> set[int]:
+    return set(map(int, os.listdir(f"/proc/{pid}/task")))
+
+
+def longest_sleep_s(pid: int) -> float:
+    """How long the process's idlest thread has not run, at least; 0 if the kernel does not say.
+
+    Stopping a process wakes all its threads, so it has not been suspended in that time.
+    Call this on a thread that will end, since it changes the thread's CPU affinity.
+    """
+    try:
+        last_ran = {tid: _last_ran_s(f"{pid}/task/{tid}") for tid in thread_list(pid)}
+        tid = min(filter(last_ran.get, last_ran), key=last_ran.__getitem__)
+        # Each CPU's scheduler has a clock of its own, which we can read only by running there.
+        os.sched_setaffinity(0, [int(stat_fields(pid, f"task/{tid}/stat")[39])])
+        return max(_last_ran_s("thread-self") - last_ran[tid], 0.0)
+    except (OSError, ValueError, IndexError):
+        return 0.0
+
+
+def _last_ran_s(task: str) -> float:
+    text = Path("/proc", task, "sched").read_text(errors="replace")
+    return float(text.rpartition("se.exec_start")[2].split()[1]) / 1000
+
+
 def has_memory(pid: int) -> bool:
-    """A dying process gives up its memory some time before it becomes a zombie."""
+    """False for a dying process, which gives up its memory some time before it is a zombie."""
     try:
         return not read_proc(pid, "statm").startswith("0 ")
     except OSError:
         return False
 
 
-def working_directory(pid: int) -> str:
-    return os.readlink(f"/proc/{pid}/cwd".encode()).decode(errors="replace")
+def link(pid: int, name: str) -> str:
+    """Where a link in /proc/PID leads, as valid UTF-8."""
+    return os.readlink(f"/proc/{pid}/{name}".encode()).decode(errors="replace")
+
+
+def open_files(pid: int) -> dict[int, str]:
+    """The path, or a name such as `socket:[12]`, of each file descriptor."""
+    files = {}
+    for fd in os.listdir(f"/proc/{pid}/fd"):
+        with suppress(OSError):
+            files[int(fd)] = link(pid, f"fd/{fd}")
+    return files
 
 
 def stopped_by(pid: int) -> str:
+    """What has stopped the process, in the words of `Process.stopped_by`, or ""."""
     fields = status(pid)
     if fields["State"][0] == "T":
         return "a signal"
@@ -65,7 +124,7 @@ def stopped_by(pid: int) -> str:
 
 def thread_ids(pid: int, pthreads: list[int]) -> dict[int, int]:
     """The kernel's id of each pthread, found in the thread's own descriptor."""
-    tids = set(map(int, os.listdir(f"/proc/{pid}/task")))
+    tids = thread_list(pid)
     found = {}
     with Memory(pid) as memory:
         for pthread in pthreads:

@@ -1,4 +1,4 @@
-"""Python stacks through py-spy. Always `--nonblocking`: it never pauses the process."""
+"""Reads Python stacks with py-spy, always `--nonblocking` so that the process is never paused."""
 
 from __future__ import annotations
 
@@ -11,14 +11,18 @@ import sys
 import sysconfig
 import threading
 from collections import Counter
+from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
+from ..inrank import headroom
 from .errors import Unreadable, denied
 
 _TIMEOUT_S = 8
 _ATTEMPTS = 3
 _RATE_HZ = 50
+_FREE_TASKS = 16  # py-spy takes up to 4, and several may run at once
+_HIDDEN_FILE = "<frozen importlib._bootstrap: hvd-debug"
 _SYSCONFIG = threading.Lock()  # before Python 3.12 its first use is not safe among threads
 
 
@@ -50,15 +54,15 @@ def dump(pid: int) -> list[RawThread]:
 
 def record(pid: int) -> dict[int, Counter[RawStack]]:
     """The stacks of each thread over one second, by its tid or, lacking that, its pthread."""
-    with open(os.memfd_create("py-spy"), "rb") as file:
-        options = ["--idle", "--duration=1", f"--rate={_RATE_HZ}", "--format=speedscope"]
-        _run("record", pid, *options, f"--output=/dev/fd/{file.fileno()}", keep=[file.fileno()])
-        profile = json.load(file)
+    options = ["--idle", "--duration=1", f"--rate={_RATE_HZ}", "--format=speedscope"]
+    # A pipe needs no writable folder. Its messages go to stdout, so the profile takes stderr.
+    output = _run("record", pid, *options, "--output=/dev/fd/2").stderr
+    profile, _ = json.JSONDecoder().raw_decode(output, output.index('{"'))
     frames = [RawFrame(f["file"], f["line"], f["name"]) for f in profile["shared"]["frames"]]
     threads = {}
     for thread in profile["profiles"]:
         if number := re.search(r"Thread (\w+)", thread["name"]):
-            stacks = (tuple(frames[i] for i in sample) for sample in thread["samples"])
+            stacks = (_visible(frames[i] for i in sample) for sample in thread["samples"])
             threads[int(number[1], 0)] = Counter(stacks)
     return threads
 
@@ -78,7 +82,7 @@ def executable() -> str:
 
 
 class _Failed(Unreadable):
-    pass
+    """py-spy ran and failed, which another attempt may not."""
 
 
 def _dump(pid: int) -> list[RawThread]:
@@ -88,13 +92,20 @@ def _dump(pid: int) -> list[RawThread]:
             thread["os_thread_id"],
             thread["thread_name"] or "",
             thread["owns_gil"],
-            tuple(RawFrame(f["filename"], f["line"], f["name"]) for f in thread["frames"][::-1]),
+            _visible(RawFrame(f["filename"], f["line"], f["name"]) for f in thread["frames"][::-1]),
         )
-        for thread in json.loads(_run("dump", pid, "--json"))
+        for thread in json.loads(_run("dump", pid, "--json").stdout)
     ]
 
 
-def _run(verb: str, pid: int, *options: str, keep: list[int] | None = None) -> str:
+def _visible(frames: Iterable[RawFrame]) -> RawStack:
+    """Leaves out the frames of our own recorder."""
+    return tuple(frame for frame in frames if not frame.file.startswith(_HIDDEN_FILE))
+
+
+def _run(verb: str, pid: int, *options: str) -> subprocess.CompletedProcess[str]:
+    if shortage := headroom.shortage(_FREE_TASKS):
+        raise Unreadable(f"py-spy was not started, as {shortage}", "Raise that limit.")
     remedy = "Run `hvd-debug doctor` on that host."
     try:
         done = subprocess.run(
@@ -103,7 +114,6 @@ def _run(verb: str, pid: int, *options: str, keep: list[int] | None = None) -> s
             capture_output=True,
             errors="replace",
             timeout=_TIMEOUT_S,
-            pass_fds=keep or (),
             # Linux shares the CPU out by session, and waiting ranks often spin on every core.
             start_new_session=True,
             env={**os.environ, "RUST_BACKTRACE": "0"},
@@ -113,7 +123,7 @@ def _run(verb: str, pid: int, *options: str, keep: list[int] | None = None) -> s
     except OSError as error:
         raise Unreadable(f"py-spy cannot be started ({error.strerror})", remedy) from None
     if done.returncode == 0:
-        return done.stdout
+        return done
     if "permission denied" in done.stderr.lower():
         raise denied(pid)
     reason = done.stderr.strip().partition("\n")[0].removeprefix("Error: ")[:200]

@@ -13,21 +13,24 @@ from hvd_debug_proto.report_pb2 import Frame
 from .pyspy import RawFrame
 
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/([^/]+)")
-_PYTHONS_OWN = re.compile(r"^<|/lib(?:64)?/python\d\.\d+t?/|/__autograph_generated_file")
+# Python's own library, and the code that TensorFlow and torch.compile generate.
+_NOBODYS = re.compile(
+    r"^<|/lib(?:64)?/python\d\.\d+t?/|/__autograph_generated_file|/\w\w/c[a-z2-7]{51}\.py$"
+)
 _ENTRY_POINT = re.compile(r"/bin/[^/.]+$")
-_LIBRARIES = frozenset({"horovod", "jax", "keras", "mpi4py", "numpy", "tensorflow", "torch"})
+_LIBRARIES = frozenset({"horovod", "jax", "keras", "mpi4py", "numpy", "ray", "tensorflow", "torch"})
 _CONTEXT_LINES = 4
 _MAX_LINE = 240
 _MAX_FILE = 4 << 20
 
 
 def own_flags(stack: Sequence[RawFrame]) -> list[bool]:
-    """Code outside Python's library and site-packages is the user's.
+    """Marks the user's frames: those outside Python's library and site-packages.
 
     A program that is itself installed, such as `dp train`, has none; there the first package
     that is called stands for the user's code.
     """
-    flags = [not (_INSTALLED.search(f.file) or _PYTHONS_OWN.search(f.file)) for f in stack]
+    flags = [not (_INSTALLED.search(f.file) or _NOBODYS.search(f.file)) for f in stack]
     if any(own and not _ENTRY_POINT.search(f.file) for own, f in zip(flags, stack)):
         return flags
     packages = [found[1] if (found := _INSTALLED.search(f.file)) else None for f in stack]
@@ -51,7 +54,7 @@ def frames(stack: Sequence[RawFrame], folder: str, *, is_main: bool) -> list[Fra
 def contexts(
     pid: int, wanted: set[tuple[str, int]]
 ) -> dict[tuple[str, int], tuple[int, list[str]]]:
-    """For each (file, line): the number of the first line around it, and those lines."""
+    """For each (file, line), the number of the first line around it, and those lines."""
     files = {file: _lines(f"/proc/{pid}/root{file}") for file in {file for file, _ in wanted}}
     result = {}
     for file, line in wanted:
@@ -61,14 +64,18 @@ def contexts(
     return result
 
 
+def line(pid: int, file: str, number: int) -> str:
+    return "".join(_lines(f"/proc/{pid}/root{file}")[number - 1 : number]).strip()[:_MAX_LINE]
+
+
 def checksums(pid: int, files: Iterable[str]) -> dict[str, str]:
-    """Of the files as they are on disk now."""
+    """A checksum of each file as it is on disk now."""
     texts = {file: "\n".join(_lines(f"/proc/{pid}/root{file}")) for file in files}
     return {file: f"{zlib.crc32(text.encode()):08x}" for file, text in texts.items() if text}
 
 
 def _lines(path: str) -> list[str]:
-    """The process chose this name and we may be root, so only real Python files are opened."""
+    """Reads only a regular `.py` file, since the process chose this name and we may be root."""
     try:
         status = os.lstat(path)
         if not (path.endswith(".py") and stat.S_ISREG(status.st_mode)):

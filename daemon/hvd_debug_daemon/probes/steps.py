@@ -5,7 +5,6 @@ The caller's stack is the same either way: the step runs on the framework's own 
 
 from __future__ import annotations
 
-import os
 import re
 import time
 from collections.abc import Iterable
@@ -14,20 +13,25 @@ from contextlib import suppress
 from hvd_debug_proto.report_pb2 import Burst, StackCall
 
 from ..inrank.procfs import read_proc, stat_fields
-from . import syscalls, threads
+from . import process, syscalls, threads
 from .threads import Sample
 
 # Both frameworks meet their peers through gRPC, and start its threads for nothing else as a rule.
 _GRPC_THREAD = re.compile(r"grpc|event_engine|default-executo")
-_ACCELERATOR = re.compile(r"^/dev/(nvidia\d|nvidiactl|kfd|accel\d)|/libtpu\.so$")
+_ACCELERATOR = re.compile(r"^/dev/(nvidia\d|nvidiactl|nvidia-uvm|kfd|accel\d)|/libtpu\.so$")
 _NO_INPUT = ("/dev/", "/proc/", "/sys/")
 _LOOKS = 5
 _PAUSE_S = 0.02
 
 
 def is_connected(pid: int) -> bool:
-    """It has begun to meet its peers. A program that only computes has not."""
-    return any(_GRPC_THREAD.match(_name(pid, tid)) for tid in _thread_ids(pid))
+    """True once the process has begun to meet its peers. One that only computes never does."""
+    return any(_GRPC_THREAD.match(_name(pid, tid)) for tid in process.thread_list(pid))
+
+
+def uses_a_gpu(mapped_files: Iterable[str]) -> bool:
+    """True if a device is mapped. Many processes load the driver's library and never use it."""
+    return any(map(_ACCELERATOR.search, mapped_files))
 
 
 def examine(
@@ -38,11 +42,11 @@ def examine(
     entries = [thread.frames[0].file for thread in others if thread.tid != pid and thread.frames]
     if any(package in file for file in entries for package in packages):
         return StackCall.LOADING, None  # called back, as by from_generator or py_function
-    tids = _thread_ids(pid) - {thread.tid for thread in others}
+    tids = process.thread_list(pid) - {thread.tid for thread in others}
     busy, reading = _watch(pid, tids)
     if reading is not None:
         return StackCall.LOADING, None if reading == caller.tid else _sample(pid, reading)
-    if any(map(_ACCELERATOR.search, files)):
+    if uses_a_gpu(files):
         return StackCall.ON_DEVICE, None  # a host may spin or sleep, whatever its device does
     if busy is not None:
         return StackCall.COMPUTING, None if busy == caller.tid else _sample(pid, busy)
@@ -50,7 +54,7 @@ def examine(
 
 
 def _watch(pid: int, tids: set[int]) -> tuple[int | None, int | None]:
-    """A thread that computes, and one that is blocked on a file.
+    """Finds a thread that computes, and one that is blocked on a file.
 
     On a crowded host a busy thread gets little CPU, so this counts whether any wants some. The
     work passes from thread to thread, while a timer or a heartbeat is done at once.
@@ -80,10 +84,6 @@ def _sample(pid: int, tid: int) -> Sample:
     if sample.usage and not is_blocked:  # it may have passed the work on since
         sample.usage, sample.system_call = sample.usage._replace(state="R"), None
     return sample
-
-
-def _thread_ids(pid: int) -> set[int]:
-    return set(map(int, os.listdir(f"/proc/{pid}/task")))
 
 
 def _name(pid: int, tid: int) -> str:

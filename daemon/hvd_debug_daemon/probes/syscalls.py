@@ -9,6 +9,7 @@ from hvd_debug_proto.report_pb2 import SystemCall
 
 from ..inrank.procfs import read_proc
 from .memory import Invalid, Memory
+from .process import link
 
 # The calls that can block: their numbers on x86-64 and on arm64, and what names their target.
 _CALLS = {
@@ -68,20 +69,26 @@ _PAGE = 4096
 
 
 def blocking_call(pid: int, tid: int) -> SystemCall | None:
-    try:
+    name, arguments = _current(pid, tid)
+    call = SystemCall(name=name, on_stdin=name == "read" and arguments[0] == 0)
+    with suppress(OSError, Invalid, KeyError):
+        call.target = _target(pid, _CALLS[name][2], arguments)
+    return call if name else None
+
+
+def is_in_untimed_futex(pid: int, tid: int) -> bool:
+    name, arguments = _current(pid, tid)
+    return name == "futex" and not arguments[3]
+
+
+def _current(pid: int, tid: int) -> tuple[str, list[int]]:
+    """The call's name and arguments. The name is empty for a thread that is in none."""
+    with suppress(OSError, ValueError):
         number, *arguments = read_proc(pid, f"task/{tid}/syscall").split()
-    except (OSError, ValueError):
-        return None
-    if not number.isdecimal():  # "running", or -1 outside any call
-        return None
-    name = _BY_NUMBER.get(int(number))
-    if name is None:
-        return SystemCall(name=f"syscall {number}")
-    try:
-        target = _target(pid, _CALLS[name][2], [int(argument, 16) for argument in arguments])
-    except (OSError, Invalid):
-        target = ""
-    return SystemCall(name=name, target=target)
+        if number.isdecimal():  # or else "running", or -1
+            name = _BY_NUMBER.get(int(number), f"syscall {number}")
+            return name, [int(argument, 16) for argument in arguments]
+    return "", []
 
 
 def _target(pid: int, kind: str, arguments: list[int]) -> str:
@@ -92,14 +99,14 @@ def _target(pid: int, kind: str, arguments: list[int]) -> str:
             return _file(pid, memory.unpack("i", arguments[0])[0])
     if kind.startswith("path"):
         folder = arguments[0] & 0xFFFFFFFF
-        link = f"fd/{folder}" if kind == "path at" and folder < 1 << 31 else "cwd"
+        base = f"fd/{folder}" if kind == "path at" and folder < 1 << 31 else "cwd"
         path = _text(pid, arguments[kind == "path at"])
-        return os.path.normpath(os.path.join(_link(pid, link), path))
+        return os.path.normpath(os.path.join(link(pid, base), path))
     return ""
 
 
 def _file(pid: int, fd: int) -> str:
-    name = _link(pid, f"fd/{fd}")
+    name = link(pid, f"fd/{fd}")
     return (name.startswith("socket:") and _peer(pid, fd)) or name
 
 
@@ -111,10 +118,6 @@ def _peer(pid: int, fd: int) -> str:
             if connection.fd == fd and (address := connection.raddr or connection.laddr):
                 return f"{address.ip}:{address.port}"
     return ""
-
-
-def _link(pid: int, name: str) -> str:
-    return os.readlink(f"/proc/{pid}/{name}".encode()).decode(errors="replace")
 
 
 def _text(pid: int, address: int) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+import math
 from dataclasses import dataclass, field
 
 from hvd_debug_proto.parts import add_stack
@@ -22,8 +22,12 @@ class Sample:
     holds_gil: bool = False
     frames: list[Frame] = field(default_factory=list)
     burst: Burst | None = None
-    # Since when it has been seen asleep without waking, on time.monotonic().
-    asleep_since: float = field(default_factory=time.monotonic)
+    inner_source: str = ""  # the innermost line that says what it calls, in whoever's code
+    asleep_since: float = math.inf  # since when it has been seen asleep without waking
+
+    @property
+    def call_name(self) -> str:
+        return self.system_call.name if self.system_call else ""
 
     def message(self, parts: Parts) -> Thread:
         return Thread(
@@ -38,15 +42,15 @@ class Sample:
 
 
 def from_kernel(pid: int, tid: int) -> Sample:
-    """All that can be had without py-spy."""
+    """Reads all that can be had without py-spy."""
     return Sample(tid, process.thread_usage(pid, tid), syscalls.blocking_call(pid, tid))
 
 
 def from_python(pid: int) -> list[Sample]:
-    """Every thread that has a Python frame, the main one first."""
+    """Reads every thread that has a Python frame, the main one first."""
     threads = [thread for thread in pyspy.dump(pid) if thread.stack]
     tids = process.thread_ids(pid, [thread.pthread for thread in threads])
-    folder = process.working_directory(pid)
+    folder = process.link(pid, "cwd")
     samples = []
     for thread in threads:
         tid = tids.get(thread.pthread) or thread.tid or 0
@@ -59,7 +63,7 @@ def from_python(pid: int) -> list[Sample]:
 
 
 def since_fork(stack: pyspy.RawStack) -> pyspy.RawStack:
-    """A forked worker's stack still holds the frames in which its parent started it."""
+    """Drops the frames that a forked worker still has from the parent that started it."""
     forks = [i for i, f in enumerate(stack) if f.file.endswith("/multiprocessing/popen_fork.py")]
     return stack[forks[-1] + 1 :] or stack if forks else stack
 
@@ -71,17 +75,27 @@ def add_source(pid: int, frames: list[Frame]) -> None:
         frame.context_start, frame.context[:] = contexts[frame.file, frame.line]
 
 
-def carry_sleep(before: list[Sample], after: list[Sample]) -> None:
-    """A thread that has not run since the look before has slept since then, or longer."""
+def add_lines(pid: int, samples: list[Sample]) -> None:
+    """Adds the source of the user's frames, and each thread's `inner_source`."""
+    add_source(pid, [frame for sample in samples for frame in sample.frames])
+    for sample in samples:
+        # Every PyTorch operator is called through _ops.py, so the line above that names it.
+        frames = [frame for frame in sample.frames if not frame.file.endswith("/torch/_ops.py")]
+        if frames:
+            sample.inner_source = source.line(pid, frames[-1].file, frames[-1].line)
+
+
+def date_sleep(before: list[Sample], after: list[Sample], now: float) -> None:
+    """Sets `asleep_since`. A thread that has not run since the previous look keeps its time."""
     earlier = {sample.tid: sample for sample in before}
     for sample in after:
         old = earlier.get(sample.tid)
-        if old and _is_unchanged(old.usage, sample.usage):
-            sample.asleep_since = old.asleep_since
+        has_slept = old and _is_unchanged(old.usage, sample.usage)
+        sample.asleep_since = min(old.asleep_since, now) if old and has_slept else now
 
 
 def have_slept(pid: int, samples: list[Sample]) -> bool:
-    """There are some, and none has run since it was read."""
+    """True if none of the threads has run since it was read, and there is at least one."""
     return bool(samples) and all(
         _is_unchanged(sample.usage, process.thread_usage(pid, sample.tid)) for sample in samples
     )

@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import os
+import re
 import textwrap
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import grpc
@@ -23,6 +25,8 @@ OPTIONS = [
 ]
 PASS = "hvd-debug-pass"
 PING_MS = 10_000
+# A socket's path holds 107 bytes at most, and gRPC reads it as part of a URI.
+_PLAIN_PATH = re.compile(r"[\w./-]{1,107}", re.ASCII)
 _TLS_OPTIONS = [
     ("grpc.ssl_target_name_override", variables.SERVER_NAME),
     ("grpc.max_receive_message_length", 1 << 20),
@@ -37,7 +41,7 @@ _TLS_OPTIONS = [
 
 
 class Route(NamedTuple):
-    """How to reach a controller. `dial` may take for ever."""
+    """How to reach a controller. `dial` has no time limit."""
 
     dial: Callable[[], Awaitable[grpc.aio.Channel]]
     metadata: tuple[tuple[str, str], ...] = ()
@@ -48,11 +52,21 @@ def to_folder(folder: str) -> grpc.Channel:
 
 
 def socket_in(folder: str) -> str:
-    return f"unix:{os.path.join(folder, runtime_dir.SOCKET)}"
+    """The gRPC address of the folder's socket, valid in this process."""
+    path = os.path.join(folder, runtime_dir.SOCKET)
+    if not _PLAIN_PATH.fullmatch(path):
+        with suppress(OSError):  # the folder is gone, which gRPC will report
+            path = f"/proc/self/fd/{_open_folder(folder)}/{runtime_dir.SOCKET}"
+    return f"unix:{path}"
+
+
+@cache
+def _open_folder(folder: str) -> int:
+    return os.open(folder, os.O_PATH)
 
 
 def tls_arguments(address: str, certificate: str) -> tuple[str, grpc.ChannelCredentials, Any]:
-    """For a channel to the holder of the key behind `certificate` (DER in unpadded base64)."""
+    """The arguments of a channel that trusts `certificate` (DER in unpadded base64) alone."""
     body = "\n".join(textwrap.wrap(certificate + "=" * (-len(certificate) % 4), 64))
     pem = f"-----BEGIN CERTIFICATE-----\n{body}\n-----END CERTIFICATE-----\n"
     target = f"{'ipv6' if address.startswith('[') else 'ipv4'}:{address}"
@@ -60,7 +74,7 @@ def tls_arguments(address: str, certificate: str) -> tuple[str, grpc.ChannelCred
 
 
 def pass_for(certificate: str) -> str:
-    """Shows that a caller was given the job's certificate, which the port itself never sends."""
+    """A token that proves that the caller has the job's certificate, which the port never sends."""
     return hashlib.sha256(certificate.encode()).hexdigest()
 
 
@@ -86,7 +100,7 @@ async def _dial_folder(folder: str) -> grpc.aio.Channel:
 
 
 async def _first_to_answer(addresses: Sequence[str], certificate: str) -> grpc.aio.Channel:
-    """All at once: some lead nowhere, and some, like Docker's bridge, to this very host."""
+    """Dials all addresses at once: some lead nowhere, and Docker's bridge leads to this host."""
     channels = [grpc.aio.secure_channel(*tls_arguments(one, certificate)) for one in addresses]
     if len(channels) == 1:
         return channels[0]

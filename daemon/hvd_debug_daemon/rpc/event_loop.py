@@ -1,7 +1,7 @@
 """The one event loop that gRPC allows a process, on a thread of its own.
 
-All that stays connected runs here. An idle stream or server then costs no thread and no CPU,
-whereas gRPC's blocking interface wakes up to ten times a second for each.
+Every server and lasting stream runs on it. An idle one then costs no thread and no CPU, whereas
+gRPC's blocking interface wakes up to ten times a second for each.
 """
 
 from __future__ import annotations
@@ -16,12 +16,14 @@ from typing import Any, TypeVar
 from ..background import in_background
 
 T = TypeVar("T")
+_log = logging.getLogger(__name__)
 
 
 @cache
 def get() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    loop.set_exception_handler(lambda *_: None)  # a peer's broken stream is no news for the user
+    # A peer's broken stream is no news for the user.
+    loop.set_exception_handler(lambda _, context: _log.debug("%s", context["message"]))
     logging.getLogger("grpc").addHandler(logging.NullHandler())
     in_background(loop.run_forever)
     return loop

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
 from hvd_debug_proto import parts, service_pb2_grpc
-from hvd_debug_proto.report_pb2 import RankReport
+from hvd_debug_proto.report_pb2 import Gap, RankReport
 from hvd_debug_proto.service_pb2 import Depth, ReportRequest
 
+from ..background import in_background
 from ..rpc import channels
 
 MAX_REQUEST_BYTES = 1 << 20
@@ -21,19 +22,28 @@ _MAX_CALLERS = 16
 
 
 class SidecarService(service_pb2_grpc.SidecarServicer):
-    def __init__(self, report: Callable[[Depth.ValueType], RankReport]) -> None:
-        self._report = report
+    def __init__(self, read: Callable[[Depth.ValueType], RankReport]) -> None:
+        self.gaps: list[Gap] = []  # the sidecar's own failures, added to each report
+        self._read = read
         self._lock = threading.Lock()
         self._next_turn = 0.0
+        self._one_caller: asyncio.Lock | None = None
 
-    def GetReport(self, request: ReportRequest, context: object = None) -> RankReport:
-        self._await_turn()
-        report = self._report(request.depth)
+    async def GetReport(self, request: ReportRequest, context: object) -> RankReport:
+        """Serves one caller at a time, so that all of them together take one passing thread."""
+        self._one_caller = self._one_caller or asyncio.Lock()  # Python 3.9 must make it on the loop
+        async with self._one_caller:
+            return await asyncio.wrap_future(in_background(lambda: self.report(request)))
+
+    def report(self, request: ReportRequest) -> RankReport:
+        self._limit_rate()
+        report = self._read(request.depth)
+        report.gaps.extend(self.gaps)
         parts.leave_out(report.parts, request.known_parts)
         return report
 
-    def _await_turn(self) -> None:
-        """A caller in a loop must not take a core from the job."""
+    def _limit_rate(self) -> None:
+        """Spaces the requests out, so that a caller in a loop cannot take a core from the job."""
         with self._lock:
             now = time.monotonic()
             turn = max(now, self._next_turn)
@@ -42,8 +52,8 @@ class SidecarService(service_pb2_grpc.SidecarServicer):
 
 
 async def serve(service: SidecarService, folder: str) -> grpc.aio.Server:
+    """Starts the server. Raises RuntimeError if the socket cannot be bound."""
     server = grpc.aio.server(
-        ThreadPoolExecutor(_MAX_CALLERS),
         options=[("grpc.max_receive_message_length", MAX_REQUEST_BYTES)],
         maximum_concurrent_rpcs=_MAX_CALLERS,
     )

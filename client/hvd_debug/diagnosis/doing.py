@@ -1,0 +1,60 @@
+"""Puts into words what a late rank is doing, to complete "Rank 2 is ..."."""
+
+from __future__ import annotations
+
+from hvd_debug_proto.report_pb2 import Work
+
+from ..verdict import Activity
+from .threads import ThreadView
+
+
+def doing(view: ThreadView, activity: Activity | None) -> str:
+    """`activity` is the view's own, or that of another rank which was measured on the same line."""
+    if view.work and (view.work.bytes_per_s or view.own_activity != "moving") and not view.prompt:
+        return _working(view.work)
+    text = _thread_doing(view, activity)
+    if view.is_child:
+        return f"waiting for its child {view.process.pid}, which is {text}"
+    if not view.is_main:
+        return f"waiting for its thread {view.thread.name or view.thread.tid}, which is {text}"
+    return text
+
+
+def _working(work: Work) -> str:
+    if work.bytes_per_s:
+        action = "writing" if work.writing else "reading"
+        text = f"{action} {work.target or 'data'} at {_rate(work.bytes_per_s)}"
+    else:
+        text = f"busy, {work.children_cpu_percent:.0f}% CPU"
+    child = " ".join(
+        filter(None, [str(work.child_pid), work.child_program and f"({work.child_program})"])
+    )
+    return f"working through its child {child}, which is {text}" if work.child_pid else text
+
+
+def _rate(bytes_per_s: float) -> str:
+    unit, size = ("MB", 1e6) if bytes_per_s >= 1e6 else ("kB", 1e3)
+    return f"{bytes_per_s / size:,.1f} {unit}/s"
+
+
+def _thread_doing(view: ThreadView, activity: Activity | None) -> str:
+    thread = view.thread
+    if view.process.stopped_by:
+        text = f"stopped by {view.process.stopped_by}"
+    elif view.prompt:
+        return f"at {view.prompt}"
+    elif activity == "moving":
+        text = "still moving through its code"
+    elif activity == "spinning":
+        text = "spinning in one place" + (" with the GIL held" if thread.holds_gil else "")
+    elif thread.state == "R":
+        text = "running"
+    else:
+        call, burst = thread.system_call, thread.burst
+        text = "blocked" if activity else "asleep"
+        text += " uninterruptibly" if thread.state == "D" else ""
+        if call.name:
+            text += f' in {call.name}("{call.target}")' if call.target else f" in {call.name}"
+        if burst.wakeups > 1:
+            text += f", waking {burst.wakeups / (burst.seconds or 1):.0f} times a second"
+    return text + (f", {thread.burst.cpu_percent:.0f}% CPU" if thread.HasField("burst") else "")

@@ -1,0 +1,61 @@
+"""A late rank that moves data, has a busy child or sits at a prompt is working."""
+
+import pytest
+
+from hvd_debug.diagnosis.doing import doing
+from hvd_debug.diagnosis.evidence import Evidence
+from hvd_debug.diagnosis.threads import explaining_thread
+from hvd_debug_proto.service_pb2 import ACTIVITY
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+from tests.plain_process import read_process
+
+DOWNLOAD = """
+server = socket.create_server(("127.0.0.1", 0))
+if not os.fork():
+    if os.fork(): os._exit(0)
+    peer = server.accept()[0]
+    while True: peer.sendall(bytes(%d)); time.sleep(0.01)
+link = socket.create_connection(server.getsockname())
+ready()
+while True: link.recv(1 << 16)"""
+WORKING = {
+    "checkpoint.bin at": """
+out = open("checkpoint.bin", "wb"); ready()
+while True: out.write(bytes(1 << 16)); time.sleep(0.05)""",
+    "reading 127.0.0.1:": DOWNLOAD % 20_000,
+    "its child": """
+ready()
+while True: subprocess.run([sys.executable, "-S", "-c", "sum(range(10**7))"])""",
+    "at a pdb prompt": "import pdb; ready(); pdb.set_trace()\npass",
+    "at a prompt for input": "ready(); input()",
+}
+STUCK = {
+    "a log and a poll": """
+log = open("progress.txt", "w", buffering=1); open("flag", "w").write("not yet"); ready()
+while open("flag").read() != "go": log.write("still waiting\\n"); time.sleep(0.02)""",
+    "a heartbeat from a peer": DOWNLOAD % 40,
+    "an idle child, and another rank": """
+spin = [sys.executable, "-S", "-c", "while True: pass"]
+subprocess.Popen(spin, env={**os.environ, "LOCAL_RANK": "1"})
+sleeper = subprocess.Popen(["sleep", "600"]); ready(); sleeper.wait()""",
+}
+
+
+def explain(folder, code):
+    with read_process(folder, code) as reader:
+        report = reader.report(ACTIVITY)
+    assert list(report.gaps) == []
+    view = explaining_thread(Evidence(Snapshot(reports=[report], parts=report.parts)), 0)
+    return view, doing(view, view.activity)
+
+
+@pytest.mark.parametrize("words", WORKING)
+def test_a_working_rank_is_moving_and_says_how(tmp_path, words):
+    view, text = explain(tmp_path, WORKING[words])
+    assert view.activity == "moving" and words in text
+
+
+@pytest.mark.parametrize("case", STUCK)
+def test_small_signs_of_life_are_no_work(tmp_path, case):
+    view, _ = explain(tmp_path, STUCK[case])
+    assert (view.work, view.prompt) == (None, "")
