@@ -14,6 +14,7 @@ from ..probes import environment, horovod, process, recording
 from ..probes.errors import Unreadable
 from ..probes.horovod_state import State
 from ..probes.memory import Memory, mapped_files
+from .flight_history import FlightHistory
 from .queue_history import QueueHistory
 
 
@@ -29,9 +30,11 @@ class Counters:
         self.files: dict[str, int] = {}
         self.frameworks: list[ModuleType] = []
         self.queues = QueueHistory()
+        self.flight = FlightHistory(pid, identity, on_completion)
 
     def waiting_s(self) -> float:
-        return max(self.queues.waiting_s(), self._pulse.waiting_s if self._pulse else 0.0)
+        recorded_s = self._pulse.waiting_s if self._pulse else 0.0
+        return max(self.queues.waiting_s(), self.flight.waiting_s(), recorded_s)
 
     def glance(self) -> None:
         """Sees operations complete, and nothing of those that are pending."""

@@ -16,6 +16,7 @@ from ..inrank.procfs import read_proc
 MAX_STRING = 1 << 16
 MAX_ITEMS = 1 << 20
 MAP_SIZE = 56  # sizeof(std::unordered_map)
+TREE_SIZE = 48  # sizeof(std::map)
 STRING, OLD_STRING = 32, 8
 _OLD_STRING_HEADER = 24  # length, capacity and reference count lie before the text
 _DEFAULT_LOAD_FACTOR = struct.pack("<f", 1.0)
@@ -31,6 +32,7 @@ class Image(NamedTuple):
 
     start: int
     data: int  # its writable segment: .data, then .bss
+    bss: int
     end: int
 
 
@@ -75,13 +77,15 @@ class Memory:
             raise Invalid
         table, size, count = self.unpack("Q14xHH", start + 32)
         headers = (
-            self.unpack("I12xQ16xQ", start + table + i * size) for i in range(min(count, 64))
+            self.unpack("I12xQ8xQQ", start + table + i * size) for i in range(min(count, 64))
         )
-        loaded = [(address, length) for kind, address, length in headers if kind == 1]  # PT_LOAD
+        loaded = [segment for kind, *segment in headers if kind == 1]  # PT_LOAD
         if not loaded:
             raise Invalid
-        shift = start - loaded[0][0]
-        return Image(start, shift + loaded[-1][0], shift + sum(loaded[-1]))
+        # Not always the last segment: patchelf, which wheels are made with, appends others.
+        address, in_file, in_memory = max(reversed(loaded), key=lambda sizes: sizes[2] - sizes[1])
+        data = start - loaded[0][0] + address
+        return Image(start, data, data + in_file, data + in_memory)
 
     def string_size(self, key: int) -> int:
         """sizeof(std::string), from a map's key whose value starts with a pointer or a time.
@@ -129,6 +133,25 @@ class Memory:
         if node or len(keys) != size:
             raise Invalid
         return list(keys)
+
+    def tree(self, address: int) -> list[int]:
+        """The address of each key of a std::map, in no order. The value follows its key."""
+        header = address + 8
+        root, leftmost, size = self.unpack("8xQQ8xQ", header)
+        if size > MAX_ITEMS or not (root or leftmost == header):
+            raise Invalid
+        keys: list[int] = []
+        unread = [(root, header)] if root else []
+        while unread and len(keys) < size:
+            node, parent = unread.pop()
+            its_parent, *children = self.unpack("8x3Q", node)
+            if its_parent != parent:
+                raise Invalid
+            keys.append(node + 32)
+            unread += ((child, node) for child in children if child)
+        if unread or len(keys) != size:
+            raise Invalid
+        return keys
 
     def is_deque(self, address: int) -> bool:
         """Its first block is listed in its table of blocks."""

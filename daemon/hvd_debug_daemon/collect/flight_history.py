@@ -1,0 +1,196 @@
+"""Follows a rank's Flight Recorders: whether its groups complete operations, and what they hold."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+
+from hvd_debug_proto import flight
+from hvd_debug_proto.frames import innermost_own
+from hvd_debug_proto.report_pb2 import Frame, Identity, Parts, RankReport
+
+from ..probes import flight_recorder, flight_support, python_code, source, threads
+from ..probes.errors import Unreadable
+from ..probes.flight_search import Recorder, Search
+from ..probes.memory import Invalid, Memory
+
+_log = logging.getLogger(__name__)
+
+_LIBRARIES = {"libtorch_cpu.so": "gloo", "libtorch_cuda.so": "nccl", "libtorch_hip.so": "nccl"}
+_LONGEST_SEARCH_PERIOD_S = 15.0
+_ATTEMPTS = 4
+_A_REAL_WAIT_S = 1.0
+
+
+@dataclass
+class _Group:
+    status: flight.Status
+    completed_at: float = 0.0  # when it was last seen to complete an operation
+    open_since: float | None = None
+    is_known_idle: bool = False  # the ring has shown nothing open, and `status` is as it was then
+
+
+class FlightHistory:
+    def __init__(
+        self, pid: int, identity: Identity, on_completion: Callable[[float, float], None]
+    ) -> None:
+        self._pid, self._identity, self._on_completion = pid, identity, on_completion
+        self._files: Mapping[str, int] = {}
+        self._release: tuple[int, int] | None = None
+        self._searches: dict[int, Search] = {}  # by the library's address
+        self._loaded_at = self._searched_at = self._looked_at = self._read_at = 0.0
+        self._groups: dict[tuple[Recorder, int], _Group] = {}
+        self._report: RankReport | None = None
+
+    def waiting_s(self) -> float:
+        """The longest that a group has had unfinished work and completed none."""
+        groups = self._groups.values()
+        starts = (max(g.open_since, g.completed_at) for g in groups if g.open_since is not None)
+        return max(self._looked_at - min(starts, default=self._looked_at), 0.0)
+
+    def read(self, mapped_files: Mapping[str, int], *, calls: bool) -> None:
+        """Reads the groups' counts, and with `calls` or during a new wait, the calls too.
+
+        The calls of a wait are kept because they are the evidence that is left if the job ends.
+        """
+        if mapped_files is not self._files:
+            self._note_libraries(mapped_files)
+        if not self._searches:
+            return
+        with Memory(self._pid) as memory:
+            self._search(memory, at_once=calls)
+            recorders = [one for search in self._searches.values() for one in search.found.values()]
+            if not recorders:
+                if calls and self._release:
+                    flight_support.explain_absence(self._pid, self._release)
+                return
+            self._read_consistently(memory, recorders, calls)
+
+    def add_to(self, report: RankReport) -> None:
+        if self._report is not None:
+            report.MergeFrom(self._report)
+
+    def _note_libraries(self, files: Mapping[str, int]) -> None:
+        libraries = {
+            at: backend
+            for path, at in files.items()
+            if (backend := _LIBRARIES.get(path.rpartition("/")[2]))
+        }
+        self._release = flight_support.release(self._pid, files) if libraries else None
+        if not flight_support.may_have_one(self._release):
+            libraries = {}
+        if libraries.keys() != self._searches.keys():  # it has imported PyTorch, or run exec
+            self._searches, self._groups, self._report = {}, {}, None
+            self._loaded_at = time.monotonic()
+            try:
+                with Memory(self._pid) as memory:
+                    self._searches = {
+                        at: Search(memory.image(at), b) for at, b in libraries.items()
+                    }
+            except Invalid:
+                return  # it is still being loaded
+        self._files = files
+
+    def _search(self, memory: Memory, *, at_once: bool) -> None:
+        """Most jobs make their groups at the start, so searches get rarer with time."""
+        now = time.monotonic()
+        period_s = min((now - self._loaded_at) / 8, _LONGEST_SEARCH_PERIOD_S)
+        if at_once or now - self._searched_at >= period_s:
+            self._searched_at = now
+            for search in self._searches.values():
+                try:
+                    search.run(memory)
+                except Invalid:
+                    _log.debug("cannot search pid %d for Flight Recorder yet", self._pid)
+
+    def _read_consistently(self, memory: Memory, recorders: list[Recorder], calls: bool) -> None:
+        """A read fails now and then while operations flow, and always if the layout is unknown."""
+        began = time.monotonic()
+        for attempt in range(_ATTEMPTS):
+            try:
+                self._read_counts(memory, recorders)
+                waiting_s = self.waiting_s()
+                if calls or (waiting_s > _A_REAL_WAIT_S and self._read_at < began - waiting_s):
+                    self._read_calls(memory, recorders)
+                return
+            except Invalid:
+                time.sleep(0.005 * attempt)  # the writer may have lost its CPU in mid-change
+        self._report = None
+        if all(group.completed_at < began for group in self._groups.values()):
+            for group in self._groups.values():
+                group.open_since = None
+            raise flight_support.unknown_layout(self._release)
+
+    def _read_counts(self, memory: Memory, recorders: list[Recorder]) -> None:
+        """The ring is read only for a group that has stopped completing, and may have work left."""
+        before, now = self._looked_at, time.monotonic()
+        self._looked_at = now
+        for recorder in recorders:
+            stalled = {}
+            for number, status in flight_recorder.statuses(memory, recorder).items():
+                group = self._groups.setdefault((recorder, number), _Group(status))
+                if status.completed != group.status.completed:
+                    group.completed_at, group.open_since, self._report = now, None, None
+                    self._on_completion(now, now - before)
+                group.is_known_idle &= status == group.status
+                group.status = status
+                if group.completed_at < now and not group.is_known_idle:
+                    stalled[number] = group
+            launches = flight.launches(flight_recorder.entries(memory, recorder) if stalled else ())
+            for number, group in stalled.items():
+                waiting = flight.unfinished(launches.get(number, []), group.status)
+                group.open_since = now - waiting[0][0].age_s if waiting else None
+                # Gloo writes the status just before the entry, which may thus be about to come.
+                is_level = group.status.enqueued == group.status.completed
+                group.is_known_idle = is_level and not waiting
+
+    def _read_calls(self, memory: Memory, recorders: list[Recorder]) -> None:
+        site = self._site_reader(memory)
+        traces = [
+            flight.Trace(
+                recorder.backend,
+                flight_recorder.entries(memory, recorder, site),
+                flight_recorder.members(memory, recorder),
+                flight_recorder.statuses(memory, recorder),
+            )
+            for recorder in recorders
+        ]
+        self._check_numbers(traces)
+        parts = Parts()
+        recording = flight.recording(traces, self._identity.world_size, parts)
+        sites = [call.site for call in (*recording.open, *recording.recent)]
+        threads.add_source(self._pid, sites)
+        for frame in sites:  # calls are many, so each keeps one line
+            if frame.context:
+                index = frame.line - frame.context_start
+                frame.context_start, frame.context[:] = frame.line, frame.context[index : index + 1]
+        self._report = RankReport(flight_recorder=recording, parts=parts)
+        self._read_at = time.monotonic()
+
+    def _check_numbers(self, traces: list[flight.Trace]) -> None:
+        rank, size = self._identity.rank, self._identity.world_size
+        for members in (ranks for trace in traces for ranks in trace.members.values() if ranks):
+            if rank not in members or 0 < size <= max(members):
+                self._report = None
+                raise Unreadable(
+                    "PyTorch numbers the ranks in another way than the launcher does",
+                    "Give init_process_group() the launcher's rank and world size.",
+                )
+
+    def _site_reader(self, memory: Memory) -> flight_recorder.SiteReader | None:
+        minor = python_code.minor_version(self._files)
+        if minor is None:
+            return None
+        code = python_code.CodeReader(memory, minor)
+        folder = os.readlink(f"/proc/{self._pid}/cwd".encode()).decode(errors="replace")
+
+        @cache
+        def site(traceback: tuple[tuple[int, int], ...]) -> Frame | None:
+            stack = source.frames([code.frame(*pair) for pair in traceback], folder, is_main=True)
+            return innermost_own(stack)
+
+        return site

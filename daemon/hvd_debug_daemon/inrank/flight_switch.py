@@ -1,0 +1,32 @@
+"""Switches PyTorch's Flight Recorder on, in the releases that leave it off."""
+
+from __future__ import annotations
+
+import os
+
+# The first has priority. From 2.8 the second prints a warning.
+VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+ENTRIES = "2000"  # PyTorch's own default from 2.11
+
+
+def release_of(version: str) -> tuple[int, int] | None:
+    """The major and minor number of a version such as "2.9.1+cu128"."""
+    try:
+        major, minor = version.split(".")[:2]
+        return int(major), int(minor)
+    except ValueError:
+        return None
+
+
+def variable_for(release: tuple[int, int] | None) -> str | None:
+    """The variable that this release needs, if any."""
+    if release is None or not (2, 6) <= release < (2, 11):
+        return None
+    return VARIABLES[0] if release >= (2, 8) else VARIABLES[1]
+
+
+def switch_on(version: str) -> None:
+    """Call just before the first process group is made, so that a script's own setting wins."""
+    name = variable_for(release_of(version))
+    if name and not any(variable in os.environ for variable in VARIABLES):
+        os.putenv(name, ENTRIES)  # PyTorch's C++ sees it, and `os.environ` stays as it was

@@ -1,0 +1,65 @@
+"""Which releases of PyTorch have a Flight Recorder, and what to say when none can be read."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+
+from ..inrank import procfs
+from ..inrank.flight_switch import ENTRIES, VARIABLES, release_of, variable_for
+from ..inrank.variables import PYTHON
+from .errors import Unreadable
+
+OLDEST, NEWEST = (2, 6), (2, 16)
+_RECORDS_GLOO = (2, 8)
+_EXTENSION = re.compile(r"/torch/_C\.[^/]*so$")
+_VERSION = re.compile(r"^__version__ = .(.*).$", re.MULTILINE)
+_GLOO_THREAD, _NCCL_THREAD = "pt_gloo_runloop", "pt_nccl_watchdg"
+
+
+def release(pid: int, mapped_files: Iterable[str]) -> tuple[int, int] | None:
+    """The major and minor version of the PyTorch that the process has imported."""
+    path = next(filter(_EXTENSION.search, mapped_files), None)
+    if path is None:
+        return None
+    try:
+        with open(f"/proc/{pid}/root{os.path.dirname(path)}/version.py", errors="replace") as file:
+            found = _VERSION.search(file.read(4096))
+    except FileNotFoundError:
+        return None
+    return release_of(found[1]) if found else None
+
+
+def may_have_one(version: tuple[int, int] | None) -> bool:
+    return version is not None and version >= OLDEST
+
+
+def unknown_layout(version: tuple[int, int] | None) -> Unreadable:
+    name = "this PyTorch" if version is None else "PyTorch {}.{}".format(*version)
+    return Unreadable(
+        f"{name} keeps its Flight Recorder in a layout that we do not know",
+        "Upgrade hvd-debug. Meanwhile, give the recorder's dump files to `hvd-debug logs`.",
+    )
+
+
+def explain_absence(pid: int, version: tuple[int, int]) -> None:
+    """Raises `Unreadable` if the rank has a group whose recorder we should have found."""
+    names = set()
+    for tid in os.listdir(f"/proc/{pid}/task"):
+        with suppress(OSError):  # the thread has ended
+            names.add(procfs.read_proc(pid, f"task/{tid}/comm").strip())
+    if _NCCL_THREAD not in names and not (_GLOO_THREAD in names and version >= _RECORDS_GLOO):
+        return
+    variables = procfs.environment(pid)
+    size = next((variables[name] for name in VARIABLES if name in variables), None)
+    switch = variable_for(version)
+    # Under `run` and `sidecar`, which set PYTHON, it is switched on after the process has started.
+    if size == "0" or (size is None and switch and PYTHON not in variables):
+        raise Unreadable(
+            "PyTorch's Flight Recorder is switched off",
+            f"Start the job with {switch or VARIABLES[0]}={ENTRIES}.",
+        )
+    if version > NEWEST:
+        raise unknown_layout(version)

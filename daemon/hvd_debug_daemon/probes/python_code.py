@@ -1,0 +1,101 @@
+"""The file, function and line of a Python code object in another process (CPython 3.9 to 3.14)."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from .interpreter import INTERPRETER
+from .memory import Invalid, Memory
+from .pyspy import RawFrame
+
+_MINOR = re.compile(r"python3\.(\d+)(?:\.so[\d.]*)?$")  # a free-threaded "3.13t" has another layout
+# By minor version: co_firstlineno, co_filename, co_name and the line table in a PyCodeObject.
+_CODE = {
+    **dict.fromkeys((9, 10), struct.Struct("<40xi60xQQQ")),
+    11: struct.Struct("<72xi36xQQ8xQ"),
+    **dict.fromkeys((12, 13, 14), struct.Struct("<68xi40xQQ8xQ")),
+}
+_MAX_NAME = 4096
+_MAX_LINE_TABLE = 1 << 20
+_ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
+_COMPACT, _ASCII = 1 << 5, 1 << 6
+
+_Steps = Iterator[tuple[int, int]]  # a length of bytecode, and by how much its line differs
+
+
+def minor_version(mapped_files: Iterable[str]) -> int | None:
+    """That of the process's interpreter, if its code objects can be read."""
+    found = (_MINOR.search(path) for path in mapped_files if INTERPRETER.search(path))
+    return next((int(match[1]) for match in found if match and int(match[1]) in _CODE), None)
+
+
+class CodeReader:
+    """Keep one only briefly: it caches by address, and Python reuses addresses."""
+
+    def __init__(self, memory: Memory, minor: int) -> None:
+        self._memory, self._minor = memory, minor
+        self._frames: dict[tuple[int, int], RawFrame] = {}
+
+    def frame(self, code: int, offset: int) -> RawFrame:
+        """`offset` counts bytes of bytecode, as `frame.f_lasti` does."""
+        if (code, offset) not in self._frames:
+            layout = _CODE[self._minor]
+            line, file, name, table = layout.unpack(self._memory.read(code, layout.size))
+            line += self._lines_down(table, offset)
+            self._frames[code, offset] = RawFrame(self._text(file), line, self._text(name))
+        return self._frames[code, offset]
+
+    def _text(self, address: int) -> str:
+        length, state = self._memory.unpack("Q8xB", address + 16)
+        width = state >> 2 & 7
+        if length > _MAX_NAME or width not in _ENCODINGS or not state & _COMPACT:
+            raise Invalid
+        ascii_header, other_header = (40, 56) if self._minor >= 12 else (48, 72)
+        start = address + (ascii_header if state & _ASCII else other_header)
+        return self._memory.read(start, length * width).decode(_ENCODINGS[width], "replace")
+
+    def _lines_down(self, address: int, offset: int) -> int:
+        size = self._memory.word(address + 16)
+        if size > _MAX_LINE_TABLE:
+            raise Invalid
+        table = self._memory.read(address + 32, size)
+        steps = {9: _steps_3_9, 10: _steps_3_10}.get(self._minor, _steps)(table)
+        lines = 0
+        for length, change in steps:
+            lines += change
+            offset -= length
+            if offset < 0:
+                break
+        return lines
+
+
+def _pairs(table: bytes) -> _Steps:
+    return struct.iter_unpack("Bb", table[: len(table) & ~1])
+
+
+def _steps_3_9(table: bytes) -> _Steps:
+    """co_lnotab gives each change of line after the bytecode that precedes it."""
+    for length, change in _pairs(table):
+        yield from ((length, 0), (0, change))
+
+
+def _steps_3_10(table: bytes) -> _Steps:
+    return ((length, 0 if change == -128 else change) for length, change in _pairs(table))
+
+
+def _steps(table: bytes) -> _Steps:
+    """From 3.11, only an entry's first byte has its top bit set (CPython's "locations table")."""
+    for entry in re.finditer(rb"[\x80-\xff][\x00-\x7f]*", table):
+        kind, change = entry[0][0] >> 3 & 15, 0
+        if kind in (13, 14):  # a signed number follows, in groups of six bits
+            for index, byte in enumerate(islice(entry[0], 1, 7)):
+                change |= (byte & 63) << 6 * index
+                if not byte & 64:
+                    break
+            change = -(change >> 1) if change & 1 else change >> 1
+        elif kind in (11, 12):
+            change = kind - 10
+        yield 2 * ((entry[0][0] & 7) + 1), change

@@ -1,0 +1,286 @@
+"""Turns the contents of PyTorch's Flight Recorder into a `Recording`.
+
+The contents come from a rank's memory or from a dump file; both give the same message.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .parts import add_members
+from .report_pb2 import COLLECTIVE, RECEIVE, SEND, Call, Frame, Group, Parts, Recording
+
+LIBRARY = "torch.distributed"
+# In each group:
+RECENT_LAUNCHES = 32
+OPEN_LAUNCHES = 128
+MAX_TENSORS = 8  # of one call
+
+_DEFAULT_GROUP = "default_pg"
+_MESSAGE = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")  # numbers within the group
+_SAME_INPUT_ON_ALL = {"all_reduce", "broadcast", "reduce", "all_gather", "gather"}
+_SAME_INPUT_ON_ALL |= {"_all_gather_base", "_reduce_scatter_base"}
+_DTYPES = {
+    "Byte": "uint8",
+    "Char": "int8",
+    "Short": "int16",
+    "Int": "int32",
+    "Long": "int64",
+    "Half": "float16",
+    "Float": "float32",
+    "Double": "float64",
+    "ComplexHalf": "complex32",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+}
+
+
+class Tensor(NamedTuple):
+    dtype: str  # as PyTorch's C++ names it: "Float"
+    shape: Sequence[int]
+
+
+class Details(NamedTuple):
+    group_name: str
+    group_description: str
+    name: str  # "nccl:all_reduce", "nccl:send 0->1"
+    is_p2p: bool
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    started: bool
+    site: Frame | None
+
+
+class Entry(NamedTuple):
+    group: int  # `pg_id`, which differs between the members of a group
+    collective: int
+    p2p: int
+    age_s: float
+    ended: bool
+    details: Callable[[], Details]  # a function, since few entries are worth the cost of reading
+
+
+class Status(NamedTuple):
+    """A group's last numbers, or -1. Sends and receives disturb them, so they only show change."""
+
+    enqueued: int = -1
+    started: int = -1
+    completed: int = -1
+
+
+class Trace(NamedTuple):
+    """One recorder. A process has one for each backend."""
+
+    backend: str
+    entries: Sequence[Entry]  # oldest first
+    members: Mapping[str, Sequence[int]]  # by the group's name
+    statuses: Mapping[int, Status]
+
+
+# The entries that ran as one kernel. In a batch, only the last is ever marked as ended.
+Launch = list[Entry]
+
+
+def launches(entries: Iterable[Entry]) -> dict[int, list[Launch]]:
+    """Each group's launches, oldest first. The entries of a batch have the same numbers."""
+    groups: dict[int, list[Launch]] = {}
+    for entry in entries:
+        known = groups.setdefault(entry.group, [])
+        if known and (known[-1][-1].collective, known[-1][-1].p2p) == (entry.collective, entry.p2p):
+            known[-1].append(entry)
+        else:
+            known.append([entry])
+    return groups
+
+
+def unfinished(group: Sequence[Launch], status: Status | None) -> list[Launch]:
+    """The launches of one group that are still to complete."""
+    if _is_untracked(status):
+        return []
+    waiting = [one for one in group if not one[-1].ended]
+    # From PyTorch 2.15, a collective that raised never ends. A later one that ran gives it away.
+    ran = next((b[-1] for a, b in reversed(list(zip(group, group[1:]))) if _has_run(a, b)), None)
+    if waiting and ran and waiting[0][-1].collective < ran.collective and ran.details().started:
+        return [
+            one for one in waiting if one[-1].collective > ran.collective or one[0].details().is_p2p
+        ]
+    return waiting
+
+
+def recording(traces: Iterable[Trace], world_size: int, parts: Parts) -> Recording:
+    """`world_size` is 0 if unknown. The groups' members are added to `parts`."""
+    groups: dict[str, tuple[Group, list[Call], list[Call]]] = {}
+    for trace in traces:
+        used = launches(trace.entries)
+        named = set()
+        for number in sorted(used):  # of two groups with one name, the later has replaced the other
+            last = used[number][-1][-1].details()
+            group, members = _group(trace, number, last, world_size, parts)
+            groups[group.id] = (
+                group,
+                *_fill(group, members, used[number], trace.statuses.get(number)),
+            )
+            named.add(last.group_name)
+        for name in sorted(trace.members.keys() - named - {""}):
+            members = trace.members[name]
+            group = Group(id=_id(trace.backend, name, members), backend=trace.backend)
+            group.members = add_members(parts, members) if members else ""
+            group.at_least = any(number not in used for number in trace.statuses)
+            groups.setdefault(group.id, (group, [], []))
+    return Recording(
+        groups=[group for group, _, _ in groups.values()],
+        open=_oldest_first(call for _, calls, _ in groups.values() for call in calls),
+        recent=_oldest_first(call for _, _, calls in groups.values() for call in calls),
+    )
+
+
+def from_dump(
+    dump: Mapping[str, Any],
+    now_ns: int,
+    site: Callable[[list[dict[str, Any]]], Frame | None] = lambda frames: None,
+) -> Trace:
+    """The trace in a dump, as pickle or JSON gives it. `site` picks from frames, innermost first.
+
+    Nothing is checked: a malformed dump raises LookupError, TypeError or ValueError, here or in
+    `recording`.
+    """
+
+    def entry(row: Mapping[str, Any]) -> Entry:
+        def tensors(side: str) -> list[Tensor]:
+            shapes = row[f"{side}_sizes"]
+            return list(map(Tensor, row.get(f"{side}_dtypes", [""] * len(shapes)), shapes))
+
+        def details() -> Details:
+            name, description = row["process_group"]
+            return Details(
+                name,
+                description,
+                row["profiling_name"],
+                row["is_p2p"],
+                tensors("input"),
+                tensors("output"),
+                row["state"] != "scheduled",
+                site(row.get("frames", [])),
+            )
+
+        age_s = max(now_ns - row["time_created_ns"], 0) / 1e9
+        ended = row["retired"] or row["state"] == "completed"
+        return Entry(
+            row["pg_id"], row["collective_seq_id"], row["p2p_seq_id"], age_s, ended, details
+        )
+
+    rows = dump.get("entries", [])
+    return Trace(
+        rows[0]["profiling_name"].partition(":")[0] if rows else "nccl",
+        [entry(row) for row in rows],
+        {name: json.loads(group["ranks"]) for name, group in dump.get("pg_config", {}).items()},
+        {
+            int(number): Status(*(int(status[f"last_{key}_collective"]) for key in Status._fields))
+            for number, status in dump.get("pg_status", {}).items()
+        },
+    )
+
+
+def _has_run(before: Launch, launch: Launch) -> bool:
+    """Whether `launch` is a collective that has ended."""
+    return launch[-1].ended and launch[-1].collective > before[-1].collective
+
+
+def _is_untracked(status: Status | None) -> bool:
+    """With TORCH_NCCL_BLOCKING_WAIT nothing is enqueued for the watchdog, so no entry ever ends."""
+    return status is not None and status.enqueued < 0
+
+
+def _id(backend: str, name: str, members: Sequence[int]) -> str:
+    """`split_group` gives all its parts one name, so the first member tells them apart."""
+    return f"{backend}:{name}" + (f"@{members[0]}" if members and members[0] else "")
+
+
+def _group(
+    trace: Trace, number: int, last: Details, world_size: int, parts: Parts
+) -> tuple[Group, Sequence[int]]:
+    backend = last.name.rpartition(":")[0] or trace.backend
+    is_default = last.group_description == _DEFAULT_GROUP
+    # Up to 2.14, Gloo notes the members before the group has a name, so they are lost.
+    members = trace.members.get(last.group_name) or range(world_size if is_default else 0)
+    group = Group(
+        # After destroy_process_group(), the next default group has the same name.
+        id=_id(backend, last.group_name, members) + ("+" if is_default and number else ""),
+        members=add_members(parts, members) if members else "",
+        backend=backend,
+        description=last.group_description,
+    )
+    return group, members
+
+
+def _fill(
+    group: Group, members: Sequence[int], history: list[Launch], status: Status | None
+) -> tuple[list[Call], list[Call]]:
+    """Set the group's counts, and return its open calls and its recent ones."""
+    waiting = unfinished(history, status)
+    ended = [one for one in history if one[-1].ended or _is_untracked(status)]
+    opened = [call for one in waiting[:OPEN_LAUNCHES] for call in _calls(group, members, one)]
+    recent = [call for one in ended[-RECENT_LAUNCHES:] for call in _calls(group, members, one)]
+    group.collectives = history[-1][-1].collective  # a message carries the last collective's number
+    group.omitted = len(waiting[OPEN_LAUNCHES:])
+    if status and waiting and waiting[0] is history[0]:  # older ones may have left the ring
+        group.omitted += max(history[0][0].collective - 1 - max(status.completed, 0), 0)
+    collectives = [call for call in (*opened, *recent) if call.kind == COLLECTIVE]
+    if started := [call.sequence for call in collectives if call.started]:
+        group.started = max(started)
+    if not _is_untracked(status):
+        undone = [call.sequence for call in opened if call.kind == COLLECTIVE]
+        group.completed = max(min(undone, default=group.collectives + 1) - 1, 0)
+    return opened, recent
+
+
+def _calls(group: Group, members: Sequence[int], launch: Launch) -> list[Call]:
+    """One call for a collective, and one for each message of a batch."""
+    last = launch[-1].details()
+    first = launch[0].details() if len(launch) > 1 else last
+    made = [(entry, entry.details()) for entry in launch[:-1]] if first.is_p2p else []
+    if not made or _MESSAGE.search(last.name):  # otherwise the last entry only closes the batch
+        made.append((launch[-1], last))
+    calls = [_call(group, members, entry, details) for entry, details in made]
+    for call in calls:
+        call.started = last.started
+    return calls
+
+
+def _call(group: Group, members: Sequence[int], entry: Entry, details: Details) -> Call:
+    call = Call(
+        library=LIBRARY,
+        name=details.name.rpartition(":")[2],
+        group=group.id,
+        sequence=entry.p2p if details.is_p2p else entry.collective,
+        age_s=round(entry.age_s, 6),
+        site=details.site,
+        inputs=map(_describe, details.inputs[:MAX_TENSORS]),
+        outputs=map(_describe, details.outputs[:MAX_TENSORS]),
+    )
+    call.arguments.device = "cuda" if group.backend.startswith("nccl") else "cpu"
+    if details.is_p2p:
+        call.kind = SEND if call.name.startswith("send") else RECEIVE
+        if found := _MESSAGE.fullmatch(call.name):
+            call.name = found[1]
+            if int(found[2]) < len(members):
+                call.peer = members[int(found[2])]
+    elif call.name in _SAME_INPUT_ON_ALL and len(details.inputs) == 1:
+        call.arguments.shape = str(list(details.inputs[0].shape))
+        call.arguments.dtype = _dtype(details.inputs[0])
+    return call
+
+
+def _dtype(tensor: Tensor) -> str:
+    return _DTYPES.get(tensor.dtype, tensor.dtype.lower())
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{_dtype(tensor)}{list(tensor.shape)}"
+
+
+def _oldest_first(calls: Iterable[Call]) -> list[Call]:
+    return sorted(calls, key=lambda call: -call.age_s)

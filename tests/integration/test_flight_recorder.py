@@ -1,0 +1,85 @@
+"""PyTorch's Flight Recorder as read from memory, against PyTorch's own dump of it.
+
+HVD_DEBUG_TEST_TORCH names further environments to check, separated by colons.
+"""
+
+import os
+import pickle
+import time
+from pathlib import Path
+
+import pytest
+
+from hvd_debug_daemon.collect.flight_history import FlightHistory
+from hvd_debug_daemon.probes.errors import Unreadable
+from hvd_debug_daemon.probes.memory import mapped_files
+from hvd_debug_proto import flight
+from hvd_debug_proto.report_pb2 import Frame, Identity, Parts, RankReport
+from tests.harness import JOBS, ROOT, TORCH_ENV, until
+
+OTHERS = [Path(name) for name in os.environ.get("HVD_DEBUG_TEST_TORCH", "").split(":") if name]
+RELEASES = [
+    pytest.param(TORCH_ENV, id="newest"),
+    pytest.param(ROOT / ".envs" / "openmpi", id="2.13", marks=pytest.mark.slow),
+    *(pytest.param(folder, id=folder.name) for folder in OTHERS),
+]
+
+
+def comparable(recording):
+    """Without what a dump does not hold, or what changes with time."""
+    for call in (*recording.open, *recording.recent):
+        call.ClearField("age_s")
+        call.site.CopyFrom(Frame(line=call.site.line, function=call.site.function))
+    return recording
+
+
+def own_frame(frames):
+    frame = next(frame for frame in frames if frame["filename"].endswith("flight_calls.py"))
+    return Frame(line=frame["line"], function=frame["name"])
+
+
+class Reader:
+    def __init__(self, job, rank, world_size=2):
+        self.completions = []
+        self._files = mapped_files(job.pid)
+        identity = Identity(rank=rank, world_size=world_size)
+        self.history = FlightHistory(job.pid, identity, lambda *at: self.completions.append(at))
+
+    def report(self):
+        self.history.read(self._files, calls=True)
+        self.history.add_to(report := RankReport())
+        return report
+
+
+@pytest.mark.parametrize("environment", RELEASES)
+def test_memory_gives_what_the_dump_gives(start, tmp_path, environment):
+    python, env = environment / "bin" / "python", {"TORCH_FR_BUFFER_SIZE": "50"}
+    jobs = [start([python, JOBS / "flight_calls.py", rank], env=env) for rank in (0, 1)]
+    readers = [Reader(job.armed(), rank) for rank, job in enumerate(jobs)]
+    for job, reader in zip(jobs, readers):
+        dump = pickle.loads((job.folder / "dump.pickle").read_bytes())
+        trace = flight.from_dump(dump, time.time_ns(), own_frame)
+        expected = flight.recording([trace], 2, Parts())
+        assert comparable(reader.report().flight_recorder) == comparable(expected)
+
+    waiter, laggard = (reader.report() for reader in readers)
+    counts = {g.description: (g.collectives, g.completed) for g in waiter.flight_recorder.groups}
+    assert counts == {"default_pg": (93, 92), "pair": (2, 1)}
+    assert waiter.parts.members[waiter.flight_recorder.groups[0].members].ranks == [0, 1]
+    first, second = waiter.flight_recorder.open
+    assert (first.name, first.sequence, second.name) == ("all_reduce", 93, "barrier")
+    assert (first.arguments.shape, first.inputs) == ("[2, 3]", ["float32[2, 3]"])
+    assert first.site.own and "async_op=True" in first.site.context[0]
+    assert "größe" in {call.site.function for call in waiter.flight_recorder.recent}
+    assert not laggard.flight_recorder.open
+    assert readers[0].history.waiting_s() > 0 == readers[1].history.waiting_s()
+    assert not readers[0].completions
+
+    if environment == TORCH_ENV:  # some older releases note no members at all
+        with pytest.raises(Unreadable, match="numbers the ranks in another way"):
+            Reader(jobs[0], rank=5, world_size=8).report()
+
+    (tmp_path / "release").touch()
+    jobs[0].armed("finished")
+    until(lambda: not readers[0].report().flight_recorder.open, "the entries to end")
+    assert readers[0].completions and readers[0].history.waiting_s() == 0
