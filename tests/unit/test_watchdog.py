@@ -33,11 +33,11 @@ def test_a_healthy_job_is_never_polled():
 
 
 @pytest.mark.parametrize("burst", [ASLEEP, SPINNING], ids=["blocked", "spinning"])
-def test_a_rank_that_stands_still_is_reported_and_aborted_at_the_threshold(burst):
+def test_a_rank_that_stands_still_is_reported_and_aborted_after_a_second_look(burst):
     job = Watched()
     job.hang(burst)
     job.run(60)
-    assert job.reported == job.aborted == [THRESHOLD_S]
+    assert (job.reported, job.aborted) == ([THRESHOLD_S], [THRESHOLD_S + 1])
 
 
 @pytest.mark.parametrize("burst", [MOVING, None], ids=["moving", "unread"])
@@ -62,7 +62,8 @@ def test_a_slow_rank_must_stand_still_for_a_whole_threshold():
     job.hang(MOVING)
     job.run(30)
     job.hang(ASLEEP)
-    job.run(THRESHOLD_S // 2 - 1)
+    job.clock.sleep(2 * THRESHOLD_S)  # on a crowded host, one snapshot can take this long
+    job.run(THRESHOLD_S - 1)
     assert job.aborted == []
     job.run(2 * THRESHOLD_S)
     assert len(job.aborted) == 1

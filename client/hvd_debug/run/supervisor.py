@@ -17,7 +17,7 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..api import SNAPSHOT_STALL_AFTER_S
 from ..controller.observe import examine
-from ..diagnosis.logged import diagnose_output
+from ..diagnosis import diagnose
 from ..messages import say, say_once
 from . import link
 from .abort import abort
@@ -191,7 +191,7 @@ class Supervisor:
             return
         snapshot = self._job.look(STACKS)
         snapshot.stall_after_s = self._short_threshold_s()
-        if snapshot.reports or diagnose_output(snapshot.output).findings:
+        if snapshot.reports or diagnose(snapshot).findings:
             self._report(snapshot)
 
     def _short_threshold_s(self) -> float:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -26,7 +25,10 @@ _log = logging.getLogger(__name__)
 class _Hang:
     began: float  # on the clock
     reported: float
-    seen_slow: float = -math.inf  # when it last looked as if it might only be slow
+    was_slow: bool = False  # the culprit has at some time looked as if it might only be slow
+    still_since: float | None = (
+        None  # the first of the latest snapshots that show it standing still
+    )
 
 
 @dataclass(frozen=True)
@@ -99,17 +101,27 @@ class Watchdog:
             self._actions.report(snapshot)
         if verdict.hung_seconds:  # it leaves out the time in which the job was suspended
             self._hang.began = max(self._hang.began, began)
-        if all(_may_only_be_slow(finding, snapshot) for finding in verdict.findings):
-            self._hang.seen_slow = now
-        # One look can catch a slow rank in a long call, so it must stand still for a threshold.
-        is_slow = now - self._hang.seen_slow < stall_after_s
-        limit_s = max(stall_after_s * (PATIENCE if is_slow else 1), self._abort_after_s)
-        if not self._actions.abort or now - self._hang.began < limit_s:
+        is_time = self._is_time_to_abort(self._hang, snapshot, verdict, stall_after_s)
+        if not (is_time and self._actions.abort):
             return
         if all(f.kind == "lagging" and f.confidence == "possible" for f in verdict.findings):
             say_once("abort", "the job is not ended as long as no rank is known to be at fault")
         else:
             self._actions.abort()
+
+    def _is_time_to_abort(
+        self, hang: _Hang, snapshot: Snapshot, verdict: Verdict, stall_after_s: float
+    ) -> bool:
+        now, still_since = self._clock.monotonic(), hang.still_since
+        if all(_may_only_be_slow(finding, snapshot) for finding in verdict.findings):
+            hang.was_slow, hang.still_since, still_since = True, None, None
+        elif still_since is None:
+            hang.still_since = now
+        # One snapshot can catch a slow rank in a long call, so it takes two. If the rank has been
+        # seen to work, they must lie a threshold apart.
+        is_still = still_since is not None and now - still_since >= stall_after_s * hang.was_slow
+        limit_s = max(stall_after_s * (1 if is_still else PATIENCE), self._abort_after_s)
+        return now - hang.began >= limit_s
 
     def _recover(self) -> None:
         if self._hang:
