@@ -116,6 +116,8 @@ def test_a_restarted_rank_replaces_one_whose_connection_is_gone():
 
 def test_one_address_is_held_to_a_number_of_streams_and_a_rate(monkeypatch):
     monkeypatch.setattr(admission, "MAX_STREAMS_PER_ADDRESS", 1)
+    monkeypatch.setattr(admission, "_BYTES_PER_S", 4000)
+    monkeypatch.setattr(admission, "_BURST_BYTES", 64_000)
     port, shown = (
         admission.Admission("certificate", 1),
         {channels.PASS: channels.pass_for("certificate")},
@@ -124,7 +126,7 @@ def test_one_address_is_held_to_a_number_of_streams_and_a_rate(monkeypatch):
         assert address == "2001:db8::1"
         with pytest.raises(admission.Refused), port.admit("ipv6:[2001:db8::1]:6", shown):
             pass
-    large = SidecarMessage(report=RankReport(environment="x" * admission.MAX_MESSAGE_BYTES))
+    large = SidecarMessage(report=RankReport(environment="x" * 4000))
     delays = [port.charge(address, large) for _ in range(200)]
     assert delays[0] == 1 / admission.MESSAGES_PER_S
     assert delays[-1] > 60
