@@ -38,7 +38,7 @@ def stand_in(recorded, identity, route):
         return copy
 
     hello = Hello(identity=identity, root_pid=identity.rank + 1, stall_after_s=60)
-    return Uplink(route, hello, SidecarService(report).GetReport, print)
+    return Uplink(route, hello, SidecarService(report).report, print)
 
 
 def serve(file, size, ranks, kind):

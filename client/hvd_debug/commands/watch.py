@@ -51,7 +51,7 @@ def _frames(
 ) -> Iterator[RenderableType]:
     while True:
         seen = Observation.of(redact(source(STACKS)).snapshot, stall_after_s)
-        yield live_table(seen.verdict, seen.analysis)
+        yield live_table(seen.verdict)
         if not seen.analysis.evidence.where(lambda report: not report.ending.gone):
             return
         time.sleep(interval_s)
