@@ -36,6 +36,7 @@ def test_an_unprepared_job_is_found_and_numbered(start, how, late, when, inferre
     verdict = job.hang()
     assert causes(verdict) == [("lagging" if when == "step" else "never_joined", [late])]
     assert [verdict["findings"][0]["location"]["line"]] == culprit_lines("self_started.py")
+    assert verdict["findings"][0]["differences"] == []
     reports = take_snapshot(pid=job.pid, stall_after=1).snapshot.reports
     numbers = sorted(
         (r.identity.rank, r.identity.world_size, r.identity.inferred_from) for r in reports
