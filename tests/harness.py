@@ -30,10 +30,11 @@ SPINNING = {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "0", "HOROVOD_CYCLE_TIME": "1"}
 
 def until(condition, what="a condition"):
     """The first true value of `condition()`. The limit only stops a broken test from hanging."""
-    deadline = time.monotonic() + PATIENCE_S
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        waited_s = time.monotonic() - began
+        assert waited_s < PATIENCE_S, f"gave up waiting for {what}"
+        time.sleep(min(0.02 + waited_s / 10, 0.25))
     return value
 
 
@@ -113,6 +114,9 @@ class Job:
             **os.environ,
             **on_path(HOROVOD),
             **NAPPING,
+            # Both are 30 s by default, which a start on a busy machine can exceed.
+            "HOROVOD_START_TIMEOUT": "600",
+            "HOROVOD_GLOO_TIMEOUT_SECONDS": "600",
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
             "PYTHONWARNINGS": "ignore",
@@ -185,7 +189,7 @@ class Job:
         return found
 
     def supervisor(self):
-        """That of a job under `run`, which starts it before the launcher."""
+        """That of a job under `run`, which starts it before its other children."""
         return min(psutil.Process(self.pid).children(), key=lambda p: (p.create_time(), p.pid))
 
     def sidecars(self):

@@ -12,6 +12,8 @@ pytestmark = pytest.mark.slow
 
 LATE = JOBS / "late_rank.py"
 MPICH = ["mpirun", "-hosts", "node1,node2", "-np", "2"]
+# Hosts cannot use start_line.py, so a threshold must exceed what their imports may differ by.
+APART_S = 20
 
 
 @pytest.fixture
@@ -89,8 +91,8 @@ def test_a_host_that_drops_packets_is_unreachable_until_it_is_back(cluster):
 
 
 def test_a_dead_link_between_live_hosts_is_transport(cluster):
-    launch = ["mpirun", "-hosts", "node1:2,node2:2", "-np", 4, "python", JOBS / "broken_link.py"]
-    verdict = cluster[0].start(watched(launch, stall_after=8)).armed().verdict()
+    launch = ["mpirun", "-hosts", "node1:2,node2:1", "-np", 3, "python", JOBS / "broken_link.py"]
+    verdict = cluster[0].start(watched(launch, stall_after=APART_S)).armed().verdict()
     assert causes(verdict) == [("transport", [])], verdict
     assert verdict["findings"][0]["operations"] == ["allreduce.grad"]
     assert "node2" in json.dumps(verdict["findings"])
@@ -140,22 +142,14 @@ def test_a_rank_still_finds_the_modules_that_its_hosts_login_provides(openmpi_cl
 
 
 def test_abort_ends_a_rank_that_gloos_launcher_leaves_behind(openmpi_cluster):
-    launch = [
-        "horovodrun",
-        "--gloo",
-        "--network-interface",
-        "eth0",
-        "-np",
-        2,
-        "-H",
-        "node1:1,node2:1",
-    ]
-    job = openmpi_cluster[0].start(watched([*launch, "python", LATE, "horovod", 1], stall_after=8))
+    launch = ["horovodrun", "--gloo", "--network-interface", "eth0", "-np", 2]
+    launch += ["-H", "node1:1,node2:1", "python", LATE, "horovod", 1]
+    job = openmpi_cluster[0].start(watched(launch, stall_after=APART_S))
     assert_late(job.verdict(), 1, "node2")
     assert_nothing_is_left(openmpi_cluster)
 
 
-def torchrun(node, late, stall_after=8):
+def torchrun(node, late, stall_after=APART_S):
     place = ["--nnodes", 2, "--node-rank", node, "--master-addr", "node1"]
     return watched(["torchrun", *place, LATE, "torch", late], stall_after=stall_after)
 
@@ -191,7 +185,8 @@ def test_tensorflow_workers_with_a_run_and_a_key_on_each_host_are_one_job(cluste
         config = {"cluster": {"worker": ["node1:2222", "node2:2222"]}, "task": task}
         command = ["python", JOBS / "tensorflow_workers.py", "lags", index, 2, 2222, 2222]
         env = {"TF_CONFIG": json.dumps(config), "HVD_DEBUG_KEY_FILE": "/tmp/key"}
-        jobs.append(host.start(watched(command, stall_after=15), env))
+        env["ONE_WORKER_PER_HOST"] = "1"
+        jobs.append(host.start(watched(command, stall_after=APART_S), env))
     assert causes(jobs[0].verdict()) == [("lagging", [1])]
     assert (jobs[1].wait(), jobs[1].bundles) == (3, [])
     assert_nothing_is_left(cluster)
@@ -212,16 +207,19 @@ def test_an_elastic_reset_is_no_hang_and_a_later_hang_has_the_new_number(openmpi
     offer("node1:1", "node2:1")
     launch = ["horovodrun", "--network-interface", "eth0", "-np", 2, "--max-np", 3]
     launch += ["--host-discovery-script", "/tmp/discover", "python", JOBS / "horovod_elastic.py"]
-    job = node1.start(watched(launch))
+    job = node1.start(watched(launch, stall_after=10))
     job.wait_for(lambda: {*places(node1), *places(node2)} == {"0/2", "1/2"}, "it trained")
     first, second = (node1, node2) if "0/2" in places(node1) else (node2, node1)  # Horovod's pick
 
     second.path("hold").touch()
     offer(f"{first.name}:1", f"{second.name}:2")
     job.wait_for(lambda: "new" in places(second), "a new worker started")
-    done = node1.run("hvd-debug", "snapshot", "--json", "--stall-after", 1, check=False)
-    assert "is resetting" in done.stdout + done.stderr
-    assert done.returncode != 3
+
+    def is_resetting():
+        done = node1.run("hvd-debug", "snapshot", "--json", "--stall-after", 1, check=False)
+        return "is resetting" in done.stdout + done.stderr and done
+
+    assert until(is_resetting, "the old workers to begin the reset").returncode != 3
     second.path("hold").unlink()
     job.wait_for(lambda: "2/3" in places(second), "it grew")
 

@@ -124,7 +124,9 @@ def test_another_users_job_is_refused_with_the_remedy(start):
 
 @needs_root
 def test_root_finds_another_users_job_and_its_sidecars(start):
-    job = start([*AS_NOBODY, *mpirun(2, TORCH, "pauses", wrap=[HVD_DEBUG, "sidecar", "--"])])
+    job = start(
+        [*AS_NOBODY, *mpirun(2, "late_rank.py", "mpi4py", 1, wrap=[HVD_DEBUG, "sidecar", "--"])]
+    )
     assert causes(job.hang()) == [("lagging", [1])]
     (listed,) = [j for j in json.loads(hvd_debug("jobs", "--json").stdout) if j["pid"] == job.pid]
     assert (listed["user"], listed["sidecars"]) == ("nobody", True)

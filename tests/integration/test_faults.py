@@ -19,10 +19,10 @@ from hvd_debug_daemon.probes.native_protocol import READER
 from hvd_debug_proto.report_pb2 import Identity
 from hvd_debug_proto.service_pb2 import ACTIVITY, STACKS
 from tests.cluster import need
-from tests.harness import HVD_DEBUG, Job, causes, mpirun, until
+from tests.harness import HVD_DEBUG, SPINNING, Job, causes, mpirun, until
 
 TORCH, PLAIN = "horovod_torch.py", "plain_rank.py"
-BLOWS = pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+BLOWS = [signal.SIGKILL, signal.SIGSTOP]
 
 
 def rank_pid(job, rank=0):
@@ -38,8 +38,8 @@ def catch(find):
     return found
 
 
-def training(*fault):
-    return mpirun(2, "horovod_training.py", *fault)
+def training(library, *fault):
+    return mpirun(2, f"{library}_training.py", *fault)
 
 
 def outcome(job):
@@ -48,39 +48,55 @@ def outcome(job):
     return status, results, job.output.count("#")
 
 
-@pytest.fixture(scope="module")
-def without_us(tmp_path_factory):
-    job = Job(training(), tmp_path_factory.mktemp("plain"))
+def plain_outcome(library, folder):
+    job = Job(training(library), folder)
     status, results, printed = found = outcome(job)
     assert (status, len(results), printed) == (0, 2, 1_000_000), job.output[-3000:]
     return found
 
 
-@BLOWS
-def test_a_lost_sidecar_loses_neither_the_job_nor_the_evidence(run, without_us, blow):
-    job = run(training("until_released"), stall_after=15, on_hang="report")
-    until(lambda: len(job.sidecars()) == 2)
-    culprits = next(sidecar for sidecar in job.sidecars() if sidecar.cmdline()[4] == "1")
+@pytest.fixture
+def plain_mpi(tmp_path):
+    """How the mpi4py job ends without us."""
+    return plain_outcome("mpi", tmp_path / "plain")
+
+
+@pytest.fixture(scope="module")
+def plain_horovod(tmp_path_factory):
+    return plain_outcome("horovod", tmp_path_factory.mktemp("plain"))
+
+
+def outcome_after_losing_a_sidecar(run, library, blow):
+    job = run(training(library, "until_released"), stall_after=10, on_hang="report")
+    culprits = until(lambda: [one for one in job.sidecars() if one.cmdline()[4] == "1"])[0]
     until(lambda: os.path.exists(culprits.cmdline()[3] + "/grpc.sock"))
     culprits.send_signal(blow)
     job.says("hvd-debug: wrote")
     assert "until_released" in job.output
     job.release()
-    assert outcome(job) == without_us
+    return outcome(job)
 
 
-@BLOWS
-def test_a_lost_controller_costs_neither_the_job_nor_a_snapshot(run, without_us, blow):
-    job = run(training("until_released"), stall_after=3600).armed()
+def test_a_killed_sidecar_loses_neither_the_job_nor_the_evidence(run, plain_horovod):
+    assert outcome_after_losing_a_sidecar(run, "horovod", signal.SIGKILL) == plain_horovod
+
+
+def test_a_stopped_sidecar_loses_neither_the_job_nor_the_evidence(run, plain_mpi):
+    assert outcome_after_losing_a_sidecar(run, "mpi", signal.SIGSTOP) == plain_mpi
+
+
+@pytest.mark.parametrize("blow", BLOWS, ids=["killed", "stopped"])
+def test_a_lost_controller_costs_neither_the_job_nor_a_snapshot(run, plain_mpi, blow):
+    job = run(training("mpi", "until_released"), stall_after=3600).armed()
     job.supervisor().send_signal(blow)
     assert causes(job.hang()) == [("lagging", [1])]
     job.release()
-    assert outcome(job) == without_us
+    assert outcome(job) == plain_mpi
 
 
-@BLOWS
-def test_py_spy_struck_in_mid_read_leaves_the_rank_running(start, without_us, blow):
-    job = start(training("until_released")).armed()
+@pytest.mark.parametrize("blow", BLOWS, ids=["killed", "stopped"])
+def test_py_spy_struck_in_mid_read_leaves_the_rank_running(start, plain_mpi, blow):
+    job = start(training("mpi", "until_released")).armed()
     watch = [HVD_DEBUG, "watch", "--pid", str(job.pid), "--interval", "0.2"]
     with subprocess.Popen(watch, stdout=subprocess.DEVNULL) as watching:
 
@@ -94,25 +110,25 @@ def test_py_spy_struck_in_mid_read_leaves_the_rank_running(start, without_us, bl
 
         catch(strike)
         job.release()
-        assert outcome(job) == without_us
+        assert outcome(job) == plain_mpi
     assert watching.returncode == 0
 
 
-@BLOWS
-def test_the_native_reader_struck_in_mid_read_releases_the_rank(start, without_us, blow):
-    job = start(training("until_released")).armed()
+def test_the_native_reader_struck_in_mid_read_releases_the_rank(start, plain_horovod):
+    job = start(training("horovod", "until_released")).armed()
     pid = rank_pid(job)
-    with subprocess.Popen([sys.executable, "-m", READER, str(pid)]) as reader:
-        catch(lambda: stat(pid).state == "t")
-        reader.send_signal(blow)
-        assert process.stopped_by(pid) == ""
-    assert reader.returncode == -signal.SIGKILL
+    for blow in BLOWS:
+        with subprocess.Popen([sys.executable, "-m", READER, str(pid)]) as reader:
+            catch(lambda: stat(pid).state == "t")
+            reader.send_signal(blow)
+            assert process.stopped_by(pid) == ""
+        assert reader.returncode == -signal.SIGKILL
     job.release()
-    assert outcome(job) == without_us
+    assert outcome(job) == plain_horovod
 
 
-def test_native_stacks_show_horovods_background_thread_in_mpi(start, without_us):
-    job = start(training("stopped"))
+def test_native_stacks_show_horovods_background_thread_in_mpi(start, plain_horovod):
+    job = start(training("horovod", "stopped"))
     job.hang()
 
     def symbols():
@@ -121,27 +137,27 @@ def test_native_stacks_show_horovods_background_thread_in_mpi(start, without_us)
 
     assert any("BackgroundThreadLoop" in text and "MPI_" in text for text in until(symbols))
     os.kill(rank_pid(job, 1), signal.SIGCONT)
-    assert outcome(job) == without_us
+    assert outcome(job) == plain_horovod
 
 
-def test_a_rank_in_state_d_is_diagnosed_and_never_paused(run, without_us):
-    job = run(training("uninterruptible"), on_hang="report").says("hvd-debug: wrote")
+def test_a_rank_in_state_d_is_diagnosed_and_never_paused(run, plain_mpi):
+    job = run(training("mpi", "uninterruptible"), on_hang="report").says("hvd-debug: wrote")
     assert "blocked uninterruptibly" in job.output
     with pytest.raises(Unreadable, match="uninterruptible"):
         native.read(rank_pid(job, 1))
     (job.folder / "gate").write_text("")
-    assert outcome(job) == without_us
+    assert outcome(job) == plain_mpi
 
 
 @pytest.mark.parametrize("options", ["ro", "size=4k", "nr_inodes=2", "nr_inodes=5", "nr_inodes=8"])
-def test_a_runtime_folder_that_is_read_only_or_fills_up(start, runtime_dir, without_us, options):
+def test_a_runtime_folder_that_is_read_only_or_fills_up(start, runtime_dir, plain_mpi, options):
     """It fills at different moments: before a rank's folder, its identity, its socket or ring."""
     need(subprocess.run(["unshare", "--mount", "true"]).returncode == 0, "needs root, to mount")
     mount = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o {options} tmpfs "$0" && "$@"']
-    command = [HVD_DEBUG, "run", "--stall-after", 5, "--", *training("until_released")]
+    command = [HVD_DEBUG, "run", "--stall-after", 3, "--", *training("mpi", "until_released")]
     job = start([*mount, runtime_dir, *command]).armed().says("until_released")
     job.release()
-    assert outcome(job) == without_us
+    assert outcome(job) == plain_mpi
     assert "Traceback" not in job.output
 
 
@@ -169,7 +185,7 @@ def test_the_inspectors_eviction_of_a_stalled_tensor_is_no_progress(start):
 
 
 def test_thousands_of_reads_of_a_busy_queue_invent_no_name(start):
-    job = start(mpirun(2, TORCH, "trains_until_released")).armed()
+    job = start(mpirun(2, TORCH, "trains_until_released"), env=SPINNING).armed()
     pid = rank_pid(job)
     extensions = [at for path, at in mapped_files(pid).items() if horovod.EXTENSION.search(path)]
     seen = set()

@@ -15,7 +15,8 @@ PINNED = "import google.protobuf as p, grpc; print(p.__version__, p.__file__, gr
 
 def install(python, source, folder, *venv_options):
     subprocess.run([python, "-m", "venv", *venv_options, folder], check=True)
-    subprocess.run([folder / "bin" / "pip", "install", "--quiet", source], check=True)
+    command = [folder / "bin" / "pip", "install", "--quiet", "--no-compile", source]
+    subprocess.run(command, check=True)
     return folder / "bin"
 
 

@@ -27,7 +27,7 @@ def agents(host):
 
 def test_an_unprepared_horovod_job_is_diagnosed_from_either_host(cluster):
     node1, node2 = cluster
-    node1.start([*MPICH, *late(3, "horovod")]).armed()
+    node1.start(["mpirun", "-hosts", "node1:1,node2:2", "-np", 3, *late(2, "horovod")]).armed()
     on_login(
         node2, "echo Welcome; echo '@hvd-debug-1:junk'; echo oops >&2; printf 'no newline\\377'"
     )
@@ -39,7 +39,7 @@ def test_an_unprepared_horovod_job_is_diagnosed_from_either_host(cluster):
         (node2, ["-H", f"node1,root@{node1.address},{node2.address}"]),
     ]:
         verdict = hang(host, *options)
-        assert causes(verdict) == [("lagging", [3])]
+        assert causes(verdict) == [("lagging", [2])]
         assert verdict["findings"][0]["operations"] == ["allreduce.grad"]
         assert [verdict["findings"][0]["location"]["line"]] == culprit_lines("late_rank.py")
         assert "node2" in verdict["summary"] and not unseen(verdict)
@@ -89,7 +89,7 @@ def test_a_command_on_each_host_makes_one_job(cluster, launcher):
 def test_open_mpi_and_gloo_jobs_are_matched_across_hosts(tmp_path, controller):
     need_openmpi()
     with two_hosts(tmp_path, OPENMPI) as (node1, node2):
-        launcher = ["horovodrun", controller, "--gloo-timeout-seconds", 600, "-np", 2]
+        launcher = ["horovodrun", controller, "-np", 2]
         node1.start([*launcher, "-H", "node1:1,node2:1", *late(1, "horovod")]).armed()
         assert causes(hang(node2, "-H", "node1,node2")) == [("lagging", [1])]
 

@@ -1,4 +1,4 @@
-"""`run` on real Horovod jobs: the watchdog, the report, abort, recovery and cancellation."""
+"""`run` on real jobs: the watchdog, the report, abort, recovery and cancellation."""
 
 import contextlib
 import json
@@ -11,13 +11,23 @@ import zipfile
 import psutil
 import pytest
 
-from tests.harness import HVD_DEBUG, JOBS, ROOT, causes, mpirun, until, verdict_of
+from tests.harness import HVD_DEBUG, JOBS, ROOT, causes, culprit_lines, mpirun, until, verdict_of
 
-TORCH = "horovod_torch.py"
+TORCH, LATE = "horovod_torch.py", "late_rank.py"
+SIGNALS = pytest.mark.parametrize(
+    ("number", "library"), [(signal.SIGTERM, "horovod"), (signal.SIGINT, "mpi4py")]
+)
+
+
+def assert_rank_1_was_late(verdict):
+    assert (verdict["status"], causes(verdict)) == ("hung", [("lagging", [1])]), verdict
+    assert [verdict["findings"][0]["location"]["line"]] == culprit_lines(LATE)
 
 
 def test_the_example_is_diagnosed_and_aborted_and_nothing_is_left(run, runtime_dir):
-    job = run(["horovodrun", "-np", "4", "python", ROOT / "examples" / "blocked_loader.py"])
+    """The example cannot use start_line.py, so its ranks may join some seconds apart."""
+    launch = ["horovodrun", "-np", "4", "python", ROOT / "examples" / "blocked_loader.py"]
+    job = run(launch, stall_after=15)
     assert job.wait() == 3
     assert job.output.count("HUNG for") == 1
     assert "is holding up ranks 0-1,3" in job.output
@@ -66,26 +76,24 @@ def test_a_moving_rank_is_reported_and_given_time(run):
     assert job.verdict()["findings"][0]["activity"] == "moving"
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_cancelling_a_hung_job_leaves_a_bundle_with_the_verdict(run, number):
-    job = run(mpirun(2, TORCH, "blocked_on_a_file"), stall_after=3600).armed()
+@SIGNALS
+def test_cancelling_a_hung_job_leaves_a_bundle_with_the_verdict(run, number, library):
+    job = run(mpirun(2, LATE, library, 1), stall_after=3600).armed()
     assert job.hang(stall_after=8)
     os.kill(job.pid, number)
-    verdict = job.verdict()
-    assert (verdict["status"], causes(verdict)) == ("hung", [("lagging", [1])])
-    assert verdict["findings"][0]["location"]["function"] == "blocked_on_a_file"
+    assert_rank_1_was_late(job.verdict())
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_when_the_scheduler_signals_every_process_the_last_samples_give_the_verdict(run, number):
-    job = run(mpirun(2, TORCH, "blocked_on_a_file"), stall_after=3600).armed()
+@SIGNALS
+def test_when_the_scheduler_signals_every_process_the_last_samples_give_the_verdict(
+    run, number, library
+):
+    job = run(mpirun(2, LATE, library, 1), stall_after=3600).armed()
     assert job.hang(stall_after=8)
     for process in sorted(job.processes(), key=lambda process: process.pid, reverse=True):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.send_signal(number)
-    verdict = job.verdict()
-    assert (verdict["status"], causes(verdict)) == ("hung", [("lagging", [1])])
-    assert verdict["findings"][0]["location"]["function"] == "blocked_on_a_file"
+    assert_rank_1_was_late(job.verdict())
 
 
 def test_cancelling_a_healthy_job_accuses_nobody(run):
@@ -103,7 +111,8 @@ def test_exec_gets_the_bundle_and_the_verdict_and_no_shell(run, tmp_path):
         "import json, sys\njson.dump([sys.argv[1:], json.load(sys.stdin)], open('told', 'w'))"
     )
     out = "out; $(touch injected)"
-    job = run(mpirun(2, TORCH, "pauses"), "--exec", f"{sys.executable} {hook} 'a b'", "--out", out)
+    options = ["--exec", f"{sys.executable} {hook} 'a b'", "--out", out]
+    job = run(mpirun(2, LATE, "mpi4py", 1), *options)
     assert job.wait() == 3
     arguments, verdict = json.loads((job.folder / "told").read_text())
     assert arguments == ["a b", str(job.bundles[0])]
@@ -113,31 +122,36 @@ def test_exec_gets_the_bundle_and_the_verdict_and_no_shell(run, tmp_path):
 
 
 def test_an_unwritable_folder_costs_only_the_bundle(run):
-    job = run(mpirun(2, TORCH, "pauses"), "--out", "/proc/nowhere", on_hang="report")
+    job = run(mpirun(2, LATE, "mpi4py", 1), "--out", "/proc/nowhere", on_hang="report")
     job.says("hvd-debug: no bundle").release()
     assert job.wait() == 0
     assert "HUNG for" in job.output
 
 
 @pytest.mark.parametrize(
-    ("python", "env"),
-    [(["python", "-I"], {}), (["python"], {"HVD_DEBUG_RUNTIME_DIR": "/proc/nowhere"})],
+    ("python", "library", "env"),
+    [
+        (["python", "-I"], "mpi4py", {}),
+        (["python"], "horovod", {"HVD_DEBUG_RUNTIME_DIR": "/proc/nowhere"}),
+    ],
     ids=["isolated Python", "unusable runtime folder"],
 )
-def test_ranks_that_get_no_sidecar_are_read_directly(run, python, env):
-    job = run(["mpirun", "-np", "2", *python, JOBS / TORCH, "pauses"], env=env)
+def test_ranks_that_get_no_sidecar_are_read_directly(run, python, library, env):
+    job = run(["mpirun", "-np", "2", *python, JOBS / LATE, library, 1], env=env)
     assert (job.wait(), causes(job.verdict())) == (3, [("lagging", [1])])
 
 
+@pytest.mark.slow
 def test_the_sidecar_form_serves_snapshot(start):
     sidecar = [HVD_DEBUG, "sidecar", "--"]
-    job = start(["horovodrun", "-np", "2", *sidecar, "python", JOBS / TORCH, "pauses"])
+    job = start(["horovodrun", "--mpi", "-np", "2", *sidecar, "python", JOBS / TORCH, "pauses"])
     assert causes(job.hang()) == [("lagging", [1])]
     assert len(job.sidecars()) == 2
     job.release()
     assert job.wait() == 0
 
 
+@pytest.mark.slow
 def test_a_job_inspected_many_times_finishes_with_the_same_result(run, start):
     command = mpirun(2, TORCH, "trains_until_released")
     plain = start(command).armed()

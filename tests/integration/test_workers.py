@@ -1,13 +1,11 @@
 """MultiWorkerMirroredStrategy and jax.distributed: real CPU jobs of two workers."""
 
-import contextlib
 import json
 import shlex
-import socket
 
 import pytest
 
-from tests.harness import JOBS, PYTHON, ROOT, causes, culprit_lines, hvd_debug, until, verdict_of
+from tests.harness import JOBS, PYTHON, ROOT, causes, culprit_lines, free_port, hvd_debug, until
 
 pytestmark = pytest.mark.slow
 
@@ -16,9 +14,7 @@ both = pytest.mark.parametrize("framework", PYTHONS)
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [server.getsockname()[1] for server in held]
+    return [free_port() for _ in range(count)]
 
 
 def variables(framework, rank, ports):
@@ -56,27 +52,54 @@ def found(job):
     return job
 
 
-@pytest.mark.parametrize(
-    ("framework", "case", "exported", "kind"),
-    [
-        ("tensorflow", "never_joins", False, "never_joined"),
-        ("tensorflow", "lags", True, "lagging"),
-        ("tensorflow", "callback", False, "lagging"),
-        ("tensorflow", "keras", True, "lagging"),
-        ("jax", "never_joins", True, "never_joined"),
-        ("jax", "lags", True, "lagging"),
-        ("jax", "barrier", True, "lagging"),
-    ],
-)
-def test_an_unprepared_job_names_the_stuck_worker(start, framework, case, exported, kind):
-    job = found(start(launch(framework, case, exported)).armed())
-    assert_stuck(job.hang(), kind)
+@pytest.mark.parametrize(("framework", "exported"), [("tensorflow", False), ("jax", True)])
+def test_an_unprepared_job_names_a_worker_that_has_not_joined_and_then_dies(
+    start, framework, exported
+):
+    job = found(start(launch(framework, "never_joins", exported)).armed())
+    assert_stuck(job.hang(), "never_joined")
+
+    (worker,) = (one for one in job.processes() if one.cmdline()[2:4] == ["never_joins", "1"])
+    worker.kill()
+    until(lambda: worker not in job.processes(), "the worker to end")
+    verdict = job.hang()
+    assert causes(verdict) == [("crashed", [1])], verdict
 
 
 @both
-@pytest.mark.parametrize(("case", "kind"), [("never_joins", "never_joined"), ("lags", "lagging")])
-def test_run_names_a_worker_that_only_the_script_numbers(run, framework, case, kind):
-    assert_stuck(run(launch(framework, case, exported=False), stall_after=8).verdict(), kind)
+def test_an_unprepared_job_is_progressing_until_a_worker_lags(start, framework):
+    job = start(launch(framework, "lags_on_request")).armed("healthy")
+    for _ in range(3):
+        verdict = job.snapshot()
+        assert (verdict["status"], verdict["world_size"]) == ("progressing", 2), verdict
+    (job.folder / "request").touch()
+    assert_stuck(job.hang(), "lagging")
+
+
+@pytest.mark.parametrize(
+    ("framework", "case", "exported"),
+    [("tensorflow", "callback", False), ("tensorflow", "keras", True), ("jax", "barrier", True)],
+)
+def test_an_unprepared_job_names_the_stuck_worker(start, framework, case, exported):
+    job = found(start(launch(framework, case, exported)).armed())
+    assert_stuck(job.hang(), "lagging")
+
+
+@both
+def test_run_names_a_worker_that_has_not_joined_and_that_only_the_script_numbers(run, framework):
+    job = run(launch(framework, "never_joins", exported=False))
+    assert_stuck(job.verdict(), "never_joined")
+
+
+@both
+def test_run_leaves_a_healthy_job_alone_until_a_worker_lags(run, framework):
+    job = run(launch(framework, "lags_on_request", exported=False), stall_after=15)
+    job.armed("healthy")
+    assert len(job.sidecars()) == 2
+    assert job.snapshot()["status"] == "progressing"
+    assert job.process.poll() is None and not job.bundles
+    (job.folder / "request").touch()
+    assert_stuck(job.verdict(), "lagging")
 
 
 def test_a_worker_blocked_in_tf_data_is_told_from_those_that_wait_for_it(start):
@@ -92,23 +115,9 @@ def test_a_worker_blocked_in_tf_data_is_told_from_those_that_wait_for_it(start):
 @both
 @pytest.mark.parametrize(("case", "what"), [("raises", "bad batch"), ("killed", "SIGKILL")])
 def test_run_names_the_worker_that_died(run, framework, case, what):
-    verdict = run(launch(framework, case, exported=False), stall_after=8).verdict()
+    verdict = run(launch(framework, case, exported=False), stall_after=15).verdict()
     assert causes(verdict) == [("crashed", [1])], verdict
     assert what in verdict["findings"][0]["summary"]
-
-
-@both
-def test_an_unprepared_job_misses_the_worker_that_died(start, framework):
-    verdict = found(start(launch(framework, "dies_early")).armed()).hang()
-    assert causes(verdict) == [("crashed", [1])], verdict
-
-
-@both
-def test_a_healthy_job_is_progressing(start, framework):
-    job = start(launch(framework, "healthy")).armed()
-    for _ in range(3):
-        verdict = job.snapshot()
-        assert (verdict["status"], verdict["world_size"]) == ("progressing", 2), verdict
 
 
 @both
@@ -116,14 +125,6 @@ def test_a_long_step_on_every_worker_is_no_hang(start, framework):
     job = start(launch(framework, "long_step")).armed()
     verdict = job.snapshot("--stall-after", 3)
     assert verdict["status"] != "hung" and not verdict["findings"], verdict
-
-
-@both
-def test_run_leaves_a_healthy_job_alone(run, framework):
-    job = run(launch(framework, "healthy", exported=False), stall_after=15).armed()
-    assert len(job.sidecars()) == 2
-    assert verdict_of("snapshot", "--pid", job.pid)["status"] == "progressing"
-    assert job.process.poll() is None and not job.bundles
 
 
 def test_numbers_that_cannot_be_read_are_not_guessed(start):

@@ -6,8 +6,10 @@ import subprocess
 import horovod.torch as hvd
 import psutil
 import torch
+from start_line import start_together
 
 assert socket.gethostname() in ("node1", "node2"), "this changes the host's firewall"
+start_together()
 hvd.init()
 for step in range(10**9):
     hvd.allreduce(torch.ones(3), name="grad")

@@ -1,12 +1,16 @@
 """Real TensorFlow Horovod jobs, in which rank 1 sticks: `horovod_tensorflow.py MODE`."""
 
+import gc
 import sys
 import threading
 from pathlib import Path
 
+gc.disable()  # saves a quarter of the time that TensorFlow takes to import
+
 import horovod.tensorflow as hvd
 import numpy as np
 import tensorflow as tf
+from start_line import start_together
 
 FAULT_STEP = 5
 LAYERS = 6
@@ -55,5 +59,6 @@ def keras():
     model.fit(tf.data.Dataset.from_generator(batches, output_signature=signature), verbose=0)
 
 
+start_together()
 hvd.init()
 globals()[sys.argv[1]]()

@@ -1,8 +1,11 @@
 """Real PyTorch Horovod jobs: `horovod_torch.py CASE [healthy]`.
 
 Each case trains for a few steps. At FAULT_STEP its fault begins, unless it is the healthy twin.
+The case `on_request` runs one case after another, since a job takes long to start.
 """
 
+import contextlib
+import functools
 import os
 import queue
 import re
@@ -15,6 +18,7 @@ from pathlib import Path
 
 import horovod.torch as hvd
 import torch
+from start_line import start_together
 
 FAULT_STEP = 5
 HEALTHY = "healthy" in sys.argv[2:]
@@ -25,6 +29,18 @@ def fault(step, *ranks):
         return False
     Path("armed").touch()
     return True
+
+
+@contextlib.contextmanager
+def until_signalled():
+    """SIGUSR2 ends the block."""
+
+    def interrupt(*_):
+        raise InterruptedError
+
+    with contextlib.suppress(InterruptedError):
+        signal.signal(signal.SIGUSR2, interrupt)
+        yield
 
 
 def steps():
@@ -66,16 +82,19 @@ def two_culprits():
     for step in steps():
         if fault(step, 1):
             server = socket.create_server(("127.0.0.1", 0))
-            socket.create_connection(server.getsockname()).recv(1)  # CULPRIT
+            with until_signalled():
+                socket.create_connection(server.getsockname()).recv(1)  # CULPRIT
         if fault(step, 2):
-            re.match(r"(x+x+)+y", "x" * 100)  # CULPRIT
+            with until_signalled():
+                re.match(r"(x+x+)+y", "x" * 100)  # CULPRIT
         average()
 
 
 def late_majority():
     for step in steps():
         if fault(step, 1, 2):
-            threading.Event().wait()  # CULPRIT
+            with until_signalled():
+                threading.Event().wait()  # CULPRIT
         average()
 
 
@@ -99,7 +118,8 @@ class StuckDataset(torch.utils.data.Dataset):
     def __getitem__(self, index):
         if self.is_stuck and index == FAULT_STEP:
             Path("armed").touch()
-            time.sleep(3600)  # CULPRIT
+            with until_signalled():
+                time.sleep(3600)  # CULPRIT
         return index
 
 
@@ -109,12 +129,13 @@ def stuck_worker():
 
 
 def stuck_prefetch_thread():
-    batches = queue.Queue(1)
+    batches, signalled = queue.Queue(1), threading.Event()
+    signal.signal(signal.SIGUSR2, lambda *_: signalled.set())
 
     def prefetch():
         for step in range(2 * FAULT_STEP):
             if fault(step, 1):
-                threading.Event().wait()  # CULPRIT
+                signalled.wait()  # CULPRIT
             batches.put(step)
 
     threading.Thread(target=prefetch, daemon=True).start()
@@ -152,18 +173,24 @@ def stopped():
         average()
 
 
+@functools.lru_cache
+def process_set(*ranks):
+    return hvd.add_process_set(list(ranks))
+
+
 def chain():
-    front, back = hvd.add_process_set([0, 1]), hvd.add_process_set([1, 2])
+    front, back = process_set(0, 1), process_set(1, 2)
     for step in steps():
         if fault(step, 2):
-            time.sleep(3600)  # CULPRIT
+            with until_signalled():
+                time.sleep(3600)  # CULPRIT
         for name, members in (("back", back), ("front", front)):
             if members.included():
                 average(name, process_set=members)
 
 
 def crossed_sets():
-    pairs = [hvd.add_process_set(ranks) for ranks in ([0, 1], [1, 2], [0, 2])]
+    pairs = [process_set(*ranks) for ranks in ([0, 1], [1, 2], [0, 2])]
     for step in steps():
         mine = [pair for pair in pairs if pair.included()]
         for pair in reversed(mine) if fault(step, 0) else mine:
@@ -173,7 +200,8 @@ def crossed_sets():
 def lags_beside_a_joined_rank():
     for step in range(2 if hvd.rank() == 0 else 2 * FAULT_STEP):
         if fault(step, 2):
-            time.sleep(3600)  # CULPRIT
+            with until_signalled():
+                time.sleep(3600)  # CULPRIT
         average()
     hvd.join()
 
@@ -234,13 +262,32 @@ def trains_until_released():
     Path(f"result{hvd.rank()}").write_text(" ".join(sorted(results)))
 
 
+def on_request():
+    """Runs the `CASE [healthy]` in the file `request`, and goes on once `endedRANK` is gone."""
+    global HEALTHY
+    request = Path("request")
+    while True:
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        while not request.exists():
+            time.sleep(0.05)
+        case, *options = request.read_text().split()
+        HEALTHY = "healthy" in options
+        globals()[case]()
+        hvd.barrier()
+        Path(f"ended{hvd.rank()}").touch()
+        while Path(f"ended{hvd.rank()}").exists():
+            time.sleep(0.05)
+
+
 if __name__ == "__main__":
+    start_together()
     if sys.argv[1] == "never_inits":
         if os.environ["PMI_RANK"] == "1":
             Path("armed").touch()
             until_released()
         hvd.init()
     else:
-        has_sets = sys.argv[1] in ("chain", "crossed_sets")  # older releases take no such argument
+        # Older releases take no such argument.
+        has_sets = sys.argv[1] in ("chain", "crossed_sets", "on_request")
         hvd.init(**({"process_sets": "dynamic"} if has_sets else {}))
         globals()[sys.argv[1]]()

@@ -17,13 +17,17 @@ if library == "mpi4py":
     rank, meet = MPI.COMM_WORLD.rank, lambda: MPI.COMM_WORLD.Barrier()
 elif library == "torch":
     import torch.distributed as dist
+    from start_line import start_together
 
+    start_together()
     dist.init_process_group("gloo")
     rank, meet = dist.get_rank(), dist.barrier
 else:
     import horovod.torch as hvd
     import torch
+    from start_line import start_together
 
+    start_together()
     hvd.init()
     rank, meet = hvd.rank(), lambda: hvd.allreduce(torch.ones(1), name="grad")
 

@@ -1,7 +1,10 @@
 """A real MultiWorkerMirroredStrategy job. worker_faults.py describes its arguments."""
 
+import gc
 import json
 import os
+
+gc.disable()  # saves a quarter of the time that TensorFlow takes to import
 
 import numpy as np
 import tensorflow as tf

@@ -6,6 +6,8 @@ import sys
 import threading
 from pathlib import Path
 
+from start_line import start_together
+
 CASE, RANK, SIZE, PORTS = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:]
 FAULT_STEP = 3
 
@@ -22,7 +24,9 @@ def stick():
 def steps():
     """Without end: the test ends the job."""
     for step in range(sys.maxsize):
-        if step == FAULT_STEP and CASE in ("healthy", "long_step"):
+        if step == FAULT_STEP and CASE == "lags_on_request":
+            Path("healthy").touch()
+        if step == FAULT_STEP and CASE == "long_step":
             arm()
         yield step
 
@@ -32,15 +36,13 @@ def is_due(case, step=FAULT_STEP):
 
 
 def before_joining():
+    start_together(1 if "ONE_WORKER_PER_HOST" in os.environ else SIZE)
     if is_due("never_joins"):
         stick()
-    if is_due("dies_early"):
-        arm()
-        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def between_steps(step):
-    if is_due("lags", step):
+    if is_due("lags", step) or (is_due("lags_on_request") and os.path.exists("request")):
         stick()
     if is_due("raises", step):
         arm()
