@@ -80,7 +80,8 @@ proto: $(CODEGEN)/.done
 check-proto: $(CODEGEN)/.done
 	rm -rf build/proto && mkdir -p build/proto
 	$(MAKE) proto OUT=build/proto
-	diff -r -x '*.proto' -x __pycache__ -x __init__.py -x py.typed -x frames.py -x parts.py build/proto proto
+	mkdir build/proto/committed && cp proto/hvd_debug_proto/*_pb2* build/proto/committed
+	diff -r build/proto/committed build/proto/hvd_debug_proto
 
 clean:
 	rm -rf .envs build dist

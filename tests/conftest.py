@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import hypothesis
 import pytest
 
 from tests.cluster import two_hosts
-from tests.harness import HOROVOD, HVD_DEBUG, Job
+from tests.harness import HOROVOD, HVD_DEBUG, JOBS, ROOT, Job
 
 # The same examples on every run, and no test fails because the machine is slow.
 hypothesis.settings.register_profile(
@@ -40,6 +41,24 @@ def pytest_collection_modifyitems(items):
             if fixture.scope == "module":
                 item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}.{name}"))
                 break
+
+
+@pytest.fixture(scope="session")
+def nap_library():
+    """Built in the checkout, which the two test hosts can see too. Empty without a compiler."""
+    if not shutil.which("cc"):
+        return ""
+    library = ROOT / "build" / "libnap.so"
+    library.parent.mkdir(exist_ok=True)
+    draft = library.with_suffix(f".{os.getpid()}")  # other workers are doing the same
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", draft, JOBS / "nap.c"], check=True)
+    return str(draft.replace(library))
+
+
+@pytest.fixture
+def napping_horovod(nap_library, monkeypatch):
+    """Horovod has no setting that keeps a waiting PyTorch rank from taking a whole core."""
+    monkeypatch.setenv("LD_PRELOAD", nap_library)
 
 
 @pytest.fixture

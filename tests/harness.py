@@ -25,7 +25,7 @@ PATIENCE_S = 180
 # By default, waiting ranks nap and Horovod negotiates less often, which leaves the cores to the
 # tests that run alongside. `env=SPINNING` gives a job the libraries' own defaults.
 NAPPING = {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1", "HOROVOD_CYCLE_TIME": "10"}
-SPINNING = {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "0", "HOROVOD_CYCLE_TIME": "1"}
+SPINNING = {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "0", "HOROVOD_CYCLE_TIME": "1", "LD_PRELOAD": ""}
 
 
 def until(condition, what="a condition"):
@@ -94,6 +94,7 @@ def hvd_debug(*arguments, **options):
 def verdict_of(*arguments, **options):
     done = hvd_debug(*arguments, "--json", **options)
     assert done.stdout, done.stderr
+    print("verdict:", done.stdout)  # pytest shows this if the test fails
     verdict = json.loads(done.stdout)
     assert done.returncode == (3 if verdict["status"] == "hung" else 0), done.stderr
     return verdict
@@ -207,3 +208,4 @@ class Job:
                     process.kill()
             time.sleep(0.05)
         self.process.wait()
+        print(f"output in {self.folder}:", self.output[-3000:])

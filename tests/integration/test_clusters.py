@@ -8,7 +8,7 @@ import pytest
 from tests.cluster import OPENMPI, need_openmpi, two_hosts
 from tests.harness import JOBS, causes, culprit_lines, until, verdict_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("napping_horovod")]
 
 LATE = JOBS / "late_rank.py"
 MPICH = ["mpirun", "-hosts", "node1,node2", "-np", "2"]

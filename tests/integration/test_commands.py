@@ -11,6 +11,8 @@ import pytest
 import hvd_debug as api
 from tests.harness import HVD_DEBUG, PYTHON, causes, hvd_debug, mpirun, verdict_of
 
+pytestmark = pytest.mark.usefixtures("napping_horovod")
+
 TORCH, PLAIN = "horovod_torch.py", "plain_rank.py"
 # Another user who can still read the files of a checkout in root's home.
 AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]

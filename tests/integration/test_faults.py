@@ -21,6 +21,8 @@ from hvd_debug_proto.service_pb2 import ACTIVITY, STACKS
 from tests.cluster import need
 from tests.harness import HVD_DEBUG, SPINNING, Job, causes, mpirun, until
 
+pytestmark = pytest.mark.usefixtures("napping_horovod")
+
 TORCH, PLAIN = "horovod_torch.py", "plain_rank.py"
 BLOWS = [signal.SIGKILL, signal.SIGSTOP]
 

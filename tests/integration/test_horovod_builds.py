@@ -9,7 +9,7 @@ import pytest
 
 from tests.harness import HOROVOD, causes, culprit_lines, mpirun
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("napping_horovod")]
 
 OTHER = os.environ.get("HVD_DEBUG_TEST_HOROVOD")
 TORCH, TENSORFLOW = "horovod_torch.py", "horovod_tensorflow.py"

@@ -9,6 +9,8 @@ import pytest
 
 from tests.harness import SPINNING, Job, causes, culprit_lines, mpirun
 
+pytestmark = pytest.mark.usefixtures("napping_horovod")
+
 TORCH = "horovod_torch.py"
 RANKS = 3
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.harness import PYTHON, ROOT, mpirun
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("napping_horovod")]
 
 PINNED = "import google.protobuf as p, grpc; print(p.__version__, p.__file__, grpc.__file__)"
 

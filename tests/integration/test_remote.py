@@ -9,7 +9,7 @@ from tests.cluster import OPENMPI, need_openmpi, two_hosts
 from tests.harness import HVD_DEBUG, causes, culprit_lines, until, verdict_of
 from tests.remote import ask, hang, late, unseen
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("napping_horovod")]
 
 BOTH = "node1:2,node2:2"
 MPICH = ["mpirun", "-hosts", BOTH, "-np", "4"]

@@ -11,7 +11,19 @@ import zipfile
 import psutil
 import pytest
 
-from tests.harness import HVD_DEBUG, JOBS, ROOT, causes, culprit_lines, mpirun, until, verdict_of
+from tests.harness import (
+    HVD_DEBUG,
+    JOBS,
+    ROOT,
+    SPINNING,
+    causes,
+    culprit_lines,
+    mpirun,
+    until,
+    verdict_of,
+)
+
+pytestmark = pytest.mark.usefixtures("napping_horovod")
 
 TORCH, LATE = "horovod_torch.py", "late_rank.py"
 SIGNALS = pytest.mark.parametrize(
@@ -37,7 +49,7 @@ def test_the_example_is_diagnosed_and_aborted_and_nothing_is_left(run, runtime_d
 
 
 def test_a_stopped_rank_which_silences_the_inspector_is_found_and_ended(run):
-    job = run(mpirun(2, TORCH, "stopped"))
+    job = run(mpirun(2, TORCH, "stopped"), env=SPINNING)
     assert (job.wait(), causes(job.verdict())) == (3, [("stopped", [1])])
     until(lambda: not job.processes())
 
