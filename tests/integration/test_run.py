@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("napping_horovod")
 
 TORCH, LATE = "horovod_torch.py", "late_rank.py"
 SIGNALS = pytest.mark.parametrize(
-    ("number", "library"), [(signal.SIGTERM, "horovod"), (signal.SIGINT, "mpi4py")]
+    ("number", "library"), [(signal.SIGTERM, "mpi4py"), (signal.SIGINT, "horovod")]
 )
 
 
