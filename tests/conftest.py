@@ -28,7 +28,8 @@ def pytest_configure():
     # MPICH's naps last as long as the kernel's timer slack, which is 50 µs by default.
     Path("/proc/self/timerslack_ns").write_text("500000")
     # Undo `&` and `nohup`, which ignore these signals.
-    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)  # unlike SIG_IGN, a handler ends at exec
 
