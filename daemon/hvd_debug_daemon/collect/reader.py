@@ -168,6 +168,8 @@ class RankReader:
     def _read_counters(self, *, requests: bool) -> None:
         self._counters_read_at = self._clock.monotonic()
         self._probe("queue", lambda: self._counters.read_queues(requests=requests))
+        flight, files = self._counters.flight, self._counters.files
+        self._probe("flight recorder", lambda: flight.read(files, calls=requests))
         if folder := self._folder:
             self._probe("recording", lambda: self._counters.read_pulse(folder))
 
@@ -263,6 +265,7 @@ class RankReader:
             self._gaps.pop("native stacks", None)
         self._host_context.add_to(report)
         self._add_recording(report)
+        self._counters.flight.add_to(report)
         self._suspensions.deduct_from(report, stacks_read_at=self._stacks.read_at)
         if report.HasField("ending") and "stacks" in self._gaps:  # as in a hang in MPI_Finalize
             self._gaps["stacks"] = Gap(what="stacks", why="its interpreter has shut down")
