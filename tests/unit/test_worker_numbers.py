@@ -7,8 +7,10 @@ import sys
 import pytest
 
 from hvd_debug_daemon import frameworks
-from hvd_debug_daemon.probes import live_environment
+from hvd_debug_daemon.inrank import procfs
+from hvd_debug_daemon.probes import environment, live_environment
 from hvd_debug_daemon.probes.memory import mapped_files
+from hvd_debug_daemon.probes.threads import Sample
 from hvd_debug_proto.report_pb2 import Frame
 
 CLUSTER = {"worker": ["b:1", "c:1"], "chief": ["a:1"], "evaluator": ["d:1"]}
@@ -66,16 +68,20 @@ def test_a_variable_that_a_process_has_set_itself_is_read(started_with, value):
 
 
 TENSORFLOW = ["/env/tensorflow/libtensorflow_framework.so.2"]
-IN_A_STEP = [
+FRAMES = [
     Frame(file="/job/train.py", line=3, function="<module>", own=True),
     Frame(file="/env/tensorflow/python/eager/execute.py", line=53, function="quick_execute"),
 ]
+IN_A_STEP = Sample(1, None, None, frames=FRAMES)
 
 
 def test_a_step_of_a_horovod_job_is_left_to_horovods_queue():
-    assert frameworks.recognise(IN_A_STEP, frameworks.loaded(TENSORFLOW)).library == "tensorflow"
+    assert (
+        frameworks.recognise(IN_A_STEP, frameworks.loaded(TENSORFLOW), False).library
+        == "tensorflow"
+    )
     with_horovod = frameworks.loaded([*TENSORFLOW, "/env/horovod/tensorflow/mpi_lib.so"])
-    assert frameworks.recognise(IN_A_STEP, with_horovod) is None
+    assert frameworks.recognise(IN_A_STEP, with_horovod, False) is None
 
 
 def test_tensorflow_that_a_torch_job_has_merely_loaded_is_not_in_use():
@@ -112,3 +118,23 @@ os.read(0, 1)
         found = live_environment.read(child.pid, mapped_files(child.pid))
         child.communicate(b"\n")
     assert found == {**env, "TF_CONFIG": "{}"}
+
+
+def test_variables_are_read_after_a_process_title_has_overwritten_the_original_ones():
+    """As in a Ray worker."""
+    program = """
+import ctypes, os
+fields = open("/proc/self/stat").read().rpartition(")")[2].split()
+start, end = int(fields[47]), int(fields[48])
+ctypes.CDLL(None).clearenv()
+os.environ.update({**os.environ, "RANK": "1"})
+ctypes.memset(start, 0, end - start)
+os.write(1, b"\\n")
+os.read(0, 1)
+"""
+    env, command = {"LANG": "C.UTF-8", "KEPT": "1"}, [sys.executable, "-c", program]
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        assert procfs.environment(child.pid) == {}
+        assert environment.read(child.pid) == (env, {"RANK": "1"})
+        child.communicate(b"\n")
