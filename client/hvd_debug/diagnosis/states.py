@@ -25,6 +25,7 @@ from .threads import SLEEPS, ThreadView, explaining_thread
 _BUSY_PERCENT = 50  # a collective that waits for a peer keeps its GPU at 100%
 _PYTHON_WAIT = re.compile(r"/(threading|queue|selectors|subprocess|socket)\.py$|/multiprocessing/")
 _LOCK_LINE = re.compile(r"^with\b|\.(acquire|get|put|join)\(")
+_HOROVOD = re.compile(r"/horovod/\w+/mpi_ops\.py$")
 _NOT_A_FILE = ("/dev/nvidia", "/dev/kfd", "/dev/infiniband")
 _AUTOGRAD_THREAD = "pt_autograd"
 
@@ -78,7 +79,11 @@ class ThreadStates:
             return WORKING
         if thread and (thread.is_child or thread.activity == "moving" or _is_on_a_file(thread)):
             return WORKING
-        call = self._native_call(report, thread) or self._device_sync(report, thread)
+        call = (
+            self._native_call(report, thread)
+            or self._device_sync(report, thread)
+            or _horovod_call(thread)
+        )
         if call is None:
             doubt = self._doubt(report, thread)
             return _unknown(doubt) if doubt else WORKING
@@ -118,7 +123,7 @@ class ThreadStates:
         is_busy = self.gpu_is_busy(report)
         if report.stack_call.step == StackCall.DEVICE_SYNC:
             name = report.stack_call.name
-        elif uses_a_gpu(self._evidence, report):
+        elif _uses_a_gpu(report):
             stacks = (self._evidence.stack(each.stack) for each in report.process.threads)
             name = next(filter(None, map(device_sync, stacks)), "")
         else:
@@ -132,6 +137,9 @@ class ThreadStates:
         is_busy = self.gpu_is_busy(report)
         if is_busy or report.flight_recorder.open:
             return "it has work that is not finished" + (" on its GPU" if is_busy else "")
+        is_asleep = thread is not None and thread.thread.state != "R"
+        if is_asleep and is_busy is None and _uses_a_gpu(report) and not follows_nccl(report):
+            return "we cannot see whether its GPU has unfinished work"
         if thread and thread.frames and "/torch/distributed/" in thread.frames[-1].file:
             return "it is inside torch.distributed"
         if report.native_threads or (thread and _sleeps_on_its_own(thread)):
@@ -151,13 +159,18 @@ class ThreadStates:
         return {uuid for uuid, count in users.items() if uuid and count > 1}
 
 
-def uses_a_gpu(evidence: Evidence, report: RankReport) -> bool:
+def _uses_a_gpu(report: RankReport) -> bool:
     return (
         bool(report.surroundings.gpus)
-        or "libnccl" in evidence.variables(report.versions)
         or any(group.backend == "nccl" for group in report.flight_recorder.groups)
         or any(call.arguments.device == "cuda" for call in report.recording.recent[-1:])
     )
+
+
+def follows_nccl(report: RankReport) -> bool:
+    """Whether Flight Recorder tells which of its NCCL operations have completed."""
+    groups = report.flight_recorder.groups
+    return any(group.backend == "nccl" and group.HasField("completed") for group in groups)
 
 
 def has_moved(evidence: Evidence, report: RankReport) -> bool:
@@ -184,6 +197,12 @@ def _as_stack_call(report: RankReport, call: NativeCall) -> StackCall:
         frozen=frozen,
         step=StackCall.DEVICE_SYNC if call.library == "CUDA" else StackCall.NO_STEP,
     )
+
+
+def _horovod_call(thread: ThreadView | None) -> NativeCall | None:
+    """A report lacks `stack_call` if an operation completed while its stacks were being read."""
+    frame = thread.frames[-1] if thread and thread.frames else None
+    return NativeCall("Horovod", frame.function) if frame and _HOROVOD.search(frame.file) else None
 
 
 def _is_on_a_file(thread: ThreadView) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from hvd_debug_proto.surroundings_pb2 import Connection
@@ -31,6 +31,7 @@ def _explained(evidence: Evidence, finding: Finding, differences: list[Differenc
     clues = [*in_flight(evidence, ranks)[:_ROWS], *list(_gpus(evidence, ranks))[:_ROWS]]
     if finding.kind == "transport":
         clues = list(_connections(evidence, ranks))[:_ROWS] + clues
+    clues += _restarts(evidence, ranks)
     fitting = list(risks(evidence, finding))
     advice = [f"{seen}. {risk.advice}" for seen, risk in fitting]
     advice += [
@@ -43,11 +44,27 @@ def _explained(evidence: Evidence, finding: Finding, differences: list[Differenc
         evidence=[
             *finding.evidence,
             *clues,
+            *_inferred_numbers(evidence, ranks),
             *map(describe_difference, differences),
             *(f"{seen} (see {risk.source})" for seen, risk in fitting),
         ],
         advice=finding.advice + advice,
     )
+
+
+def _inferred_numbers(evidence: Evidence, ranks: RankSet) -> list[str]:
+    sources = {evidence.reports[rank].identity.inferred_from for rank in ranks} - {""}
+    return [f"rank numbers were inferred from {source}" for source in sorted(sources)]
+
+
+def _restarts(evidence: Evidence, ranks: RankSet) -> list[str]:
+    """A restarted job often hangs or fails because of what ended its first attempt."""
+    if failure := evidence.snapshot.job.first_failure:
+        return [f"the job has been restarted; in its first attempt, {failure}"]
+    variables: Mapping[str, str] = evidence.reports[ranks.first].launcher_variables if ranks else {}
+    if variables.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+        return ["torchrun has restarted the job; its output has the first attempt's failure"]
+    return []
 
 
 def _connections(evidence: Evidence, ranks: RankSet) -> Iterator[str]:

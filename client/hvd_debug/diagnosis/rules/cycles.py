@@ -18,13 +18,13 @@ from .sides import (
     describe_sides,
     describe_with_history,
     side_in_words,
-    sides_of,
+    side_of,
 )
 
 
 def cycles(analysis: Analysis) -> Iterator[Finding]:
-    for members in analysis.graph.cycles():
-        sides = sides_of(analysis, members)
+    for cycle in analysis.graph.surest_cycles():
+        sides = [side_of(analysis, ranks, waits) for ranks, waits in cycle]
         # A side that has only just begun to wait may still be served.
         if not any(wait in analysis.stalled for side in sides for wait in side.waits):
             continue
@@ -47,7 +47,8 @@ def _is_deadlock(sides: list[CycleSide]) -> bool:
     if not all(collective) or len({wait.members for wait in waits}) > 1:
         return True
     across_groups = len({w.group for w in waits}) > 1 and len({w.library for w in waits}) == 1
-    return across_groups and len({len(side.ranks) for side in sides}) == 1
+    is_a_tie = len({len(side.ranks) for side in sides}) == 1 and not any(w.unsure for w in waits)
+    return across_groups and is_a_tie
 
 
 def _deadlock(analysis: Analysis, sides: list[CycleSide]) -> Finding:

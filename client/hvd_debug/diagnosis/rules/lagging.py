@@ -12,6 +12,7 @@ from ...ranks import RankSet, named, verb
 from ...verdict import Activity, Confidence, Finding, Kind, Location
 from .. import advice
 from ..analysis import Analysis
+from ..doing import doing as describe_thread
 from ..evidence import location_of
 from ..states import State
 from ..threads import ThreadView, explaining_thread, main_location, main_stack
@@ -70,7 +71,7 @@ def _finding(
     main = main_location(evidence, ranks.first)
     # The signal that cancelled the job may have left a traceback.
     cancelled_at = location_of(evidence.reports[ranks.first].ending.frames)
-    doing = _doing(thread, alike.activity) if thread else ""
+    doing = describe_thread(thread, alike.activity) if thread else ""
     notes = [f"{named(ranks)} {verb(ranks, 'is', 'are')} {doing}"] if doing else []
     if thread and main and thread.frames != main_stack(evidence, ranks.first):
         notes.append(f"its main thread waits for that at {main.file}:{main.line}")
@@ -124,29 +125,3 @@ def holding_up(analysis: Analysis, kind: Kind, ranks: RankSet) -> Finding:
         + named(waiting),
         evidence=describe_waits(waits),
     )
-
-
-def _doing(worker: ThreadView, activity: Activity | None) -> str:
-    call, burst = worker.thread.system_call, worker.thread.burst
-    inside = f'{call.name}("{call.target}")' if call.target else call.name
-    if worker.process.stopped_by:
-        text = f"stopped by {worker.process.stopped_by}"
-    elif activity == "moving":
-        text = "still moving through its code"
-    elif activity == "spinning":
-        text = "spinning in one place" + (" with the GIL held" if worker.thread.holds_gil else "")
-    elif worker.thread.state == "R":
-        text = "running"
-    else:
-        text = "blocked" if activity else "asleep"
-        text += " uninterruptibly" if worker.thread.state == "D" else ""
-        text += f" in {inside}" if inside else ""
-        if burst.wakeups > 1:
-            text += f", waking {burst.wakeups / (burst.seconds or 1):.0f} times a second"
-    if worker.thread.HasField("burst"):
-        text += f", {burst.cpu_percent:.0f}% CPU"
-    if worker.is_child:
-        return f"waiting for its child {worker.process.pid}, which is {text}"
-    if not worker.is_main:
-        return f"waiting for its thread {worker.thread.name or worker.thread.tid}, which is {text}"
-    return text

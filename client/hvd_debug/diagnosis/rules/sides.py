@@ -80,18 +80,9 @@ class CycleSide:
         return text
 
 
-def sides_of(analysis: Analysis, members: RankSet) -> list[CycleSide]:
-    alike: dict[tuple[Wait, ...], list[int]] = {}
-    for rank in members:
-        alike.setdefault(tuple(analysis.graph.of(rank)), []).append(rank)
-    return [
-        CycleSide(
-            RankSet(ranks),
-            waits,
-            () if waits[0].moved_on else main_stack(analysis.evidence, ranks[0]),
-        )
-        for waits, ranks in alike.items()
-    ]
+def side_of(analysis: Analysis, ranks: RankSet, waits: tuple[Wait, ...]) -> CycleSide:
+    frames = () if waits[0].moved_on else main_stack(analysis.evidence, ranks.first)
+    return CycleSide(ranks, waits, frames)
 
 
 def describe_sides(sides: Sequence[CycleSide]) -> list[Side]:

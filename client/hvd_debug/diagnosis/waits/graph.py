@@ -78,6 +78,22 @@ class WaitGraph:
             ):
                 yield members
 
+    def surest_cycles(self) -> Iterator[list[tuple[RankSet, tuple[Wait, ...]]]]:
+        """Yield each cycle as its sides: the ranks that have the same waits, with those waits.
+
+        A cycle that stands without the tentative waits is given without them.
+        """
+        sure = [wait for wait in self.waits if not wait.tentative]
+        seen = NOBODY
+        for graph in [WaitGraph(sure), self] if len(sure) < len(self.waits) else [self]:
+            for members in graph.cycles():
+                if not members & seen:
+                    seen |= members
+                    sides: dict[tuple[Wait, ...], list[int]] = {}
+                    for rank in members:
+                        sides.setdefault(tuple(graph.of(rank)), []).append(rank)
+                    yield [(RankSet(ranks), waits) for waits, ranks in sides.items()]
+
     @cached_property
     def _components(self) -> list[tuple[RankSet, RankSet]]:
         """The strongly connected components of the ranks in mid-chain, with whom each awaits.

@@ -9,7 +9,7 @@ from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, RankReport, StackCal
 from ...ranks import RankSet
 from ...verdict import Confidence, Location
 from ..evidence import Evidence
-from ..states import ThreadStates, has_moved
+from ..states import State, ThreadStates, follows_nccl, has_moved
 from ..threads import main_location
 from .graph import NOBODY, Wait
 
@@ -25,15 +25,10 @@ def stack_calls(evidence: Evidence, states: ThreadStates, ranks: RankSet) -> dic
         if call is None or call.kind == STARTUP:
             continue
         # With no operation unfinished, a rank that waits for its GPU waits for no other rank.
-        if call.step != StackCall.DEVICE_SYNC or not _follows_nccl(report):
+        if call.step != StackCall.DEVICE_SYNC or not follows_nccl(report):
             calls[rank] = call
     # A call on a second thread is only a heartbeat, unless no rank shows any other.
     return {rank: call for rank, call in calls.items() if not call.background} or calls
-
-
-def _follows_nccl(report: RankReport) -> bool:
-    groups = report.flight_recorder.groups
-    return any(group.backend == "nccl" and group.HasField("completed") for group in groups)
 
 
 def _is_believed(report: RankReport) -> bool:
@@ -90,6 +85,9 @@ def stack_waits(
             if not awaited:
                 continue
         if call.step == StackCall.DEVICE_SYNC:
+            # A rank that may be waiting, and whose GPU is as busy as theirs, explains nothing.
+            unknown = states.among(awaited & evidence.reported - halted, State.UNKNOWN)
+            awaited -= RankSet(r for r in unknown if states.gpu_is_busy(evidence.reports[r]))
             if not _may_hold_up_a_gpu(evidence, states, awaited):
                 confidence = "possible"
         elif not outside and not unsure:
@@ -122,9 +120,10 @@ def _outside(evidence: Evidence, others: RankSet, halted: RankSet) -> tuple[Rank
 
 
 def _may_hold_up_a_gpu(evidence: Evidence, states: ThreadStates, ranks: RankSet) -> bool:
-    """A rank may have enqueued its part and gone on. Its counters or a busy GPU would say so."""
+    """Only an idle GPU, and no counter that is level, show that a rank has not done its part."""
     reports = (evidence.reports[rank] for rank in ranks & evidence.reported)
-    return not any(
-        report.recording.groups or report.flight_recorder.groups or states.gpu_is_busy(report)
+    return all(
+        states.gpu_is_busy(report) is False
+        and not (report.recording.groups or report.flight_recorder.groups)
         for report in reports
     )

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from hvd_debug_proto.frames import source_line
 from hvd_debug_proto.report_pb2 import COLLECTIVE, SEND, Call
 
 from ....ranks import RankSet
@@ -54,7 +55,8 @@ class _Queues:
 
     def __init__(self, job: RecordedJob, states: ThreadStates) -> None:
         self._job, self._states = job, states
-        self._unfinished = unfinished_calls(job)
+        self._enqueued = unfinished_calls(job)
+        self._unfinished = {rank: self._in_the_way(rank) for rank in self._enqueued}
         self._holders: dict[_Key, dict[int, Call]] = {}
         self._running: dict[_Key, list[int]] = {}
         for rank, calls in self._unfinished.items():
@@ -69,13 +71,29 @@ class _Queues:
             return []  # work may be left unfinished for long, as long as nobody needs it
         found = list(self._waits_for_members())
         # A working rank that has not enqueued its part is late, whatever else it has enqueued.
-        late = working & RankSet.union(wait.awaited for wait, _ in found)
+        absent = (wait.awaited - RankSet(self._holders.get(key, ())) for wait, key in found)
+        late = working & RankSet.union(absent)
         waits = [
             replace(wait, ranks=wait.ranks - (late if wait.on_gpu else working))
             for matched, key in found
             for wait in ([matched] if matched.awaited else self._matched(matched, key))
         ]
         return [wait for wait in waits if wait.ranks]
+
+    def _in_the_way(self, rank: int) -> list[Call]:
+        """Leave out a message that both ends have posted and that a collective can overtake."""
+        calls = self._enqueued[rank]
+        if all(call.kind != COLLECTIVE for call in calls):
+            return calls
+        return [
+            call
+            for call in calls
+            if call.kind == COLLECTIVE or _is_blocking(call) or not self._is_matched(rank, call)
+        ]
+
+    def _is_matched(self, rank: int, call: Call) -> bool:
+        theirs = self._enqueued.get(call.peer, ()) if call.group in self._job.tracked else ()
+        return any(is_counterpart(call, rank, other) for other in theirs)
 
     def _waits_for_members(self) -> Iterator[tuple[Wait, _Key]]:
         """Yield the waits for members that have enqueued nothing, or something else."""
@@ -102,17 +120,14 @@ class _Queues:
                 yield self._allow_for_unlisted(wait), (group, wait.number)
 
     def _message_wait(self, rank: int, call: Call) -> Wait:
-        theirs = self._unfinished.get(call.peer, ()) if call.group in self._job.tracked else ()
-        is_matched = any(is_counterpart(call, rank, other) for other in theirs)
-        site = location_of([call.site])
-        blocks = bool(site and _BLOCKING_MESSAGE.search(site.source))
+        blocks = _is_blocking(call)
         if call.group in self._job.tracked:
-            blocks = blocks or len(self._unfinished[rank]) == 1
+            blocks = blocks or len(self._enqueued[rank]) == 1
         elif call.kind == SEND:
             blocks = False  # a small message leaves without its receiver
         return Wait(
             ranks=RankSet.one(rank),
-            awaited=NOBODY if is_matched else RankSet.one(call.peer),
+            awaited=NOBODY if self._is_matched(rank, call) else RankSet.one(call.peer),
             members=RankSet([rank, call.peer]),
             operations=(call.name,),
             age_s=call.age_s,
@@ -120,7 +135,7 @@ class _Queues:
             group=call.group,
             kind=call.kind,
             confidence="certain" if call.group in self._job.tracked else "likely",
-            site=site,
+            site=location_of([call.site]),
             moved_on=True,
             on_gpu=True,
             tentative=not blocks,
@@ -143,10 +158,10 @@ class _Queues:
         running = RankSet(self._running.get(key, ()))
         wait = replace(wait, ranks=wait.ranks & running)
         if queued := RankSet(holders) - running:
-            # An earlier send or receive need not hold up what was enqueued after it.
+            # An earlier isend or irecv need not hold up what was enqueued after it.
             heads = (self._unfinished[rank][0] for rank in queued)
-            is_sure = all(call.kind == COLLECTIVE for call in heads)
-            yield replace(wait, awaited=queued, tentative=not is_sure)
+            is_sure = all(call.kind == COLLECTIVE or _is_blocking(call) for call in heads)
+            yield replace(wait, awaited=queued, tentative=wait.tentative or not is_sure)
         elif NOBODY != (started := RankSet(r for r in holders if holders[r].started)) != running:
             yield replace(wait, ranks=wait.ranks & started, awaited=running - started)
             yield replace(wait, ranks=wait.ranks - started, further=started)
@@ -154,6 +169,11 @@ class _Queues:
             yield replace(wait, further=have_completed(self._job, wait.group, wait.number))
         else:
             yield wait
+
+
+def _is_blocking(message: Call) -> bool:
+    """Only the user's line tells send() from isend()."""
+    return bool(_BLOCKING_MESSAGE.search(source_line(message.site)))
 
 
 def _key(rank: int, call: Call) -> _Key:
