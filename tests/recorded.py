@@ -9,9 +9,9 @@ from pathlib import Path
 
 from hvd_debug_daemon.probes import recording
 from hvd_debug_proto.report_pb2 import Parts
+from tests.harness import HOROVOD, NAPPING, ROOT
 
-ROOT = Path(__file__).resolve().parents[1]
-JOB_BIN = ROOT / ".envs" / "horovod" / "bin"
+JOB_BIN = HOROVOD / "bin"
 
 
 @dataclass
@@ -45,7 +45,8 @@ def run(tmp_path, source, command=(sys.executable,), *, recorded=True, folder=No
     script.write_text(textwrap.dedent(source).lstrip("\n"))
     variables = {
         **os.environ,
-        "PATH": f"{JOB_BIN}{os.pathsep}{os.environ['PATH']}",
+        **NAPPING,
+        "PATH": f"{Path(command[0]).parent}{os.pathsep}{os.environ['PATH']}",
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "UCX_LOG_LEVEL": "error",

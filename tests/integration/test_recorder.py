@@ -1,10 +1,9 @@
 """The recorder inside real mpi4py, torch.distributed and Horovod programs that run to their end."""
 
-import socket
-
 import pytest
 
 from hvd_debug_proto.report_pb2 import RECEIVE, SEND, STARTUP
+from tests.harness import TORCH_ENV, free_port
 from tests.recorded import JOB_BIN, run, run_both
 
 pytestmark = pytest.mark.skipif(not JOB_BIN.is_dir(), reason="needs `make test`'s Horovod")
@@ -16,11 +15,20 @@ def mpiexec(ranks):
     return (JOB_BIN / "mpiexec", "-n", str(ranks), *PYTHON)
 
 
-def torchrun(ranks):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    address = ("--master-addr", "127.0.0.1", "--master-port", str(port))
-    return (JOB_BIN / "torchrun", "--nproc-per-node", str(ranks), *address)
+def torch_ranks(ranks, python):
+    """Without torchrun, which would import torch once more."""
+    variables = f"WORLD_SIZE={ranks} MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()}"
+    script = f'RANK=$PMI_RANK {variables} exec "$@"'
+    return (JOB_BIN / "mpiexec", "-n", str(ranks), "sh", "-c", script, "sh", python)
+
+
+ON_EACH_TORCH = pytest.mark.parametrize(
+    "python",
+    [
+        pytest.param(JOB_BIN / "python", id="2.1", marks=pytest.mark.slow),
+        pytest.param(TORCH_ENV / "bin" / "python", id="newest"),
+    ],
+)
 
 
 def last(recorded, name):
@@ -139,10 +147,106 @@ def test_requests_stay_open_until_a_wait_or_test_completes_them(tmp_path):
         for call in recorded.recording.open
     ]
     assert sorted(found) == [
+        ("Iprobe", 0, False, True, False),
         ("Recv_init", 9, False, False, False),
         ("irecv", 1, True, True, False),
         ("irecv", 3, True, False, False),
     ]
+
+
+def test_messages_are_counted_by_peer_also_after_any_source(tmp_path):
+    source = """
+        import numpy
+        from mpi4py import MPI
+        world, data = MPI.COMM_WORLD, numpy.ones(1)
+        if world.rank:
+            for _ in range(300 * world.rank):
+                world.Send(data, 0)
+        else:
+            for _ in range(100):
+                world.Recv(data)
+                world.Irecv(data).Wait()
+                MPI.Request.Waitsome([world.Irecv(data)])
+            MPI.Request.Waitall([world.Irecv(numpy.ones(1)) for _ in range(600)])
+    """
+    master, one, two = (r.recording for r in run(tmp_path, source, mpiexec(3)).recorded())
+    assert master.counts_messages and not master.open
+    assert dict(master.groups[0].received) == {1: 300, 2: 600}
+    assert (dict(one.groups[0].sent), dict(two.groups[0].sent)) == ({0: 300}, {0: 600})
+
+
+def test_windows_files_and_intercommunicators_have_groups(tmp_path):
+    source = """
+        import numpy
+        from mpi4py import MPI
+        world = MPI.COMM_WORLD
+        window = MPI.Win.Allocate(8, comm=world)
+        window.Fence()
+        window.Lock(0)
+        window.Unlock(0)
+        window.Free()
+        file = MPI.File.Open(world, "data", MPI.MODE_CREATE | MPI.MODE_WRONLY)
+        file.Write_at_all(8 * world.rank, numpy.ones(1))
+        file.Close()
+        inter = world.Split(world.rank > 0).Create_intercomm(0, world, 0 if world.rank else 1)
+        inter.Dup().Barrier()
+        if world.rank != 1:
+            (inter.recv(source=0) if world.rank else inter.send("task", dest=1))
+        inter.Merge().allreduce(1)
+    """
+    job = run_both(tmp_path, source, mpiexec(3))
+    ranks = job.recorded()
+    names = ["Win.Allocate", "Win.Fence", "File.Write_at_all", "Barrier", "allreduce"]
+    for name in names:
+        assert len({(last(one, name).group, last(one, name).sequence) for one in ranks}) == 1
+        assert sorted(job.members(ranks[1], last(ranks[1], name))) == [0, 1, 2]
+    assert len({last(ranks[0], name).group for name in names}) == len(names)
+    assert (last(ranks[0], "send").peer, last(ranks[2], "recv").peer) == (2, 0)
+    assert not any(one.recording.open for one in ranks)
+
+
+def test_what_a_signal_handler_raises_always_arrives(tmp_path):
+    source = """
+        import os, signal, numpy
+        from mpi4py import MPI
+        comm, data, fired = MPI.COMM_SELF, numpy.ones(4), []
+        def handler(*_):
+            fired.append(error)
+            raise error("pre-empted")
+        def step():
+            comm.Allreduce(MPI.IN_PLACE, data)
+            MPI.Request.Waitall([comm.Irecv(data), comm.Isend(data.copy(), 0)])
+            comm.Iprobe(), comm.sendrecv(1, 0)
+        signal.signal(signal.SIGALRM, handler)
+        step()
+        lost = 0
+        for trial in range(100):  # each in a child, as the first one switches the recorder off
+            error = (ValueError, TypeError, TimeoutError, KeyError, KeyboardInterrupt)[trial % 5]
+            if not os.fork():
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, 0.001 + trial * 7e-6)
+                    while not fired:
+                        step()
+                except error:
+                    os._exit(0)
+                os._exit(1)
+            lost += os.wait()[1] != 0
+        print(lost)
+    """
+    assert run_both(tmp_path, source, PYTHON).stdout == "0\n"
+
+
+def test_coverage_measures_the_same_files(tmp_path):
+    (tmp_path / "work.py").write_text(
+        "import sys\nfrom mpi4py import MPI\nMPI.COMM_WORLD.Barrier()\nsys.exit(0)"
+    )
+    source = """
+        import subprocess, sys
+        for words in (["run", "work.py"], ["report"]):
+            subprocess.run([sys.executable, "-m", "coverage", *words], check=True)
+    """
+    job = run_both(tmp_path, source, PYTHON)
+    assert job.status == 0 and "work.py" in job.stdout
 
 
 TORCH = """
@@ -155,7 +259,9 @@ TORCH = """
 """
 
 
-def test_torch_distributed_looks_the_same(tmp_path):
+@pytest.mark.slow
+@ON_EACH_TORCH
+def test_torch_distributed_looks_the_same(tmp_path, python):
     source = """
     def show(*values):
         os.write(1, f"{rank} {values!r}\\n".encode())
@@ -180,15 +286,16 @@ def test_torch_distributed_looks_the_same(tmp_path):
     show(model.module.bias.grad)
     dist.barrier()
     """
-    plain = run(tmp_path, TORCH + source, torchrun(2), recorded=False)
-    job = run(tmp_path, TORCH + source, torchrun(2))
+    plain = run(tmp_path, TORCH + source, torch_ranks(2, python), recorded=False)
+    job = run(tmp_path, TORCH + source, torch_ranks(2, python))
     assert job.seen == plain.seen
     assert job.status == 0
     ranks = [one for one in job.recorded() if one.recording.groups]
     assert len({last(one, "barrier").sequence for one in ranks}) == 1
 
 
-def test_torch_calls_are_named_as_the_user_wrote_them(tmp_path):
+@ON_EACH_TORCH
+def test_torch_calls_are_named_as_the_user_wrote_them(tmp_path, python):
     source = """
     dist.new_group([0])
     pair = dist.new_group([1, 2])
@@ -201,7 +308,7 @@ def test_torch_calls_are_named_as_the_user_wrote_them(tmp_path):
         model(torch.ones(1, 2)).sum().backward()
     model(torch.ones(1, 2)).sum().backward()
     """
-    job = run(tmp_path, TORCH + source, torchrun(3))
+    job = run(tmp_path, TORCH + source, torch_ranks(3, python))
     _, one, two = (found for found in job.recorded() if found.recording.groups)
     assert one.recording.started == ["torch.distributed"]
     assert last(one, "init_process_group").kind == STARTUP

@@ -81,17 +81,6 @@ def test_a_rank_whose_threads_work_on_has_not_ended(tmp_path):
     assert ending_of(job).orderly
 
 
-def test_sys_exit_still_behaves_as_a_built_in(tmp_path):
-    source = """
-        import inspect, pickle, sys
-        class Tool:
-            leave = sys.exit
-        print(pickle.loads(pickle.dumps(sys.exit)) is sys.exit, inspect.signature(sys.exit))
-        Tool().leave(5)
-    """
-    assert run_both(tmp_path, source).status == 5
-
-
 def test_a_forked_child_does_not_end_its_parent(tmp_path):
     source = "import os\nif os.fork() == 0:\n    raise KeyError\nos.wait()\nos._exit(0)"
     assert run_both(tmp_path, source).recorded() == []

@@ -39,12 +39,12 @@ def test_nothing_recorded_is_none(tmp_path):
 
 def test_open_calls_groups_and_failures_survive_wrapping(tmp_path, ring):
     members = [9, 6, 3, 0, 1, 2, 40]
-    group = ring.add_group("split", members, 3)
+    group = ring.groups.add("split", members, 3)
     begin(ring, "recv", RECEIVE, group.id, 1, 1, 7)
     ring.fail(begin(ring, "send", SEND, group.id, 1, 6, 0), TimeoutError("after 30 s"))
     before = time.monotonic()
     for _ in range(5 * layout.CALLS):
-        ring.end(begin(ring, "Barrier", COLLECTIVE, group.id, ring.count_collective(group)))
+        ring.end(begin(ring, "Barrier", COLLECTIVE, group.id, ring.groups.count_collective(group)))
 
     parts = Parts()
     recorded = read(tmp_path, parts)
@@ -69,7 +69,7 @@ def test_a_request_that_nobody_waits_on_is_no_wait(tmp_path, ring):
 
 def test_groups_that_are_freed_make_room(tmp_path, ring):
     for number in range(3 * layout.GROUPS):
-        ring.drop_group(group := ring.add_group(number, range(4), 0))
+        ring.groups.drop(group := ring.groups.add(number, range(4), 0))
     assert f"{group.id:x}" in [known.id for known in read(tmp_path).recording.groups]
 
 
@@ -82,7 +82,7 @@ def test_a_recorder_that_gave_up_is_not_believed(tmp_path, ring):
 
 
 def test_reads_of_a_busy_ring_invent_nothing(tmp_path, ring):
-    group, done = ring.add_group("world", range(50), 0), threading.Event()
+    group, done = ring.groups.add("world", range(50), 0), threading.Event()
 
     def work():
         while not done.is_set():
@@ -105,7 +105,7 @@ def test_reads_of_a_busy_ring_invent_nothing(tmp_path, ring):
 
 RECORD_A_STARTUP = """
     import os, sys
-    from _hvd_debug.recorder.wrapping import record_startup
+    from _hvd_debug.inrank.recorder.wrapping import record_startup
     start = record_startup(lambda: None, "library", "start")
     start()
 """
@@ -175,7 +175,7 @@ def damage(chance, sound):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_damaged_ring_is_read_or_refused(tmp_path, ring, seed):
-    group = ring.add_group("world", [0, 1, 2, 7], 1)
+    group = ring.groups.add("world", [0, 1, 2, 7], 1)
     ring.set_started("mpi4py")
     ring.label(begin(ring, "Bcast", COLLECTIVE, group.id, 1, 0, 8, ring.dtype("f")), "a", "[8]")
     ring.fail(begin(ring, "recv", RECEIVE, group.id, 1, 2, 3), OSError("closed"))

@@ -13,8 +13,10 @@ import os
 import sys
 import time
 
+from ..isolation import HIDDEN_FILE, PrivateImports
 from . import imports, session, sites
-from .hide_frames import FILE, conceal, dress_as, leave_traceback
+from .job_errors import interrupted_us
+from .wrapping import ignore, intercept
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,7 +24,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 MAX_FRAMES = 100
-MAX_MESSAGE = 2000
+# Of a long message both ends are kept, since TensorFlow puts the real error after a stack.
+MESSAGE_START, MESSAGE_END = 1000, 3000
 
 _hooked = False
 _file = ""
@@ -38,59 +41,55 @@ def watch(folder: str) -> None:
     _pid, _main_thread, _written, _exit = os.getpid(), _thread.get_ident(), False, None
     _file = os.path.join(folder, f"ending-{_pid}")
     stale = os.path.join(folder, f"ring-{_pid}")
-    if os.path.exists(stale):  # from before an exec
+    if os.access(stale, os.F_OK):  # from before an exec
         os.unlink(stale)
     if _hooked:
         return
     _hooked = True
-    sys.exit = _like_a_built_in(sys.exit)
+    sys.exit = _as_built_in(sys.exit)
     quitter = getattr(sys.modules.get("_sitebuiltins"), "Quitter", None)
     if quitter is not None:
-        quitter.__call__ = _noting_exit(quitter.__call__, skip=0)
+        quitter.__call__ = _noting_exit(quitter.__call__, status_at=1)
     atexit.register(session.guarded, _write_ending, True)
     imports.when_imported("threading", _watch_shutdown)
 
 
-def _noting_exit(original: Any, skip: int) -> Any:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        session.guarded(_note_exit, args[1] if len(args) > 1 else kwargs.get("code"))
-        try:
-            return original(*args[skip:], **kwargs)
-        except BaseException:
-            leave_traceback()
-            raise
+def _noting_exit(original: Any, status_at: int) -> Any:
+    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        _note_exit(args[status_at] if len(args) > status_at else kwargs.get("code"))
 
-    return dress_as(original, wrapper)
+    return intercept(original, begin, ignore)
 
 
-def _like_a_built_in(original: Any) -> Any:
-    """A plain function would become a method in any class that holds it."""
+def _as_built_in(original: Any) -> Any:
+    """A wrapper of `sys.exit` that passes for a built-in function with `inspect` and `mock`.
+
+    A plain function would become a method in any class that holds it.
+    """
+    noting = _noting_exit(original, status_at=0)
+    del noting.__wrapped__  # the `__call__` of a built-in takes any arguments
     members = {
-        "__call__": _noting_exit(original, skip=1),
-        "__reduce__": lambda _: "exit",
-        "__module__": "sys",
+        "__call__": staticmethod(noting),
+        "__class__": type(original),
+        "__dir__": lambda _: dir(original),
         "__doc__": original.__doc__,
+        "__getattr__": lambda _, name: getattr(original, name),
+        "__module__": "sys",
+        "__reduce__": lambda _: "exit",
+        "__repr__": lambda _: repr(original),
+        "__slots__": (),
     }
-    wrapper = type("exit", (), members)()
-    wrapper.__name__ = wrapper.__qualname__ = "exit"
-    wrapper.__wrapped__ = original
-    return wrapper
+    return type("exit", (), members)()
 
 
 def _watch_shutdown(threading: Any) -> None:
-    original = threading._shutdown
-
-    def wrapper() -> None:
+    def begin(*_: object) -> bool:
         # A main thread that merely returned may have left the work to other threads.
-        session.guarded(_write_ending, False)
-        try:
-            original()
-        except BaseException:
-            leave_traceback()
-            raise
-        session.guarded(_write_ending, True)
+        _write_ending(even_if_plain=False)
+        return True
 
-    threading._shutdown = dress_as(original, wrapper)
+    if hasattr(threading, "_shutdown"):  # the job may have a threading.py of its own
+        threading._shutdown = intercept(threading._shutdown, begin, lambda *_: _write_ending(True))
 
 
 def _note_exit(status: object) -> None:
@@ -100,7 +99,7 @@ def _note_exit(status: object) -> None:
     code = status if isinstance(status, int) else int(status is not None)
     ending = _here(code)
     if isinstance(status, str) and "exception" not in ending:
-        ending["message"] = status[:MAX_MESSAGE]
+        ending["message"] = _shorten(status)
     frame = sys._getframe()
     while frame.f_back is not None:
         frame = frame.f_back
@@ -115,7 +114,7 @@ def leaving(code: int | None) -> None:
 
 def staying() -> None:
     """The call announced by `leaving` returned."""
-    if not _written and os.getpid() == _pid and os.path.exists(_file):
+    if not _written and os.getpid() == _pid and os.access(_file, os.F_OK):
         os.unlink(_file)
 
 
@@ -150,16 +149,29 @@ def _describe(error: BaseException) -> dict[str, Any]:
         frames.append(sites.describe(traceback.tb_frame, traceback.tb_lineno))
         traceback = traceback.tb_next
     try:
-        message = str(error)[:MAX_MESSAGE]
-    except Exception:  # noqa: BLE001
+        message = _shorten(str(error))
+    except Exception as problem:  # the error's own __str__ is broken
+        if interrupted_us(problem):
+            raise
         message = ""
     return {"exception": type(error).__name__, "message": message, "frames": frames}
+
+
+def _shorten(text: str) -> str:
+    """Cuts at white space where it can, so that no half of a secret escapes redaction."""
+    if len(text) <= MESSAGE_START + MESSAGE_END:
+        return text
+    start, end = text[:MESSAGE_START], text[-MESSAGE_END:]
+    start = start.rpartition("\n")[0] or start.rpartition(" ")[0] or start
+    end = end.partition("\n")[2] or end.partition(" ")[2] or end
+    return f"{start}\n…\n{end}"
 
 
 def _exit_that_ended_it() -> dict[str, Any]:
     if _exit is None:
         return {}
-    import opcode
+    with PrivateImports():
+        import opcode
 
     ending, outermost = _exit
     last = opcode.opname[outermost.f_code.co_code[outermost.f_lasti]]
@@ -179,13 +191,11 @@ def _write_ending(even_if_plain: bool) -> None:
 def _write(ending: dict[str, Any], orderly: bool) -> None:
     if os.getpid() != _pid:
         return
-    import json
+    with PrivateImports():
+        import json
 
-    frames = [frame for frame in ending.get("frames", []) if frame[0] != FILE][-MAX_FRAMES:]
+    frames = [frame for frame in ending.get("frames", []) if frame[0] != HIDDEN_FILE][-MAX_FRAMES:]
     text = json.dumps({**ending, "frames": frames, "orderly": orderly, "at": time.monotonic()})
     with open(_file + ".new", "wb") as file:
         file.write(text.encode())
     os.rename(_file + ".new", _file)
-
-
-conceal(globals())

@@ -9,8 +9,8 @@ from __future__ import annotations
 from sys import _getframe
 
 from . import session
-from .hide_frames import conceal, dress_as, leave_traceback
 from .layout import COLLECTIVE
+from .wrapping import intercept
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,37 +43,21 @@ def _submitting(ring: Ring, original: Any, prefix: str) -> Any:
     operation = ring.operation(LIBRARY, prefix, COLLECTIVE)
     name_at = original.__code__.co_varnames.index("name")
 
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        try:
-            handle = original(*args, **kwargs)
-        except BaseException:
-            leave_traceback()
-            raise
-        try:
-            name = args[name_at] if len(args) > name_at else kwargs.get("name")
-            slot = ring.begin(operation, _getframe(1))
-            ring.post((LIBRARY, handle), slot)
-            ring.label(slot, f"{prefix}.{name}" if name else f"{prefix}.noname.{handle}")
-        except Exception as problem:  # noqa: BLE001
-            session.switch_off(problem)
-        return handle
+    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        return (args[name_at] if len(args) > name_at else kwargs.get("name")) or ""
 
-    return dress_as(original, wrapper)
+    def end(name: object, handle: int) -> None:
+        slot = ring.begin(operation, _getframe(2))
+        ring.post((LIBRARY, handle), slot)
+        ring.label(slot, f"{prefix}.{name}" if name else f"{prefix}.noname.{handle}")
+
+    return intercept(original, begin, end)
 
 
 def _completing(ring: Ring, original: Any) -> Any:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        try:
-            result = original(*args, **kwargs)
-        except BaseException:
-            leave_traceback()
-            raise
-        slot = ring.posted.pop((LIBRARY, args[0] if args else kwargs["handle"]), 0)
-        if slot:
-            ring.forget(slot)  # Horovod's progress is read from its own queue
-        return result
-
-    return dress_as(original, wrapper)
-
-
-conceal(globals())
+    """The call is forgotten, not ended: Horovod's progress is read from its own queue."""
+    return intercept(
+        original,
+        lambda args, kwargs: (LIBRARY, args[0] if args else kwargs.get("handle")),
+        lambda key, _: ring.withdraw(key),
+    )

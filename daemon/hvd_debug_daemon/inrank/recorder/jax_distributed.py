@@ -6,7 +6,7 @@ Its collectives run inside compiled programs, where no wrapper can see them.
 from __future__ import annotations
 
 from .. import rendezvous
-from .hide_frames import conceal
+from ..isolation import PrivateImports
 from .wrapping import Call, record_startup
 
 TYPE_CHECKING = False
@@ -25,8 +25,6 @@ def attach(module: Any) -> None:
 
 def _numbers(call: Call) -> tuple[object, object]:
     """Where they are left out, JAX takes them from a launcher, which has numbered the rank."""
-    rendezvous.note(call.argument(1, "coordinator_address"))
+    with PrivateImports():
+        rendezvous.note(call.argument(1, "coordinator_address"))
     return call.argument(3, "process_id"), call.argument(2, "num_processes")
-
-
-conceal(globals())

@@ -1,28 +1,29 @@
 """The ring file, as the recorder writes it and probes/recording.py reads it.
 
-    header | calls | groups | texts | notes
+    header | calls | groups | counters | texts | notes
 
 All but the notes is mapped, and made of native 8-byte words. Notes are lines of JSON, appended
 once each and referred to by their offset; 0 refers to none. Times are CLOCK_MONOTONIC seconds.
+A name that ends in _AT is an index of words. The strings are formats of the `struct` module.
 """
 
 from __future__ import annotations
 
-import struct
-
 WORD = 8
 
-# The header's words.
-MAGIC_AT, STARTED_AT, OFF_AT = range(3)
+# The header's words. UNCOUNTED is not 0 once messages have been counted there for lack of room.
+MAGIC_AT, STARTED_AT, OFF_AT, UNCOUNTED_AT, UNUSED_AT = range(5)
 HEADER_WORDS = 8
-MAGIC = int.from_bytes(b"hvdring1", "little")
+MAGIC = int.from_bytes(b"hvdring2", "little")
 
 # A call's words. BEGAN is written last, so a half-written call reads as an empty slot.
-ENDED, POLLED, STATE, TEXT_SIZE, PLACE, GROUP, SEQUENCE, PEER, TAG, DTYPE, BEGAN = range(11)
+ENDED, POLLED, POLLED_FROM, STATE, TEXT_SIZE = range(5)
+THREAD, PLACE, GROUP, SEQUENCE, PEER, TAG, DTYPE, BEGAN = range(5, 13)
 ROOT, COUNT = PEER, TAG  # a collective's use of those two
-CALL_WORDS = 11
-CALL = struct.Struct("=ddqqqqqqqqd")
-NEW_CALL = struct.Struct("=32xqqqqqqd")
+OMITTED = DTYPE  # a message's use of it: see Call.omitted in report.proto
+CALL_WORDS = 13
+CALL = "=dd10qd"
+NEW_CALL = "=40x7qd"
 CALLS = 512
 CALLS_AT = HEADER_WORDS
 NOTHING = -1  # as a peer, root, tag or count
@@ -31,19 +32,25 @@ NOTHING = -1  # as a peer, root, tag or count
 WAITED_ON, POSTED, ONE_OF_SEVERAL, FAILED, FORGOTTEN, ON_DEVICE = range(6)
 
 # As CallKind in report.proto.
-COLLECTIVE, SEND, RECEIVE, STARTUP = range(4)
+COLLECTIVE, SEND, RECEIVE, STARTUP, LOCK = range(5)
 
 # A group's words: the note of its members, the collectives begun in it, and its id.
 GROUP_MEMBERS, GROUP_COLLECTIVES, GROUP_ID = range(3)
 GROUP_WORDS = 3
-GROUP_ENTRY = struct.Struct("=qqq")
+GROUP_ENTRY = "=3q"
 GROUPS = 2048
 GROUPS_AT = CALLS_AT + CALLS * CALL_WORDS
-GROUPS_END = GROUPS_AT + GROUPS * GROUP_WORDS
+
+# A message counter's words: the count, SEND or RECEIVE, the peer, and the group's id.
+COUNTER_WORDS = 4
+COUNTER_ENTRY = "=4q"
+COUNTERS = 4096
+COUNTERS_AT = GROUPS_AT + GROUPS * GROUP_WORDS
+COUNTERS_END = COUNTERS_AT + COUNTERS * COUNTER_WORDS
 
 # Each call has room for text that seldom repeats: its name, shape and error, a line each.
 TEXT_BYTES = 320
-TEXTS_START = GROUPS_END * WORD
+TEXTS_START = COUNTERS_END * WORD
 
 MAPPED_BYTES = TEXTS_START + CALLS * TEXT_BYTES
 MAX_FILE_BYTES = 8 << 20

@@ -1,110 +1,77 @@
 """Wrappers for mpi4py's collectives and messages.
 
-These run in the job's inner loops, where each further Python call would cost a tenth of the
-whole budget. That is why they spell out `Ring.begin` and `Ring.end`, and do not use `wrap`.
+These run in the job's inner loops, where each further Python call adds a tenth to their cost.
+That is why they use `intercept` directly, and read their arguments inline.
 """
 
 from __future__ import annotations
 
 import sys
-from struct import error as Unpackable
 from sys import _getframe
-from time import monotonic
 
-from . import session
-from .hide_frames import conceal, dress_as, leave_traceback
-from .layout import COLLECTIVE, NEW_CALL, NOTHING, RECEIVE, SEND, WORD
-from .wrapping import Call, wrap
+from .layout import COLLECTIVE, GROUP, NOTHING, RECEIVE, SEND
+from .mpi4py_groups import LIBRARY
+from .mpi4py_requests import REFUSALS, ask_for
+from .wrapping import intercept, was_refused
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any
 
-    from .ring import Group, Ring
+    from .groups import Group
+    from .mpi4py_groups import Handles
+    from .mpi4py_requests import Requests
 
-LIBRARY = "mpi4py"
+    Arguments = tuple[Any, ...]
+    # A message's slot, group and peer, and the Status in which a wildcard's source will be.
+    Message = tuple[int, Group, int, Any]
+
 MAX_DTYPES = 256
-
-_write = NEW_CALL.pack_into
 
 
 class Calls:
-    def __init__(
-        self, mpi: Any, ring: Ring, groups: dict[int, Group], handle_of: Callable[[Any], int]
-    ) -> None:
-        self.mpi = mpi
-        self.ring = ring
-        self.groups = groups
-        self.handle_of = handle_of
+    def __init__(self, communicators: Handles, requests: Requests) -> None:
+        self.mpi, self.ring = communicators.mpi, communicators.ring
+        self.communicators, self.requests = communicators, requests
         # NumPy's array type, once the job has imported it, and the note of each dtype.
-        self._dtypes: dict[Any, int] = {}
         self._array: Any = None
+        self._dtypes: dict[Any, int] = {}
 
     def collective(
         self, original: Any, root_at: int | None, buffer: str | None, posts: bool = False
     ) -> Any:
-        ring, groups, handle_of, dtypes = self.ring, self.groups, self.handle_of, self._dtypes
-        memory, words, times = ring.memory, ring.words, ring.times
-        take, give_back = ring.free.popleft, ring.free.append
+        ring, groups, dtypes = self.ring, self.communicators, self._dtypes
+        handle_of, open_call = groups.handle_of, ring.begin
         operation = ring.operation(LIBRARY, original.__name__, COLLECTIVE)
-        places = operation.direct
 
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            slot = dtype = 0
+        def begin(args: Arguments, kwargs: dict[str, Any]) -> int:
+            group = groups[handle_of(args[0])]
             root = count = NOTHING
-            try:
-                slot = take()
-                group = groups[handle_of(args[0])]
-                words[group.counter] = group.collectives = number = group.collectives + 1
-                if root_at:
-                    root = args[root_at] if len(args) > root_at else kwargs.get("root", 0)
-                if buffer:
-                    data: Any = args[1] if len(args) > 1 else kwargs.get(buffer)
-                    if type(data) is self._array:
-                        count, dtype = data.size, dtypes.get(data.dtype) or self._note(data.dtype)
-                    else:
-                        count, dtype = self._measure(data)
-                caller = _getframe(1)
-                seen = places.get(caller.f_lasti)
-                if seen is None or seen[0] is not caller.f_code:
-                    seen = ring.place(operation, caller)
-                at = slot * WORD
-                _write(memory, at, seen[1], group.id, number, root, count, dtype, monotonic())
-            except Exception as problem:  # noqa: BLE001
-                slot = self.pass_over(problem, slot)
-            try:
-                result = original(*args, **kwargs) if kwargs else original(*args)
-            except BaseException as error:
-                session.guarded(self._collective_failed, slot, args, error)
-                leave_traceback()
-                raise
-            if not slot:
-                return result
-            if posts:
-                ring.post(handle_of(result), slot)
-            else:
-                times[slot] = monotonic()
-                give_back(slot)
-            return result
+            dtype = 0
+            if root_at:
+                root = int(args[root_at] if len(args) > root_at else kwargs.get("root", 0))
+            if buffer:
+                data: Any = args[1] if len(args) > 1 else kwargs.get(buffer)
+                if type(data) is self._array:
+                    count, dtype = data.size, dtypes.get(data.dtype) or self._note(data.dtype)
+                else:
+                    count, dtype = self._measure(data)
+            number = group.collectives + 1
+            slot = open_call(operation, _getframe(2), group.id, number, root, count, dtype)
+            ring.words[group.counter] = group.collectives = number
+            return slot
 
-        return dress_as(original, wrapper)
+        def post(slot: int, request: Any) -> None:
+            self.requests.post(handle_of(request), slot, COLLECTIVE, ring.groups.unknown, NOTHING)
 
-    def _collective_failed(self, slot: int, args: tuple[Any, ...], error: BaseException) -> None:
-        refused = isinstance(error, (TypeError, ValueError))  # before MPI saw it
-        if refused and args and isinstance(args[0], self.mpi.Comm):
-            self.ring.count_collective(self.groups[self.handle_of(args[0])], -1)
-        if slot:
-            self.ring.fail(slot, error)
+        return intercept(original, begin, post if posts else ring.end, self._failed, REFUSALS)
 
-    def pass_over(self, problem: Exception, slot: int = 0) -> int:
-        """No slot for this call. Arguments that mpi4py will refuse too are no failure of ours."""
-        if slot:
-            self.ring.forget(slot)
-        refusable = (TypeError, ValueError, AttributeError, IndexError, Unpackable)
-        if not isinstance(problem, refusable) or not self.ring.free:
-            session.switch_off(problem)
-        return 0
+    def _failed(self, slot: int, error: BaseException) -> None:
+        if was_refused(error):
+            for group in list(self.communicators.values()):
+                if group.id == self.ring.words[slot + GROUP]:
+                    self.ring.groups.count_collective(group, -1)
+        self.ring.fail(slot, error)
 
     def _measure(self, data: Any) -> tuple[int, int]:
         """The element count and dtype of an array, or of the usual `[array, MPI.DOUBLE]`."""
@@ -122,98 +89,111 @@ class Calls:
         note = self._dtypes[dtype] = self.ring.dtype(dtype.name)
         return note
 
+    def _sending(self, name: str, dest_at: int, tag_name: str, depth: int) -> Any:
+        """The step that opens a send. `depth` is that of the job's frame, seen from the step."""
+        ring, groups = self.ring, self.communicators
+        handle_of, open_call, tag_at = groups.handle_of, ring.begin, dest_at + 1
+        operation = ring.operation(LIBRARY, name, SEND)
+
+        def begin(args: Arguments, kwargs: dict[str, Any]) -> Message:
+            group, given = groups[handle_of(args[0])], len(args)
+            peer = int(args[dest_at] if given > dest_at else kwargs["dest"])
+            tag = args[tag_at] if given > tag_at else kwargs.get(tag_name, 0)
+            at, next_number = group.sent[peer]
+            ring.words[at] = number = next_number()
+            slot = open_call(operation, _getframe(depth), group.id, number, peer, int(tag))
+            return slot, group, peer, None
+
+        return begin
+
+    def _receiving(self, name: str, source_at: int, tag_name: str, depth: int) -> Any:
+        """As `_sending`. It asks for a Status where only that will tell who has sent."""
+        ring, groups, anybody = self.ring, self.communicators, self.mpi.ANY_SOURCE
+        handle_of, open_call, tag_at = groups.handle_of, ring.begin, source_at + 1
+        operation = ring.operation(LIBRARY, name, RECEIVE)
+        has_status = name.lower() != "irecv"
+
+        def begin(args: Arguments, kwargs: dict[str, Any]) -> Message:
+            group, given = groups[handle_of(args[0])], len(args)
+            peer = int(args[source_at] if given > source_at else kwargs.get("source", anybody))
+            tag = args[tag_at] if given > tag_at else kwargs.get(tag_name, NOTHING)
+            slot = open_call(operation, _getframe(depth), group.id, 0, peer, int(tag))
+            status = None
+            if peer == anybody and has_status:
+                status = ask_for(args, kwargs, tag_at + 1, "status", self.mpi.Status)
+            return slot, group, peer, status
+
+        return begin
+
     def message(self, original: Any, kind: int, peer_at: int, posts: bool = False) -> Any:
-        """A send or a receive. The tag always follows the peer."""
-        ring, groups, handle_of = self.ring, self.groups, self.handle_of
-        memory, times = ring.memory, ring.times
-        take, give_back = ring.free.popleft, ring.free.append
-        operation = ring.operation(LIBRARY, original.__name__, kind)
-        places = operation.direct
-        sends, tag_at = kind == SEND, peer_at + 1
-        peer_name, usual_tag = ("dest", 0) if sends else ("source", NOTHING)
-        nobody, anybody = self.mpi.PROC_NULL, self.mpi.ANY_SOURCE
-        consumes = original.__name__.lower() != "probe"
+        """A send, a receive or a blocking probe. The tag always follows the peer."""
+        name, handle_of = original.__name__, self.communicators.handle_of
+        begin = (self._sending if kind == SEND else self._receiving)(name, peer_at, "tag", 2)
+        end = self._received if kind == RECEIVE and name.lower() != "probe" else self._ended
 
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            slot = 0
-            try:
-                slot = take()
-                group = groups[handle_of(args[0])]
-                given = len(args)
-                peer = args[peer_at] if given > peer_at else kwargs.get(peer_name, anybody)
-                tag = args[tag_at] if given > tag_at else kwargs.get("tag", usual_tag)
-                counts = group.sent if sends else group.received
-                number = counts[peer] + 1
-                if consumes:
-                    counts[peer] = number
-                caller = _getframe(1)
-                seen = places.get(caller.f_lasti)
-                if seen is None or seen[0] is not caller.f_code:
-                    seen = ring.place(operation, caller)
-                _write(memory, slot * WORD, seen[1], group.id, number, peer, tag, 0, monotonic())
-            except Exception as problem:  # noqa: BLE001
-                slot = self.pass_over(problem, slot)
-            try:
-                result = original(*args, **kwargs) if kwargs else original(*args)
-            except BaseException as error:
-                if slot:
-                    session.guarded(ring.fail, slot, error)
-                leave_traceback()
-                raise
-            if not slot:
-                return result
-            if posts and peer != nobody:
-                ring.post(handle_of(result), slot)
-            else:
-                times[slot] = monotonic()
-                give_back(slot)
-            return result
+        def post(message: Message, request: Any) -> None:
+            self.requests.post(handle_of(request), message[0], kind, message[1], message[2])
 
-        return dress_as(original, wrapper)
+        return intercept(original, begin, post if posts else end, self._message_failed, REFUSALS)
 
-    def exchange(self, original: Any, positions: tuple[int, int, int, int]) -> Any:
+    def _ended(self, message: Message, _: object) -> None:
+        self.ring.end(message[0])
+
+    def _received(self, message: Message, _: object) -> None:
+        slot, group, peer, status = message
+        at, next_number = group.received[peer if status is None else status.source]
+        self.ring.words[at] = next_number()
+        self.ring.end(slot)
+
+    def _message_failed(self, message: Message, error: BaseException) -> None:
+        self.ring.fail(message[0], error)
+
+    def exchange(self, original: Any, dest_at: int, source_at: int) -> Any:
         """Sendrecv, as a send and a receive that are both waited on."""
-        ring, groups, handle_of = self.ring, self.groups, self.handle_of
-        begin, end = ring.begin, ring.end
-        send = ring.operation(LIBRARY, original.__name__, SEND)
-        receive = ring.operation(LIBRARY, original.__name__, RECEIVE)
-        dest_at, sendtag_at, source_at, recvtag_at = positions
-        nobody, anybody = self.mpi.PROC_NULL, self.mpi.ANY_SOURCE
+        send = self._sending(original.__name__, dest_at, "sendtag", 3)
+        receive = self._receiving(original.__name__, source_at, "recvtag", 3)
 
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            slots = []
+        def begin(args: Arguments, kwargs: dict[str, Any]) -> tuple[Message, Message]:
+            sent = send(args, kwargs)
             try:
-                group, caller, given = groups[handle_of(args[0])], _getframe(1), len(args)
-                peer = args[dest_at] if given > dest_at else kwargs.get("dest", nobody)
-                tag = args[sendtag_at] if given > sendtag_at else kwargs.get("sendtag", 0)
-                group.sent[peer] = sequence = group.sent[peer] + 1
-                if peer != nobody:
-                    slots.append(begin(send, caller, group.id, sequence, peer, tag))
-                peer = args[source_at] if given > source_at else kwargs.get("source", anybody)
-                tag = args[recvtag_at] if given > recvtag_at else kwargs.get("recvtag", NOTHING)
-                group.received[peer] = sequence = group.received[peer] + 1
-                if peer != nobody:
-                    slots.append(begin(receive, caller, group.id, sequence, peer, tag))
-            except Exception as problem:  # noqa: BLE001
-                self.pass_over(problem)
-            try:
-                result = original(*args, **kwargs) if kwargs else original(*args)
-            except BaseException as error:
-                for slot in slots:
-                    session.guarded(ring.fail, slot, error)
-                leave_traceback()
+                return sent, receive(args, kwargs)
+            except BaseException:
+                self.ring.forget(sent[0])
                 raise
-            for slot in slots:
-                end(slot)
-            return result
 
-        return dress_as(original, wrapper)
+        def end(both: tuple[Message, Message], _: object) -> None:
+            self.ring.end(both[0][0])
+            self._received(both[1], None)
 
-    def unattributed(self, original: Any, name: str) -> Any:
-        def before(call: Call) -> None:
-            call.open(self.ring, LIBRARY, name, COLLECTIVE)
+        def fail(both: tuple[Message, Message], error: BaseException) -> None:
+            for message in both:
+                self.ring.fail(message[0], error)
 
-        return wrap(original, before)
+        return intercept(original, begin, end, fail, REFUSALS)
 
+    def poll(self, original: Any) -> Any:
+        """Iprobe and Improbe. Those that find nothing make one posted receive, which is polled."""
+        ring, groups, anybody = self.ring, self.communicators, self.mpi.ANY_SOURCE
+        operation = ring.operation(LIBRARY, original.__name__, RECEIVE)
+        consumes = original.__name__.lower() == "improbe"
 
-conceal(globals())
+        def begin(args: Arguments, kwargs: dict[str, Any]) -> tuple[Group, int, int]:
+            peer = args[1] if len(args) > 1 else kwargs.get("source", anybody)
+            tag = args[2] if len(args) > 2 else kwargs.get("tag", NOTHING)
+            return groups[groups.handle_of(args[0])], int(peer), int(tag)
+
+        def end(key: tuple[Group, int, int], found: Any) -> None:
+            group, peer, tag = key
+            if found is not None and found is not False:
+                ring.withdraw(key)
+                if consumes:
+                    ring.groups.count_message(group.received, peer)
+                return
+            caller = _getframe(2)
+            slot = ring.posted.get(key)
+            if slot is None:
+                slot = ring.begin(operation, caller, group.id, 0, peer, tag)
+                ring.post(key, slot)
+            ring.polled(slot, caller)
+
+        return intercept(original, begin, end, refusals=REFUSALS)

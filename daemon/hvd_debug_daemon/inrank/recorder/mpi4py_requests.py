@@ -2,205 +2,205 @@
 
 from __future__ import annotations
 
+import struct
 from sys import _getframe
-from time import monotonic
 
-from . import session
-from .hide_frames import conceal, dress_as, leave_traceback
-from .layout import BEGAN, COLLECTIVE, NOTHING, ONE_OF_SEVERAL, POLLED, SEND, STATE, WAITED_ON
-from .mpi4py_calls import LIBRARY, Calls
-from .wrapping import Call, wrap
+from .layout import COLLECTIVE, NOTHING, ONE_OF_SEVERAL, RECEIVE, SEND, WAITED_ON
+from .mpi4py_groups import LIBRARY
+from .wrapping import Call, ignore, intercept, wrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
+    from types import FrameType
     from typing import Any
 
-    from .ring import Group
+    from .groups import Group
+    from .mpi4py_groups import Handles
 
-MAX_PERSISTENT = 65536
+    Request = tuple[int, Group, int]  # kind, group and peer
+
+# What reading a call's arguments raises, when mpi4py is about to refuse them too.
+REFUSALS = (TypeError, ValueError, AttributeError, LookupError, struct.error)
+# In one wait, the slots for requests that had lost theirs: one for each group, peer and direction.
+MAX_SUMMARIES = 32
+
+
+def ask_for(args: tuple[Any, ...], kwargs: dict[str, Any], at: int, name: str, make: Any) -> Any:
+    """An optional output argument of the call. It is added to `kwargs` if the job gave none."""
+    if len(args) > at:
+        return args[at]
+    if kwargs.get(name) is None:
+        kwargs[name] = make()
+    return kwargs[name]
+
+
+class _Completion:
+    """One call of a wait or test, on the requests with these handles."""
+
+    __slots__ = ("extra_slots", "handles", "slots", "statuses")
+
+    def __init__(self, handles: list[int]) -> None:
+        self.handles = handles
+        self.slots: dict[int, int] = {}  # of the requests that it waits for, by handle
+        self.extra_slots: list[int] = []
+        self.statuses: Any = None
 
 
 class Requests:
-    """Open requests are in `ring.posted`, by MPI handle."""
+    """The newest requests have a slot in `ring.posted`. All are in `_pending`, by MPI handle."""
 
-    def __init__(self, mpi: Any, calls: Calls) -> None:
-        self.mpi = mpi
-        self.ring = calls.ring
-        self.groups = calls.groups
-        self.pass_over = calls.pass_over
-        self.handle_of = calls.handle_of
-        # What each persistent request does when started: name, kind, group, peer and tag.
-        self._plans: dict[int, tuple[str, int, Group, Any, Any]] = {}
+    def __init__(self, communicators: Handles) -> None:
+        self.mpi, self.ring = communicators.mpi, communicators.ring
+        self.communicators, self.handle_of = communicators, communicators.handle_of
+        self._nobody, self._anybody = self.mpi.PROC_NULL, self.mpi.ANY_SOURCE
+        # These two grow only as MPI's own table of requests does.
+        self._pending: dict[int, Request] = {}
+        self._persistent: dict[int, tuple[str, int, Request]] = {}  # name, tag and the rest
+
+    def post(self, handle: int, slot: int, kind: int, group: Group, peer: int) -> None:
+        if peer == self._nobody and kind != COLLECTIVE:
+            self.ring.end(slot)
+        else:
+            self._pending[handle] = kind, group, peer
+            self.ring.post(handle, slot)
 
     def methods(self) -> Iterator[tuple[type, str, Callable[[Any], Any]]]:
         """Each method to replace, with the function that makes its wrapper."""
-        request, persistent = self.mpi.Request, self.mpi.Prequest
         for spell in (str.capitalize, str.lower):
-            yield request, spell("wait"), self.wait
-            for ending in ("all", "any", "some"):
-                yield request, spell("wait" + ending), self.wait_for_several
-            for ending in ("", "all", "any", "some"):
-                yield request, spell("test" + ending), self.test
-            yield request, spell("free"), lambda original: wrap(original, self._free)
+            for verb in ("wait", "test"):
+                for which in ("", "all", "any", "some"):
+                    yield self.mpi.Request, spell(verb + which), self._completing
+            yield self.mpi.Request, spell("cancel"), lambda original: wrap(original, self._cancel)
+            yield self.mpi.Request, spell("free"), lambda original: wrap(original, self._free)
         for name in ("Start", "Startall"):
-            yield persistent, name, lambda original: wrap(original, _nothing, self._start)
+            yield self.mpi.Prequest, name, lambda original: wrap(original, ignore, self._start)
 
-    def wait(self, original: Any) -> Any:
-        ring, handle_of, take = self.ring, self.handle_of, self.ring.posted.pop
-        words, times, give_back = ring.words, ring.times, ring.free.append
-        untracked = wrap(original, self._wait_for_unknown)
+    def _completing(self, original: Any) -> Any:
+        ring, pending, handle_of, name = self.ring, self._pending, self.handle_of, original.__name__
+        waits, which = name.lower().startswith("wait"), name[len("wait") :]
+        state = WAITED_ON if which in ("", "all") else ONE_OF_SEVERAL
+        has_one_status = which in ("", "any")
+        status = ("status", self.mpi.Status) if has_one_status else ("statuses", list)
 
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            try:
-                slot = take(handle_of(args[0]), 0)
-            except Exception as problem:  # noqa: BLE001
-                slot = self.pass_over(problem)
-            try:
-                if not slot:
-                    return untracked(*args, **kwargs)
-                times[slot + BEGAN] = monotonic()
-                words[slot + STATE] = WAITED_ON
-                result = original(*args, **kwargs) if kwargs else original(*args)
-            except BaseException as error:
+        def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Completion:
+            if which:
+                call = _Completion(self._handles(args[1] if len(args) > 1 else kwargs["requests"]))
+            else:
+                call = _Completion([handle_of(args[0])])
+            omitted = []
+            for handle in call.handles:
+                request = pending.get(handle)
+                if request is None:
+                    continue
+                if request[2] == self._anybody and request[0] == RECEIVE:
+                    call.statuses = ask_for(args, kwargs, 2 if which else 1, *status)
+                slot = waits and ring.posted.pop(handle, 0)
                 if slot:
-                    session.guarded(ring.fail, slot, error)
-                leave_traceback()
-                raise
-            times[slot] = monotonic()
-            give_back(slot)
-            return result
-
-        return dress_as(original, wrapper)
-
-    def _wait_for_unknown(self, call: Call) -> None:
-        """A request that we did not see begin, or have lost track of."""
-        call.open(self.ring, LIBRARY, "Wait", COLLECTIVE)
-
-    def wait_for_several(self, original: Any) -> Any:
-        ring, take = self.ring, self.ring.posted.pop
-        unknown = ring.operation(LIBRARY, original.__name__, COLLECTIVE)
-        needs_all = original.__name__.endswith("all")
-        state = WAITED_ON if needs_all else ONE_OF_SEVERAL
-
-        def wrapper(cls: type, *args: Any, **kwargs: Any) -> Any:
-            handles: list[int] = []
-            slots: list[int] = []
-            try:
-                handles = self._handles(args[0] if args else kwargs.get("requests"))
-                slots = [take(handle, 0) for handle in handles]
-                for slot in filter(None, slots):
+                    call.slots[handle] = slot
                     ring.wait_on(slot, state)
-                if not any(slots):
-                    slots.append(ring.begin(unknown, _getframe(1)))
-            except Exception as problem:  # noqa: BLE001
-                self.pass_over(problem)
-            try:
-                result = original(cls, *args, **kwargs)
-            except BaseException as error:
-                for slot in filter(None, slots):
-                    session.guarded(ring.fail, slot, error)
-                leave_traceback()
-                raise
-            done = range(len(handles)) if needs_all else _completed(result, len(handles))
-            for index, slot in enumerate(slots):
-                if slot and (index in done or index == len(handles)):
-                    ring.end(slot)
-                elif slot:
-                    ring.post(handles[index], slot)
-            return result
+                elif waits and handle not in call.slots:
+                    omitted.append(request)
+            if omitted or (waits and not call.slots):
+                call.extra_slots = self._summarise(name, _getframe(2), omitted, state)
+            return call
 
-        return dress_as(original, wrapper)
-
-    def test(self, original: Any) -> Any:
-        ring, posted = self.ring, self.ring.posted
-        single = original.__name__.lower() == "test"
-
-        def wrapper(subject: Any, *args: Any, **kwargs: Any) -> Any:
-            handles: list[int] = []
-            try:
-                if single:
-                    handles = [self.handle_of(subject)]
-                else:
-                    handles = self._handles(args[0] if args else kwargs.get("requests"))
-            except Exception as problem:  # noqa: BLE001
-                self.pass_over(problem)
-            try:
-                result = original(subject, *args, **kwargs)
-            except BaseException:
-                leave_traceback()
-                raise
-            if result and handles:
-                for index in _completed(result, len(handles)):
-                    slot = posted.pop(handles[index], 0)
-                    if slot:
-                        ring.end(slot)
-            for handle in handles:
-                slot = posted.get(handle, 0)
+        def end(call: _Completion, result: Any) -> None:
+            handles, slots, statuses = call.handles, call.slots, call.statuses
+            done = range(len(handles)) if waits and state == WAITED_ON else _done(result, handles)
+            for order, index in enumerate(done):
+                request = pending.pop(handles[index], None)
+                if request is not None and request[0] == RECEIVE:
+                    peer = request[2]
+                    if peer == self._anybody and statuses is not None:
+                        peer = (statuses if has_one_status else statuses[order]).source
+                    ring.groups.count_message(request[1].received, peer)
+                slot = slots.pop(handles[index], 0) or ring.posted.pop(handles[index], 0)
                 if slot:
-                    ring.times[slot + POLLED] = monotonic()
-            return result
+                    ring.end(slot)
+            for slot in call.extra_slots:
+                ring.end(slot)
+            for handle, slot in slots.items():
+                ring.post(handle, slot)
+            for handle in () if waits else handles:
+                slot = ring.posted.get(handle, 0)
+                if slot:
+                    ring.polled(slot, _getframe(2))
 
-        return dress_as(original, wrapper)
+        return intercept(original, begin, end, self._failed, REFUSALS)
+
+    def _summarise(
+        self, name: str, caller: FrameType, omitted: list[Request], state: int
+    ) -> list[int]:
+        """Slots that stand for these requests. With none, one for a wait on unknown requests."""
+        ring, unknown = self.ring, self.ring.groups.unknown
+        counts: dict[Request, int] = {} if omitted else {(COLLECTIVE, unknown, NOTHING): 0}
+        for request in sorted(omitted, key=lambda request: request[0] != RECEIVE):
+            if request[0] == COLLECTIVE or (request not in counts and len(counts) >= MAX_SUMMARIES):
+                request = RECEIVE, unknown, NOTHING
+            counts[request] = counts.get(request, 0) + 1
+        slots = []
+        for (kind, group, peer), count in counts.items():
+            operation = ring.operation(LIBRARY, name, kind)
+            slots.append(ring.begin(operation, caller, group.id, 0, peer, NOTHING, count))
+            ring.wait_on(slots[-1], state)
+        return slots
+
+    def _failed(self, call: _Completion, error: BaseException) -> None:
+        for slot in (*call.extra_slots, *call.slots.values()):
+            self.ring.fail(slot, error)
+        for handle in call.slots:
+            self._pending.pop(handle, None)
 
     def _handles(self, requests: Any) -> list[int]:
         # Going through any other kind of sequence could run the job's own code.
         return list(map(self.handle_of, requests)) if type(requests) in (list, tuple) else []
 
     def persistent(self, original: Any, kind: int) -> Any:
+        """`Send_init` and the like, which say what each `Start` of their request will do."""
+
         def after(call: Call) -> None:
             peer = tag = NOTHING
             if kind == SEND:
                 peer, tag = call.argument(2, "dest"), call.argument(3, "tag", 0)
-            elif kind != COLLECTIVE:
-                peer = call.argument(2, "source", self.mpi.ANY_SOURCE)
-                tag = call.argument(3, "tag", NOTHING)
-            to_nobody = kind != COLLECTIVE and peer == self.mpi.PROC_NULL
-            handle = self.handle_of(call.result)
-            self._plans.pop(handle, None)
-            if len(self._plans) < MAX_PERSISTENT and not to_nobody:
-                group = self.groups[self.handle_of(call.args[0])]
-                self._plans[handle] = original.__name__, kind, group, int(peer), int(tag)
+            elif kind == RECEIVE:
+                peer, tag = call.argument(2, "source", self._anybody), call.argument(3, "tag", tag)
+            request = kind, self.communicators.group_of(call.args[0]), int(peer)
+            self._persistent[self.handle_of(call.result)] = original.__name__, int(tag), request
 
-        return wrap(original, _nothing, after)
+        return wrap(original, ignore, after)
 
     def _start(self, call: Call) -> None:
-        several = isinstance(call.args[0], type)
+        several, groups = isinstance(call.args[0], type), self.ring.groups
         for handle in self._handles(call.argument(1, "requests") if several else call.args[:1]):
-            if handle not in self._plans:
+            if handle not in self._persistent:
                 continue
-            name, kind, group, peer, tag = self._plans[handle]
-            if kind == COLLECTIVE:
-                call.open_collective(self.ring, LIBRARY, name, group)
-            else:
-                counts = group.sent if kind == SEND else group.received
-                counts[peer] += 1
-                call.open(self.ring, LIBRARY, name, kind, group.id, counts[peer], peer, tag)
-            call.post(handle)
+            name, tag, (kind, group, peer) = self._persistent[handle]
+            number = groups.count_collective(group) if kind == COLLECTIVE else 0
+            if kind == SEND:
+                number = groups.count_message(group.sent, peer)
+            operation = self.ring.operation(LIBRARY, name, kind)
+            slot = self.ring.begin(operation, call.caller, group.id, number, peer, tag)
+            self.post(handle, slot, kind, group, peer)
+
+    def _cancel(self, call: Call) -> None:
+        if call.args and isinstance(call.args[0], self.mpi.Request):
+            self._pending.pop(self.handle_of(call.args[0]), None)
+            self.ring.withdraw(self.handle_of(call.args[0]))
 
     def _free(self, call: Call) -> None:
+        self._cancel(call)
         if call.args and isinstance(call.args[0], self.mpi.Request):
-            handle = self.handle_of(call.args[0])
-            self._plans.pop(handle, None)
-            slot = self.ring.posted.pop(handle, 0)
-            if slot:
-                self.ring.forget(slot)
+            self._persistent.pop(self.handle_of(call.args[0]), None)
 
 
-def _completed(result: Any, count: int) -> Any:
+def _done(result: Any, handles: list[int]) -> Any:
     """The indexes that a wait or test completed. Its result begins with a flag, one or a list."""
     first = result[0] if isinstance(result, tuple) else result
     if first is True:
-        return range(count)
-    if first is False or first is None:
+        return range(len(handles))
+    if first is False or first is None or not handles:
         return ()
     if isinstance(first, int):
         return (first,) if first >= 0 else ()
-    return set(first)
-
-
-def _nothing(call: Call) -> None:
-    pass
-
-
-conceal(globals())
+    return first

@@ -1,4 +1,4 @@
-"""Writes calls and groups to the mapped file that layout.py describes.
+"""Writes calls to the ring's slots.
 
 Free slots wait in a queue, so the oldest completed call is overwritten first and an open call
 never is. Threads need no lock: a slot belongs to whoever took it from the queue.
@@ -6,30 +6,30 @@ never is. Threads need no lock: a slot belongs to whoever took it from the queue
 
 from __future__ import annotations
 
-import json
-import mmap
 import os
-import struct
-from collections import OrderedDict, defaultdict, deque
-from hashlib import blake2b
+from _thread import _local
+from collections import OrderedDict, deque
+from struct import Struct
 from time import monotonic
 
 from . import layout, sites
-from .hide_frames import conceal
-from .layout import BEGAN, ENDED, NOTHING, POSTED, STATE, TEXT_SIZE, WORD
+from .groups import Groups
+from .layout import BEGAN, NOTHING, POLLED, POLLED_FROM, POSTED, STATE, TEXT_SIZE, THREAD, WORD
+from .ring_file import RingFile
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
     from types import CodeType, FrameType
-    from typing import Any
 
-# Requests that nobody ever waits on must not use up the slots.
+_write_call = Struct(layout.NEW_CALL).pack_into
+
+# Slots are held by requests that nobody waits on yet, by calls that raised, and by each thread's
+# last call. These limits leave the rest for calls in progress.
 MAX_POSTED = 400
 MAX_FAILED = 16
+MAX_THREADS = 16
 MAX_SITES = 2048
-
-_write_call = layout.NEW_CALL.pack_into
+_POLLING_PAUSE_S = 30.0  # a longer gap between two polls begins a new wait
 
 
 class Operation:
@@ -44,40 +44,34 @@ class Operation:
         self.known: dict[tuple[int, int], tuple[CodeType, int]] = {}
 
 
-class Group:
-    """A communicator or process group. An id of 0 stands for one that we cannot identify."""
+class _ThisThread(_local):
+    """`id` is the kernel's id of the thread that reads it, or 0 on the main thread."""
 
-    __slots__ = ("at", "collectives", "counter", "id", "members", "received", "sent")
-
-    def __init__(self, identity: int, at: int, members: Sequence[int]) -> None:
-        self.id = identity
-        self.at = at
-        self.counter = at + layout.GROUP_COLLECTIVES
-        self.collectives = 0
-        self.members = members
-        self.sent: dict[int, int] = defaultdict(int)
-        self.received: dict[int, int] = defaultdict(int)
+    def __init__(self) -> None:
+        process, _, thread = os.readlink("/proc/thread-self").split("/")
+        self.id = 0 if thread == process else int(thread)
 
 
-class Ring:
+class Ring(RingFile):
     def __init__(self, path: str) -> None:
-        self._path: str | None = path
-        self._use(_create(path))
-        self.free = deque(range(layout.CALLS_AT, layout.GROUPS_AT, layout.CALL_WORDS))
-        self.posted: OrderedDict[object, int] = OrderedDict()
-        self._failed: deque[int] = deque()
-        self._free_groups = deque(range(layout.GROUPS_AT, layout.GROUPS_END, layout.GROUP_WORDS))
-        self.unknown_group = Group(0, self._free_groups.popleft(), ())
-        self._notes: dict[str, int] = {}
+        super().__init__(path)
+        self.groups = Groups(self)
+        self._thread = _ThisThread()
         self._operations: dict[tuple[str, str, int], Operation] = {}
         self._dtypes: dict[tuple[str, str], int] = {}
         self._on_gpu: set[int] = set()
         self._started: list[str] = []
+        self._free_all()
 
-    def _use(self, memory: Any) -> None:
-        self.memory = memory
-        self.words = memoryview(memory).cast("q")
-        self.times = memoryview(memory).cast("d")
+    def _free_all(self) -> None:
+        self.free = deque(range(layout.CALLS_AT, layout.GROUPS_AT, layout.CALL_WORDS))
+        self.posted: OrderedDict[object, int] = OrderedDict()  # slots, by the key of their request
+        self._failed: deque[int] = deque()
+        self._last_of_thread: OrderedDict[int, int] = OrderedDict()
+
+    def abandon(self) -> None:
+        super().abandon()
+        self._free_all()
 
     def operation(self, library: str, name: str, kind: int) -> Operation:
         key = library, name, kind
@@ -96,17 +90,21 @@ class Ring:
         """Open a call that the thread waits on, and return its slot."""
         seen = operation.direct.get(caller.f_lasti)
         if seen is None or seen[0] is not caller.f_code:
-            seen = self.place(operation, caller)
+            seen = self._place(operation, caller)
+        if not self.free:
+            raise MemoryError("more calls are open at once than the ring has slots")
         slot = self.free.popleft()
         try:
             _write_call(
-                self.memory, slot * WORD, seen[1], group, sequence, peer, tag, dtype, monotonic()
-            )
-        except struct.error:  # the library is about to refuse these arguments itself
-            _write_call(self.memory, slot * WORD, seen[1], 0, 0, NOTHING, NOTHING, 0, monotonic())
+                self.memory, slot * WORD, self._thread.id, seen[1],
+                group, sequence, peer, tag, dtype, monotonic(),
+            )  # fmt: skip
+        except BaseException:
+            self.forget(slot)
+            raise
         return slot
 
-    def place(self, operation: Operation, caller: FrameType) -> tuple[CodeType, int]:
+    def _place(self, operation: Operation, caller: FrameType) -> tuple[CodeType, int]:
         frame = sites.innermost_own(caller)
         code = frame.f_code
         key = id(code), frame.f_lasti  # the entry keeps the code, and so its id, alive
@@ -120,13 +118,26 @@ class Ring:
             operation.direct[frame.f_lasti] = seen
         return seen
 
-    def end(self, slot: int) -> None:
+    def end(self, slot: int, _result: object = None) -> None:
         self.times[slot] = monotonic()  # ENDED is a call's first word
-        self.free.append(slot)
+        if self._last_of_thread or self.words[slot + THREAD]:
+            self._keep_as_last(slot)
+        else:
+            self.free.append(slot)
+
+    def _keep_as_last(self, slot: int) -> None:
+        """Keep each thread's last call, so that a busy thread cannot hide another's progress."""
+        thread, last = self.words[slot + THREAD], self._last_of_thread
+        earlier = last.pop(thread, 0)
+        last[thread] = slot
+        if earlier:
+            self.free.append(earlier)
+        elif len(last) > MAX_THREADS:
+            self.free.append(last.popitem(last=False)[1])
 
     def end_on_host(self, slot: int) -> None:
-        """NCCL's calls return once the work is queued on the GPU, where it may still be stuck."""
-        self.times[slot + ENDED] = monotonic()
+        """End a call that, on a GPU, has only been queued there and may still be stuck."""
+        self.times[slot + layout.ENDED] = monotonic()
         if self.words[slot + layout.DTYPE] in self._on_gpu:
             self.words[slot + STATE] = layout.ON_DEVICE
         self.end(slot)
@@ -144,7 +155,7 @@ class Ring:
         problem = f"{type(error).__name__}: {message}" if message else type(error).__name__
         self._write_text(slot, text[:120] + b"\n" + problem.encode(errors="replace"))
         self.words[slot + STATE] = layout.FAILED
-        self.times[slot + ENDED] = monotonic()
+        self.times[slot + layout.ENDED] = monotonic()
         self._failed.append(slot)
         if len(self._failed) > MAX_FAILED:
             self.free.append(self._failed.popleft())
@@ -169,29 +180,26 @@ class Ring:
         if len(posted) > MAX_POSTED:
             self.forget(posted.popitem(last=False)[1])
 
+    def withdraw(self, key: object) -> None:
+        """Forget a posted call, if it is still there."""
+        slot = self.posted.pop(key, 0)
+        if slot:
+            self.forget(slot)
+
     def wait_on(self, slot: int, state: int = layout.WAITED_ON) -> None:
-        """A wait is as old as the waiting, however long ago the request was posted."""
+        """Note that this thread begins to wait for a posted call. Its age starts again."""
         self.times[slot + BEGAN] = monotonic()
+        self.words[slot + THREAD] = self._thread.id
         self.words[slot + STATE] = state
 
-    def add_group(self, origin: object, members: Sequence[int], own_rank: int) -> Group:
-        """`origin` is whatever tells this group from others, and is equal on all its members."""
-        if not self._free_groups:
-            return self.unknown_group
-        runs = _runs(members)
-        digest = blake2b(repr((origin, runs)).encode(), digest_size=7).digest()
-        group = Group(int.from_bytes(digest, "little") + 1, self._free_groups.popleft(), members)
-        note = self.note([own_rank, runs])
-        layout.GROUP_ENTRY.pack_into(self.memory, group.at * WORD, note, 0, group.id)
-        return group
-
-    def drop_group(self, group: Group) -> None:
-        if group.id:
-            self._free_groups.append(group.at)
-
-    def count_collective(self, group: Group, step: int = 1) -> int:
-        self.words[group.counter] = group.collectives = group.collectives + step
-        return group.collectives
+    def polled(self, slot: int, caller: FrameType) -> None:
+        """Note that a test found the call unfinished. Its age counts the tests from one place."""
+        now, place = monotonic(), caller.f_lasti
+        is_new = self.words[slot + POLLED_FROM] != place
+        if is_new or now - self.times[slot + POLLED] > _POLLING_PAUSE_S:
+            self.words[slot + POLLED_FROM] = place
+            self.wait_on(slot, POSTED)
+        self.times[slot + POLLED] = now
 
     def set_started(self, library: str, started: bool = True) -> None:
         self._started = [name for name in self._started if name != library] + [library] * started
@@ -204,73 +212,3 @@ class Ring:
             if device == "cuda":
                 self._on_gpu.add(self._dtypes[key])
         return self._dtypes[key]
-
-    def note(self, value: object) -> int:
-        line = json.dumps(value) + "\n"
-        if line not in self._notes and self._path is not None:
-            self._notes[line] = _append(self._path, line.encode())
-        return self._notes.get(line, 0)
-
-    def give_up(self, problem: Exception) -> None:
-        self.words[layout.OFF_AT] = NOTHING
-        try:
-            self.words[layout.OFF_AT] = self.note(repr(problem)[:200])
-        finally:
-            self.abandon()
-
-    def abandon(self) -> None:
-        """Send further writes nowhere. Wrappers that hold this ring may still be running."""
-        self._path = None
-        self._use(bytearray(layout.MAPPED_BYTES))
-        # Those that hold the mapping itself write only to a slot from one of these two.
-        self.free.clear()
-        self.posted.clear()
-        self.free = deque(range(layout.CALLS_AT, layout.GROUPS_AT, layout.CALL_WORDS))
-        self.posted = OrderedDict()
-
-
-def _create(path: str) -> mmap.mmap:
-    """The file appears whole, and replaces the one from before an `exec`."""
-    draft = path + ".new"
-    descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
-    try:
-        # Touching a page that a full file system cannot supply would raise SIGBUS.
-        os.posix_fallocate(descriptor, 0, layout.MAPPED_BYTES)
-        os.write(descriptor, struct.pack("=q", layout.MAGIC))
-        memory = mmap.mmap(descriptor, layout.MAPPED_BYTES)
-        os.rename(draft, path)
-    except OSError:
-        os.unlink(draft)
-        raise
-    finally:
-        os.close(descriptor)
-    return memory
-
-
-def _append(path: str, line: bytes) -> int:
-    # Opened anew each time: a job may close descriptors that it does not know, and reuse them.
-    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
-    try:
-        written = os.write(descriptor, line)
-        end = os.lseek(descriptor, 0, os.SEEK_CUR)
-    finally:
-        os.close(descriptor)
-    if written < len(line) or end > layout.MAX_FILE_BYTES:
-        raise OSError("no room for more call sites and groups")
-    return end - written
-
-
-def _runs(members: Sequence[int]) -> list[list[int]]:
-    """Members as (first, step, count), since real groups are strides through the world."""
-    runs: list[list[int]] = []
-    for member in members:
-        if runs and runs[-1][2] == 1:
-            runs[-1][1:] = member - runs[-1][0], 2
-        elif runs and member == runs[-1][0] + runs[-1][1] * runs[-1][2]:
-            runs[-1][2] += 1
-        else:
-            runs.append([member, 1, 1])
-    return runs
-
-
-conceal(globals())

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 
-from .hide_frames import conceal
+from ..isolation import PrivateImports
+from .hide_frames import leave_traceback
+from .job_errors import interrupted_us
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,15 +17,17 @@ if TYPE_CHECKING:
 
     Claim = Callable[..., Optional[str]]
 
-_claim: Claim | None = None
+_claim: Claim
+_on_claimed: Callable[[str], None]
 _folder: str | None = None
 _ring: Ring | None = None
 _off = False
 
 
-def begin(claim: Claim) -> None:
-    global _claim
-    _claim = claim
+def begin(claim: Claim, on_claimed: Callable[[str], None]) -> None:
+    """`on_claimed` is given the rank's folder when this process first has one."""
+    global _claim, _on_claimed
+    _claim, _on_claimed = claim, on_claimed
     os.register_at_fork(after_in_child=_leave_parent)
     guarded(folder)
 
@@ -31,12 +35,11 @@ def begin(claim: Claim) -> None:
 def folder(*numbers: int) -> str | None:
     """The rank's private folder, given the rank and the world size if they are known."""
     global _folder
-    if _claim is not None and (_folder is None or numbers):
-        known, _folder = _folder, _claim(*numbers) or _folder
+    if _folder is None or numbers:
+        with PrivateImports():
+            known, _folder = _folder, _claim(*numbers) or _folder
         if _folder is not None and known is None:
-            from . import ending
-
-            ending.watch(_folder)
+            _on_claimed(_folder)
     return _folder
 
 
@@ -61,20 +64,25 @@ def guarded(action: Callable[..., Any], *arguments: Any) -> Any:
     """Run a step of our own. If it fails, the recorder stops and the job goes on."""
     try:
         return action(*arguments)
-    except Exception as problem:  # noqa: BLE001
-        switch_off(problem)
-        return None
+    except BaseException as problem:
+        if not switch_off(problem):
+            return None
+        leave_traceback()
+        raise
 
 
-def switch_off(problem: Exception) -> None:
-    """Say so in the ring, since half a recording would make a waiting rank look idle."""
+def switch_off(problem: BaseException) -> bool:
+    """Stop recording, after a step that did not finish. True if `problem` must reach the job.
+
+    The ring is marked, because an incomplete recording would make a waiting rank look idle.
+    """
     global _off, _ring
+    is_the_jobs = interrupted_us(problem)
     abandoned, _ring, _off = _ring, None, True
     if abandoned is not None:
-        try:  # noqa: SIM105
-            abandoned.give_up(problem)
-        except Exception:  # noqa: BLE001
-            pass
+        why = f"the job's {type(problem).__name__} interrupted it" if is_the_jobs else problem
+        guarded(abandoned.give_up, why)
+    return is_the_jobs
 
 
 def _leave_parent() -> None:
@@ -82,6 +90,3 @@ def _leave_parent() -> None:
     inherited, _ring, _folder = _ring, None, None
     if inherited is not None:
         inherited.abandon()
-
-
-conceal(globals())

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 
-from .hide_frames import conceal
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
 
 _NOT_OWN = ("<", os.path.dirname(os.__file__) + os.sep)
+_is_own_cache: dict[str, bool] = {}
 
 
 def is_own(file: str) -> bool:
@@ -22,9 +21,9 @@ def is_own(file: str) -> bool:
 def describe(frame: FrameType, line: int | None = None) -> list[object]:
     """File, line, function, and whether it is the user's own code."""
     code = frame.f_code
-    own = is_own(code.co_filename)
-    file = code.co_filename
-    if own and os.path.exists(file):  # false too if the working directory is gone
+    file, own = code.co_filename, is_own(code.co_filename)
+    # Not `os.path.exists`, which would swallow a signal handler's OSError or ValueError.
+    if own and os.access(file, os.F_OK):  # false too if the working directory is gone
         file = os.path.abspath(file)
     return [file, line or frame.f_lineno or 0, code.co_name, own]
 
@@ -34,15 +33,10 @@ def innermost_own(start: FrameType) -> FrameType:
     frame: FrameType | None = start
     while frame is not None:
         file = frame.f_code.co_filename
-        own = _verdicts.get(file)
+        own = _is_own_cache.get(file)
         if own is None:
-            own = _verdicts[file] = is_own(file)
+            own = _is_own_cache[file] = is_own(file)
         if own:
             return frame
         frame = frame.f_back
     return start
-
-
-_verdicts: dict[str, bool] = {}
-
-conceal(globals())

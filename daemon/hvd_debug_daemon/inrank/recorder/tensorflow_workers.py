@@ -9,7 +9,6 @@ import os
 
 from .. import tf_config
 from . import session
-from .hide_frames import conceal
 from .wrapping import Call, record_startup
 
 TYPE_CHECKING = False
@@ -36,6 +35,3 @@ def attach(module: Any) -> None:
     told = tf_config.parse(os.environ.get("TF_CONFIG", ""))
     if told and len(told[1]) > 1:
         session.folder(told[0], len(told[1]))
-
-
-conceal(globals())

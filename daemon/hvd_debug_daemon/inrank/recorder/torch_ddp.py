@@ -7,11 +7,11 @@ the backward pass that follows a synchronising forward pass is recorded as one c
 from __future__ import annotations
 
 import sys
-import weakref
+from _weakref import ref
 
-from .hide_frames import conceal, set_method
+from .hide_frames import set_method
 from .layout import NOTHING
-from .torch_distributed import LIBRARY, Recorder, first_tensor
+from .torch_groups import LIBRARY, ProcessGroups, first_tensor
 from .wrapping import Call, wrap, wrap_method
 
 TYPE_CHECKING = False
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 BACKWARD = "DDP backward"
 
 
-def attach(recorder: Recorder) -> None:
-    ddp, dist = Ddp(recorder), sys.modules["torch.distributed"]
+def attach(groups: ProcessGroups) -> None:
+    ddp, dist = Ddp(groups), sys.modules["torch.distributed"]
     reducer = dist.Reducer
     reducer.__init__ = wrap_method(reducer.__init__, ddp.created)
     reducer.prepare_for_backward = wrap_method(reducer.prepare_for_backward, ddp.expect_backward)
@@ -36,18 +36,20 @@ def attach(recorder: Recorder) -> None:
 
 
 class Ddp:
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
-        self._groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self._expected: weakref.WeakSet[Any] = weakref.WeakSet()
+    def __init__(self, groups: ProcessGroups) -> None:
+        self.groups = groups
+        # By a reducer's id: its process group, and the reducer itself if it expects a backward
+        # pass. Not WeakSets, whose callbacks would swallow what a signal handler raises.
+        self._process_groups: dict[int, ref[Any]] = {}
+        self._expected: dict[int, ref[Any]] = {}
         self._device = ""
         self._wrapped = False
 
     def created(self, call: Call) -> None:
         for value in (*call.args, *call.kwargs.values()):
-            if isinstance(value, self.recorder.c10d.ProcessGroup):
-                self._groups[call.args[0]] = weakref.ref(value)
-        torch = self.recorder.c10d.torch
+            if isinstance(value, self.groups.c10d.ProcessGroup):
+                self._process_groups[id(call.args[0])] = ref(value)
+        torch = self.groups.c10d.torch
         parameter = first_tensor(torch, call.args[1:])
         self._device = "" if parameter is None else parameter.device.type
         if not self._wrapped:
@@ -59,14 +61,13 @@ class Ddp:
                 setattr(model, shadow, wrap(getattr(model, shadow), self._shadow_backward))
 
     def expect_backward(self, call: Call) -> None:
-        self._expected.add(call.args[0])
+        self._expected[id(call.args[0])] = ref(call.args[0])
 
     def _backward(self, call: Call) -> None:
         # `torch.autograd.grad` goes through the same method, and wakes no reducer.
         if self._expected and call.kwargs.get("accumulate_grad", True):
-            groups = {self._process_group(reducer) for reducer in self._expected}
-            self._expected.clear()
-            for group in groups:
+            reducers, self._expected = [alive() for alive in self._expected.values()], {}
+            for group in {self._process_group(one) for one in reducers if one is not None}:
                 self._open(call, BACKWARD, group)
 
     def _shadow_backward(self, call: Call) -> None:
@@ -79,16 +80,13 @@ class Ddp:
         return lambda call: self._open(call, name, call.argument(0, "process_group"))
 
     def _process_group(self, reducer: Any) -> Any:
-        reference = self._groups.get(reducer)
+        reference = self._process_groups.get(id(reducer))
         return reference and reference()
 
     def _open(self, call: Call, name: str, process_group: Any) -> None:
-        ring = self.recorder.ring()
+        ring = self.groups.ring()
         if ring is not None:
-            group, device = (
-                self.recorder.group_of(ring, process_group),
-                ring.dtype("", self._device),
-            )
+            group, device = self.groups.group_of(ring, process_group), ring.dtype("", self._device)
             call.open_collective(ring, LIBRARY, name, group, NOTHING, NOTHING, device)
 
 
@@ -98,6 +96,3 @@ def _end_if_true(call: Call) -> None:
         call.end()
     else:
         call.forget()
-
-
-conceal(globals())

@@ -6,24 +6,21 @@ by identity. We wrap what they all end in: the methods of `ProcessGroup`, and `W
 
 from __future__ import annotations
 
-import weakref
-from collections import Counter
+from _weakref import ref
 from functools import partial
-from time import monotonic
 
 from .. import rendezvous
-from . import layout, session
-from .hide_frames import FILE, conceal
+from ..isolation import HIDDEN_FILE, PrivateImports
+from . import layout, session, torch_ddp
 from .layout import NOTHING, RECEIVE, SEND
-from .wrapping import Call, record_startup, wrap, wrap_method
+from .torch_groups import LIBRARY, ProcessGroups, first_tensor
+from .wrapping import Call, ignore, record_startup, wrap, wrap_method
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .ring import Group, Ring
-
-LIBRARY = "torch.distributed"
+    from .ring import Ring
 
 # ProcessGroup's collectives, and the position of the tensors on whose shape all must agree.
 COLLECTIVES = {
@@ -54,26 +51,28 @@ ROOTED = ("broadcast", "reduce", "gather", "scatter")
 def attach(c10d: Any) -> None:
     recorder = Recorder(c10d)
     initialize = record_startup(c10d.init_process_group, LIBRARY, "init_process_group", _numbers)
-    c10d.init_process_group = wrap(initialize, _nothing, recorder.initialized)
+    c10d.init_process_group = wrap(initialize, ignore, recorder.initialized)
 
 
 def _numbers(call: Call) -> tuple[object, object]:
-    rendezvous.note(call.argument(1, "init_method"))
+    with PrivateImports():
+        rendezvous.note(call.argument(1, "init_method"))
     return call.argument(4, "rank"), call.argument(3, "world_size")
 
 
-def _nothing(call: Call) -> None:
-    pass
+class _WorkReference(ref):  # type: ignore[type-arg]
+    __slots__ = ("key",)
+    key: int
 
 
-class Recorder:
+class Recorder(ProcessGroups):
     def __init__(self, c10d: Any) -> None:
-        self.c10d = c10d
+        super().__init__(c10d)
         self._wrapped = False
-        self._groups: dict[str, Group] = {}  # by torch's own name for the group
-        self._worlds: Counter[int] = Counter()  # how many of each size there have been
-        self._works: dict[int, weakref.ref[Any]] = {}
-        self._ring: Ring | None = None
+        self._works: dict[int, ref[Any]] = {}  # by id
+        # A weak reference's callback swallows what a signal handler raises while it runs, so
+        # ours is this list's `append`, which runs no Python code.
+        self._dropped: list[_WorkReference] = []
 
     def initialized(self, call: Call) -> None:
         size = self.c10d.get_world_size()
@@ -81,25 +80,12 @@ class Recorder:
         if ring is None:
             return
         ring.set_started(LIBRARY)
-        # torch numbers its groups from 0 again in each world.
-        for group in self._groups.values() if ring is self._ring else ():
-            ring.drop_group(group)
-        self._ring, self._groups = ring, {}
-        self._worlds[size] += 1
-        self.group_of(ring, self.c10d._get_default_group())
+        self.begin_world(ring)
         if not self._wrapped:
             self._wrapped = True
             self._wrap_all()
 
-    def ring(self) -> Ring | None:
-        """None in a forked child, and while a new world is starting."""
-        return (
-            self._ring if self._ring is session.current() and self.c10d.is_initialized() else None
-        )
-
     def _wrap_all(self) -> None:
-        from . import torch_ddp
-
         c10d, group = self.c10d, self.c10d.ProcessGroup
         for name, tensors_at in COLLECTIVES.items():
             if name in vars(group):
@@ -109,31 +95,17 @@ class Recorder:
             before = partial(self._message, name, kind)
             setattr(group, name, wrap_method(getattr(group, name), before, self._submitted))
         c10d.Work.wait = wrap_method(c10d.Work.wait, self._wait)
-        c10d.Work.is_completed = wrap_method(c10d.Work.is_completed, _nothing, self._polled)
+        c10d.Work.is_completed = wrap_method(c10d.Work.is_completed, ignore, self._polled)
         c10d._new_process_group_helper = wrap(c10d._new_process_group_helper, self._new_group)
         c10d._store_based_barrier = wrap(c10d._store_based_barrier, self._store_barrier)
         torch_ddp.attach(self)
-
-    def group_of(self, ring: Ring, process_group: Any) -> Group:
-        name = self.c10d._pg_names.get(process_group)
-        if name in self._groups:
-            return self._groups[name]
-        numbering = self.c10d._pg_group_ranks.get(process_group)
-        if name is None or not numbering:
-            return ring.unknown_group
-        return self._add_group(ring, name, sorted(numbering, key=numbering.get))
-
-    def _add_group(self, ring: Ring, name: str, members: list[int]) -> Group:
-        origin = LIBRARY, self._worlds[self.c10d.get_world_size()], str(name)
-        group = self._groups[name] = ring.add_group(origin, members, self.c10d.get_rank())
-        return group
 
     def _new_group(self, call: Call) -> None:
         """With Gloo the members connect to each other here: the group's first collective."""
         ring, members = self.ring(), call.argument(2, "global_ranks_in_group")
         if ring is not None and members and self.c10d.get_rank() in members:
             name = call.kwargs.get("group_name", call.argument(5, "group_name"))
-            group = self._add_group(ring, name, [int(member) for member in members])
+            group = self.add(ring, name, [int(member) for member in members])
             call.open_collective(ring, LIBRARY, "new_group", group)
 
     def _store_barrier(self, call: Call) -> None:
@@ -172,9 +144,9 @@ class Recorder:
         if isinstance(peer, int):
             group = self.group_of(ring, call.args[0])
             counts = group.sent if kind == SEND else group.received
-            counts[peer] += 1
+            number = ring.groups.count_message(counts, peer)
             name = self._public_name(call, method) or method
-            call.open(ring, LIBRARY, name, kind, group.id, counts[peer], peer, tag)
+            call.open(ring, LIBRARY, name, kind, group.id, number, peer, tag)
 
     def _public_name(self, call: Call, method: str) -> str | None:
         """The function of torch.distributed that the caller used, such as `all_gather_object`.
@@ -187,7 +159,7 @@ class Recorder:
             function = frame.f_code.co_name
             if frame.f_globals is ours:
                 name = name if function.startswith("_") else function
-            elif function != "wrapper" and frame.f_code.co_filename != FILE:
+            elif function != "wrapper" and frame.f_code.co_filename != HIDDEN_FILE:
                 return None if function == "_match_unused_params_allreduce" else name
             frame = frame.f_back
         return name
@@ -195,22 +167,24 @@ class Recorder:
     def _submitted(self, call: Call) -> None:
         work = call.result
         if call.slots and isinstance(work, self.c10d.Work):
-            key = id(work)
-            self._works[key] = weakref.ref(work, partial(self._dropped, key))
-            call.post((LIBRARY, key))
+            self._forget_dropped(call.slots[0][0])
+            reference = self._works[id(work)] = _WorkReference(work, self._dropped.append)
+            reference.key = id(work)
+            call.post((LIBRARY, id(work)))
         call.end()
 
-    def _dropped(self, key: int, _: object) -> None:
-        self._works.pop(key, None)
-        ring = self._ring
-        slot = ring and ring.posted.pop((LIBRARY, key), 0)
-        if ring and slot:
-            ring.forget(slot)
+    def _forget_dropped(self, ring: Ring) -> None:
+        """Stop following the works that the job has let go of, before their ids are reused."""
+        while self._dropped:
+            key = self._dropped.pop().key
+            self._works.pop(key, None)
+            ring.withdraw((LIBRARY, key))
 
     def _wait(self, call: Call) -> None:
         ring = self.ring()
         if ring is None:
             return
+        self._forget_dropped(ring)
         slot = ring.posted.pop((LIBRARY, id(call.args[0])), 0)
         if slot:
             ring.wait_on(slot)
@@ -224,16 +198,4 @@ class Recorder:
             if call.result:
                 ring.end(ring.posted.pop(key))
             else:
-                ring.times[ring.posted[key] + layout.POLLED] = monotonic()
-
-
-def first_tensor(torch: Any, arguments: tuple[Any, ...]) -> Any:
-    """Plain tensors only: reading a subclass's attributes would run the job's own code."""
-    value: Any = arguments
-    while type(value) in (list, tuple) and value:
-        value = value[0]
-    plain = type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_nested
-    return value if plain else None
-
-
-conceal(globals())
+                ring.polled(ring.posted[key], call.caller)

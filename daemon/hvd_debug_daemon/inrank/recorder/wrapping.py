@@ -1,11 +1,16 @@
-"""Wrappers for the calls whose cost does not matter, start-up calls among them."""
+"""Wraps a library's function so that our steps around it can never harm the job.
+
+`intercept` is the one wrapper. `wrap` adds a more convenient interface, for the calls that are
+not in a job's inner loops.
+"""
 
 from __future__ import annotations
 
-import sys
+from sys import _getframe
 
 from . import layout, session
-from .hide_frames import conceal, dress_as, leave_traceback
+from .hide_frames import copy_identity, leave_traceback
+from .job_errors import interrupted_us
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,7 +18,62 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-    from .ring import Group, Ring
+    from .groups import Group
+    from .ring import Ring
+
+_UNSET = object()
+
+
+def ignore(*_: object) -> None:
+    pass
+
+
+def intercept(
+    original: Any,
+    begin: Callable[[tuple[Any, ...], dict[str, Any]], Any],
+    end: Callable[[Any, Any], object],
+    fail: Callable[[Any, BaseException], object] = ignore,
+    refusals: tuple[type[Exception], ...] = (),
+) -> Any:
+    """`original`, after `state = begin(args, kwargs)`, and before `end(state, result)`.
+
+    If it raises, `fail(state, error)` runs in place of `end`. Neither runs if the state is None.
+    `refusals` are the errors that `begin` meets with arguments that the library will refuse too.
+    Any other error in our steps switches the recorder off, and is raised only if it is the job's.
+    """
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        state = result = _UNSET
+        try:
+            try:
+                state = begin(args, kwargs)
+            except Exception as problem:
+                is_refusal = isinstance(problem, refusals) and not interrupted_us(problem)
+                if not is_refusal and session.switch_off(problem):
+                    raise
+                state = None
+            result = original(*args, **kwargs) if kwargs else original(*args)
+            if state is not None:
+                try:
+                    end(state, result)
+                except Exception as problem:
+                    if session.switch_off(problem):
+                        raise
+            return result
+        except BaseException as error:
+            if state is _UNSET or result is not _UNSET:
+                session.switch_off(error)
+            elif state is not None:
+                session.guarded(fail, state, error)
+            leave_traceback()
+            raise
+
+    return copy_identity(original, wrapper)
+
+
+def was_refused(error: BaseException) -> bool:
+    """The library rejected the call's arguments, before it communicated."""
+    return isinstance(error, (TypeError, ValueError, OverflowError)) and not interrupted_us(error)
 
 
 class Call:
@@ -42,7 +102,7 @@ class Call:
         self, ring: Ring, library: str, name: str, group: Group, *details: int
     ) -> int:
         self.group = group
-        sequence = ring.count_collective(group)
+        sequence = ring.groups.count_collective(group)
         return self.open(ring, library, name, layout.COLLECTIVE, group.id, sequence, *details)
 
     def end(self) -> None:
@@ -51,21 +111,21 @@ class Call:
             ring.end_on_host(slot)
 
     def forget(self) -> None:
-        """It turned out not to communicate."""
+        """Take back the record of a call that turned out not to communicate."""
         while self.slots:
             ring, slot = self.slots.pop()
             ring.forget(slot)
             if self.group is not None:
-                ring.count_collective(self.group, -1)
+                ring.groups.count_collective(self.group, -1)
 
     def post(self, key: object) -> None:
-        """It returned a request, and stays open."""
+        """Leave it open, as it has returned a request."""
         if self.slots:
             ring, slot = self.slots.pop()
             ring.post(key, slot)
 
     def fail(self, error: BaseException) -> None:
-        if isinstance(error, (TypeError, ValueError)):  # refused before anything was sent
+        if self.slots and was_refused(error):
             self.forget()
         while self.slots:
             ring, slot = self.slots.pop()
@@ -75,41 +135,32 @@ class Call:
 def wrap(
     original: Any, before: Callable[[Call], object], after: Callable[[Call], object] = Call.end
 ) -> Any:
-    """`original`, with a guarded step before it, and another once it has returned."""
+    """`original`, with a step before it, and another once it has returned."""
 
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        call = Call(sys._getframe().f_back or _NO_CALLER, args, kwargs)
-        try:
-            session.guarded(before, call)
-            call.result = original(*args, **kwargs)
-            session.guarded(after, call)
-        except BaseException as error:
-            session.guarded(call.fail, error)
-            leave_traceback()
-            raise
-        return call.result
+    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        wrapper = _getframe(1)
+        call = Call(wrapper.f_back or wrapper, args, kwargs)  # an exit handler has no caller
+        before(call)
+        return call
 
-    return dress_as(original, wrapper)
+    def end(call: Call, result: Any) -> None:
+        call.result = result
+        after(call)
+
+    return intercept(original, begin, end, Call.fail)
 
 
 def wrap_method(
     original: Any, before: Callable[[Call], object], after: Callable[[Call], object] = Call.end
 ) -> Any:
-    """`wrap` for pybind11, which knows a `super()` call by the frame's first argument."""
+    """`wrap` for pybind11, which knows a `super()` call by the calling frame's first argument."""
 
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        call = Call(sys._getframe().f_back or _NO_CALLER, (self, *args), kwargs)
-        try:
-            session.guarded(before, call)
-            call.result = original(self, *args, **kwargs)
-            session.guarded(after, call)
-        except BaseException as error:
-            session.guarded(call.fail, error)
-            leave_traceback()
-            raise
-        return call.result
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(self, *args, **kwargs)
 
-    return dress_as(original, wrapper)
+    wrapper = wrap(copy_identity(original, method), before, after)
+    wrapper.__wrapped__ = original
+    return wrapper
 
 
 def record_startup(
@@ -138,17 +189,3 @@ def record_startup(
         call.end()
 
     return wrap(original, before, after)
-
-
-def _idle_frame() -> FrameType:
-    def from_native_code() -> Any:
-        yield
-
-    frame: FrameType = from_native_code().gi_frame
-    return frame
-
-
-conceal(globals())
-
-# Stands in for the caller of a function that the interpreter itself calls, as it does at exit.
-_NO_CALLER = _idle_frame()

@@ -1,0 +1,45 @@
+"""Tells the job's own exceptions from failures of the recorder.
+
+Python runs a signal handler between any two instructions, so what the handler raises can surface
+in the middle of our code. It has to reach the job, whatever its type. So does what a debugger's
+trace function raises, and an exception that another thread has sent to this one.
+"""
+
+from __future__ import annotations
+
+from ..isolation import HIDDEN_FILE
+from .sites import is_own
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+
+
+def interrupted_us(error: BaseException) -> bool:
+    """Whether `error`, caught around our code, came from outside that code."""
+    if not isinstance(error, Exception):
+        return True
+    frames = []
+    traceback = error.__traceback__
+    while traceback is not None:
+        if traceback.tb_frame.f_code.co_filename != HIDDEN_FILE:
+            frames.append(traceback.tb_frame)
+        traceback = traceback.tb_next
+    if any(map(_was_given_a_frame, frames)):
+        return True
+    # We call the user's code only through special methods, such as an argument's `__index__`.
+    own = next((frame.f_code for frame in frames if is_own(frame.f_code.co_filename)), None)
+    if own is not None:
+        return own.co_name == "__call__" or not own.co_name.startswith("__")
+    # PyThreadState_SetAsyncExc takes a class, so its exceptions have no arguments.
+    return not error.args and not isinstance(error, MemoryError)
+
+
+def _was_given_a_frame(frame: FrameType) -> bool:
+    """Handlers and trace functions get the interrupted frame. Some `del` their arguments."""
+    code, variables = frame.f_code, frame.f_locals
+    if code.co_argcount >= 2 and code.co_varnames[code.co_argcount - 1] not in variables:
+        return True
+    values = list(variables.values())
+    values += [item for value in values if type(value) is tuple for item in value]
+    return type(frame) in map(type, values)

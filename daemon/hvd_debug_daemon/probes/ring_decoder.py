@@ -1,0 +1,204 @@
+"""Decodes a copy of the recorder's ring file (see inrank/recorder/layout.py) into a Recording."""
+
+from __future__ import annotations
+
+import json
+import math
+import struct
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from hvd_debug_proto.parts import add_members
+from hvd_debug_proto.report_pb2 import Call, CallKind, Frame, Group, Parts, Recording
+
+from ..inrank.recorder import layout
+
+RECENT_CALLS = 32
+MAX_MEMBERS = 1 << 22  # in all groups together
+MAX_TEXT = 4096
+CALLS_END = layout.GROUPS_AT * layout.WORD
+WAITING = (layout.WAITED_ON, layout.ONE_OF_SEVERAL)
+
+
+class _Slot(NamedTuple):
+    at: int
+    ended: float
+    polled: float
+    polled_from: int
+    state: int
+    text_size: int
+    thread: int
+    place: int
+    group: int
+    sequence: int
+    peer: int
+    tag: int
+    dtype: int
+    began: float
+
+
+def age(now: float, then: float) -> float:
+    if not (math.isfinite(then) and then >= 0):
+        raise ValueError("the recording holds an impossible time")
+    return max(0.0, now - then)
+
+
+class RingDecoder:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._now = time.monotonic()
+        self._notes: dict[int, Any] = {}
+        self._members: dict[int, list[int]] = {}  # by group id
+        self._intercommunicators: set[int] = set()
+        self._noted_bytes = 0
+
+    def recording(self, earlier: bytes, parts: Parts) -> Recording:
+        groups = dict(self._groups(parts))
+        self._add_counts(groups)
+        slots = sorted(self._settled_slots(earlier), key=lambda slot: slot.began)
+        started = word(self._data, layout.STARTED_AT)
+        return Recording(
+            groups=groups.values(),
+            counts_messages=not word(self._data, layout.UNCOUNTED_AT),
+            open=[self._call(slot) for slot in slots if not slot.ended],
+            recent=[self._call(slot) for slot in _worth_keeping([s for s in slots if s.ended])],
+            started=[text(name) for name in self._note(started)[:64]] if started else [],
+        )
+
+    def _note(self, offset: int) -> Any:
+        if offset not in self._notes:
+            if not layout.MAPPED_BYTES <= offset < len(self._data):
+                raise ValueError("the recording refers to a note that it does not hold")
+            line = self._data[offset : self._data.index(b"\n", offset)]
+            self._noted_bytes += len(line)
+            if self._noted_bytes > len(self._data):
+                raise ValueError("the recording's notes overlap")
+            self._notes[offset] = json.loads(line)
+        return self._notes[offset]
+
+    def _table(self, entry: str, start: int, end: int) -> Iterator[tuple[int, ...]]:
+        """The entries between two words, less the unused ones at the end."""
+        table = self._data[start * layout.WORD : end * layout.WORD].rstrip(b"\0")
+        return struct.iter_unpack(entry, table + bytes(-len(table) % struct.calcsize(entry)))
+
+    def _groups(self, parts: Parts) -> Iterator[tuple[int, Group]]:
+        known: dict[int, tuple[list[int], str]] = {}
+        room = MAX_MEMBERS
+        entries = self._table(layout.GROUP_ENTRY, layout.GROUPS_AT, layout.COUNTERS_AT)
+        for note, collectives, identity in entries:
+            if not (identity and note):
+                continue
+            own_rank, runs, is_inter = self._note(note)
+            if is_inter:
+                self._intercommunicators.add(identity)
+            if note not in known:
+                members = _expand(runs, room)
+                room -= len(members)
+                known[note] = members, add_members(parts, members)
+            self._members[identity], key = known[note]
+            group = Group(id=f"{identity:x}", members=key, collectives=collectives)
+            group.own_rank = own_rank
+            yield identity, group
+
+    def _add_counts(self, groups: dict[int, Group]) -> None:
+        entries = self._table(layout.COUNTER_ENTRY, layout.COUNTERS_AT, layout.COUNTERS_END)
+        for count, kind, peer, identity in entries:
+            members = self._members.get(identity, ())
+            if count > 0 and 0 <= peer < len(members):
+                counts = groups[identity].sent if kind == layout.SEND else groups[identity].received
+                counts[members[peer]] = count
+
+    def _settled_slots(self, earlier: bytes) -> Iterator[_Slot]:
+        """A slot that changed between two reads may be torn, and is too young to matter."""
+        places = range(layout.CALLS_AT, layout.GROUPS_AT, layout.CALL_WORDS)
+        rows = struct.iter_unpack(
+            layout.CALL, self._data[layout.CALLS_AT * layout.WORD : CALLS_END]
+        )
+        for slot in (_Slot(at, *row) for at, row in zip(places, rows) if row[layout.BEGAN]):
+            start = slot.at * layout.WORD
+            if slot.state != layout.FORGOTTEN:
+                # POLLED changes all the time in a slot that is otherwise at rest.
+                rest = slice(
+                    start + layout.STATE * layout.WORD, start + layout.CALL_WORDS * layout.WORD
+                )
+                if self._data[rest] == earlier[rest]:
+                    yield slot
+
+    def _call(self, slot: _Slot) -> Call:
+        library, name, kind, site = self._note(slot.place)
+        if kind not in CallKind.values():
+            raise ValueError("the recording holds an unknown kind of call")
+        start = layout.text_start(slot.at)
+        written = self._data[start : start + min(max(slot.text_size, 0), layout.TEXT_BYTES)]
+        label, shape, error = [*written.decode(errors="replace").split("\n", 2), "", ""][:3]
+        call = Call(library=text(library), name=label or text(name), kind=kind)
+        call.age_s, call.thread = age(self._now, slot.began), slot.thread
+        if kind in (layout.SEND, layout.RECEIVE):
+            call.omitted = slot.dtype
+        if site is not None:
+            call.site.CopyFrom(frame(site))
+        if slot.ended:
+            call.took_s = max(0.0, call.age_s - age(self._now, slot.ended))
+            call.error = (error or "an error") if slot.state == layout.FAILED else ""
+        else:
+            call.blocking = slot.state in WAITING
+            call.alternative = slot.state == layout.ONE_OF_SEVERAL
+            if slot.polled:
+                call.polled_s = age(self._now, slot.polled)
+        if slot.group in self._members:
+            self._add_details(call, slot, shape)
+        return call
+
+    def _add_details(self, call: Call, slot: _Slot, shape: str) -> None:
+        members = self._members[slot.group]
+        peer = members[slot.peer] if 0 <= slot.peer < len(members) else None
+        is_inter = slot.group in self._intercommunicators
+        if is_inter and peer is None and call.kind != layout.COLLECTIVE:
+            return  # only the remote members can answer, and a Group does not say which they are
+        call.group, call.sequence = f"{slot.group:x}", max(0, slot.sequence)
+        if call.kind != layout.COLLECTIVE:
+            if peer is not None:
+                call.peer = peer
+            if 0 <= slot.tag < 1 << 31:
+                call.tag = slot.tag
+            return
+        if is_inter:  # its two sides give different arguments
+            return
+        if peer is not None:
+            call.arguments.root = peer
+        if shape or slot.tag >= 0:
+            call.arguments.shape = shape or f"[{slot.tag}]"
+        if slot.dtype:
+            call.arguments.dtype, call.arguments.device = map(text, self._note(slot.dtype))
+
+
+def _worth_keeping(ended: list[_Slot]) -> list[_Slot]:
+    """The last calls, those that raised, and each thread's last with each peer or group."""
+    last = {(slot.thread, slot.place, slot.group, slot.peer): slot for slot in ended}
+    keep = {slot.at for slot in (*ended[-RECENT_CALLS:], *last.values())}
+    return [slot for slot in ended if slot.at in keep or slot.state == layout.FAILED]
+
+
+def _expand(runs: Any, room: int) -> list[int]:
+    members: list[int] = []
+    for first, step, count in runs:
+        last = first + step * (count - 1)
+        if not (0 < count <= room - len(members) and min(first, last) >= 0):
+            raise ValueError("the recording holds an impossible group")
+        members.extend(range(first, first + step * count, step))
+    return members
+
+
+def word(data: bytes, at: int) -> int:
+    return memoryview(data)[at * layout.WORD : (at + 1) * layout.WORD].cast("q")[0]
+
+
+def frame(described: Any) -> Frame:
+    file, line, function, own = described
+    return Frame(file=text(file), line=line, function=text(function), own=own)
+
+
+def text(value: Any) -> str:
+    """Protobuf refuses the lone surrogates that Python keeps undecodable file names in."""
+    return str.encode(value[:MAX_TEXT], errors="replace").decode()

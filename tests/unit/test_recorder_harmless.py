@@ -1,0 +1,124 @@
+"""A job fares the same with the recorder as without: its exceptions, imports and tools."""
+
+import sys
+
+import pytest
+
+from tests.recorded import run, run_both
+
+# Raises, in a forked child for each, at every line of the recorder that `work()` runs. A trace
+# function stands in for the signal, as it can pick its moment. Prints the trials that lost it.
+RAISES_AT_EVERY_LINE = """
+import os, sys
+def trial(work, error, count):
+    def trace(frame, event, _):
+        nonlocal count
+        if "hvd-debug" not in frame.f_code.co_filename:
+            return None
+        count -= event == "line"
+        if count < 0:
+            raise error
+        return trace
+    sys.settrace(trace)
+    try:
+        work()
+    except BaseException as caught:
+        os._exit(0 if caught is error else 1)
+    os._exit(1 if count < 0 else 2)
+def lost_in(work, step=1):
+    lost = []
+    errors = [ValueError("x"), TimeoutError("x"), KeyError("x"), AttributeError("x"), SystemExit(1)]
+    for count in range(0, 100_000, step):
+        if not os.fork():
+            trial(work, errors[count % len(errors)], count)
+        status = os.wait()[1] >> 8
+        if status == 2:
+            return lost, count > 5
+        lost += [count] * status
+"""
+
+
+def test_an_exception_raised_at_any_line_of_a_wrapper_reaches_the_job(tmp_path):
+    source = """
+from _hvd_debug.inrank.recorder.wrapping import record_startup
+start = record_startup(lambda: None, "library", "start")
+def leave():
+    try:
+        sys.exit(3)
+    except SystemExit as error:
+        if error.code != 3:
+            raise
+start()
+print(lost_in(start, step=7), lost_in(leave, step=3))
+"""
+    job = run(tmp_path, RAISES_AT_EVERY_LINE + source)
+    assert job.seen == (0, ["([], True) ([], True)"], "")
+
+
+HANDLERS = {
+    "plain": "def handler(number, frame): raise OSError('late')",
+    "any arguments": "def handler(*_): raise OSError('late')",
+    "deleted arguments": "def handler(number, frame):\n del number, frame\n raise OSError('late')",
+}
+
+
+@pytest.mark.parametrize("file", ["/job/train.py", "/env/site-packages/timeouts.py"])
+def test_a_handlers_exception_is_told_from_a_failure_of_the_recorder(tmp_path, file):
+    source = f"""
+        import os, signal, traceback
+        from _hvd_debug.inrank.recorder.wrapping import wrap
+        def call(step):
+            try:
+                return wrap(lambda: "returned", step)()
+            except OSError as error:
+                return [place.name for place in traceback.extract_tb(error.__traceback__)]
+        def as_ours(text):
+            return eval(compile(text, wrap.__code__.co_filename, "eval"))
+        for text in {list(HANDLERS.values())}:
+            exec(compile(text, {file!r}, "exec"))
+            signal.signal(signal.SIGUSR1, handler)
+            print(call(as_ours("lambda _: signal.raise_signal(signal.SIGUSR1)")))
+        print(call(as_ours("lambda _: os.stat('/no/such/file')")))
+    """
+    assert run(tmp_path, source).stdout.splitlines() == [*["['call', 'handler']"] * 3, "returned"]
+
+
+def test_sys_exit_can_be_mocked_and_inspected(tmp_path):
+    source = """
+        import inspect, pickle, sys
+        from unittest import mock
+        with mock.patch("sys.exit", autospec=True) as fake:
+            sys.exit(), sys.exit(2)
+        print(fake.mock_calls, type(fake).__name__, hasattr(fake, "x"))
+        print(sys.exit, dir(sys.exit), inspect.isbuiltin(sys.exit), inspect.signature(sys.exit))
+        print(pickle.loads(pickle.dumps(sys.exit)) is sys.exit)
+        class Tool:
+            leave = sys.exit
+        Tool().leave(5)
+    """
+    assert run_both(tmp_path, source).status == 5
+
+
+def test_the_jobs_modules_may_shadow_standard_ones(tmp_path):
+    for name in ("json", "struct", "mmap", "ctypes", "opcode", "operator", "collections", "re"):
+        (tmp_path / f"{name}.py").write_text(f"print('the job imports its {name}')")
+    source = """
+        import sys
+        import struct
+        if "_hvd_debug" in sys.modules:
+            from _hvd_debug.inrank.recorder.wrapping import record_startup
+            record_startup(lambda: None, "library", "start")()
+        import mmap, operator
+        print(struct is sys.modules["struct"])
+        sys.exit(3)
+    """
+    (recorded,) = run_both(tmp_path, source, (sys.executable, "-s")).recorded()
+    assert (recorded.recording.started, recorded.ending.exit_code) == (["library"], 3)
+
+
+def test_a_long_message_keeps_both_its_ends(tmp_path):
+    source = "raise OSError('first\\n' + 'a stack frame\\n' * 1000 + 'the real error')"
+    (recorded,) = run(tmp_path, source).recorded()
+    first, *middle, last = recorded.ending.message.splitlines()
+    assert (first, set(middle), last) == ("first", {"a stack frame", "…"}, "the real error")
+    assert len(recorded.ending.message) < 4100
