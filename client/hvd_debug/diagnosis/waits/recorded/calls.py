@@ -10,6 +10,7 @@ from hvd_debug_proto.report_pb2 import Call, Frame, RankReport
 
 from ....verdict import Location
 from ...evidence import Evidence, location_of
+from ...threads import explaining_thread
 from ...victims import is_victims_error
 
 DDP_BACKWARD = "DDP backward"
@@ -87,5 +88,8 @@ def is_still_computing(evidence: Evidence, report: RankReport, call: Call) -> bo
         return False
     frames = evidence.main_stack(report)
     engine = next((i for i, f in enumerate(frames) if "/torch/autograd/" in f.file), len(frames))
-    in_a_hook = any(frame.own for frame in frames[engine:])
+    # On a GPU the hooks run on autograd's own thread.
+    thread = explaining_thread(evidence, report.identity.rank)
+    on_its_thread = engine < len(frames) and thread is not None and thread.frames != frames
+    in_a_hook = on_its_thread or any(frame.own for frame in frames[engine:])
     return in_a_hook or report.process.threads[0].state == "R"

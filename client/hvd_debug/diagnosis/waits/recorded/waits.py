@@ -9,7 +9,7 @@ from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, Call
 from ....ranks import RankSet
 from ...evidence import Evidence, location_of
 from ..graph import Wait
-from .collectives import collective_waits, waits_on_the_gpu
+from .collectives import collective_waits
 from .groups import RecordedJob
 from .messages import message_waits, wait_for_any
 
@@ -38,7 +38,6 @@ def recorded_waits(evidence: Evidence) -> Iterator[Wait]:
         yield from collective_waits(job, group, stuck)
     for alike in unattributed.values():
         yield _wait_without_a_group(job, alike)
-    yield from waits_on_the_gpu(job)
 
 
 def _wait_without_a_group(job: RecordedJob, calls: dict[int, Call]) -> Wait:
