@@ -236,19 +236,6 @@ def test_what_a_signal_handler_raises_always_arrives(tmp_path):
     assert run_both(tmp_path, source, PYTHON).stdout == "0\n"
 
 
-def test_coverage_measures_the_same_files(tmp_path):
-    (tmp_path / "work.py").write_text(
-        "import sys\nfrom mpi4py import MPI\nMPI.COMM_WORLD.Barrier()\nsys.exit(0)"
-    )
-    source = """
-        import subprocess, sys
-        for words in (["run", "work.py"], ["report"]):
-            subprocess.run([sys.executable, "-m", "coverage", *words], check=True)
-    """
-    job = run_both(tmp_path, source, PYTHON)
-    assert job.status == 0 and "work.py" in job.stdout
-
-
 TORCH = """
     import inspect, os, pickle, traceback, warnings
     import torch

@@ -2,6 +2,7 @@
 
 import sys
 
+import coverage
 import pytest
 
 from tests.recorded import run, run_both
@@ -122,3 +123,15 @@ def test_a_long_message_keeps_both_its_ends(tmp_path):
     first, *middle, last = recorded.ending.message.splitlines()
     assert (first, set(middle), last) == ("first", {"a stack frame", "…"}, "the real error")
     assert len(recorded.ending.message) < 4100
+
+
+def test_coverage_measures_the_same_files(tmp_path):
+    source = """
+        import sys
+        if "_hvd_debug" in sys.modules: from _hvd_debug.inrank.recorder import ring
+        sys.exit(0)
+    """
+    job = run_both(tmp_path, source, (sys.executable, "-m", "coverage", "run"))
+    measured = coverage.CoverageData(tmp_path / ".coverage")
+    measured.read()
+    assert (job.status, measured.measured_files()) == (0, {str(tmp_path / "job.py")})

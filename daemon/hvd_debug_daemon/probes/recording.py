@@ -78,9 +78,15 @@ def read(folder: Path, pid: int, parts: Parts) -> Recorded | None:
 
 
 def add_source(recorded: Recorded, pid: int) -> None:
-    """Quote the user's code, as the process `pid` sees it. Calls are many, so each gets a line."""
-    sites = [call.site for call in (*recorded.recording.open, *recorded.recording.recent)]
-    threads.add_source(pid, [*sites, *(recorded.ending.frames if recorded.ending else ())])
+    """Quote the user's code, as the process `pid` sees it."""
+    add_source_lines(pid, recorded.recording)
+    threads.add_source(pid, list(recorded.ending.frames if recorded.ending else ()))
+
+
+def add_source_lines(pid: int, calls: Recording) -> None:
+    """Calls are many, so the site of each gets its own line and none around it."""
+    sites = [call.site for call in (*calls.open, *calls.recent)]
+    threads.add_source(pid, sites)
     for site in sites:
         if site.context:
             index = site.line - site.context_start

@@ -6,10 +6,11 @@ by identity. We wrap what they all end in: the methods of `ProcessGroup`, and `W
 
 from __future__ import annotations
 
+import sys
 from _weakref import ref
 from functools import partial
 
-from .. import rendezvous
+from .. import flight_switch, rendezvous
 from ..isolation import HIDDEN_FILE, PrivateImports
 from . import layout, session, torch_ddp
 from .layout import NOTHING, RECEIVE, SEND
@@ -57,6 +58,7 @@ def attach(c10d: Any) -> None:
 def _numbers(call: Call) -> tuple[object, object]:
     with PrivateImports():
         rendezvous.note(call.argument(1, "init_method"))
+    flight_switch.switch_on(sys.modules["torch"].__version__)
     return call.argument(4, "rank"), call.argument(3, "world_size")
 
 

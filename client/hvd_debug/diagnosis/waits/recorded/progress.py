@@ -1,0 +1,67 @@
+"""Finds the ranks whose completed calls are no progress of the job.
+
+A heartbeat thread goes on exchanging messages while the main threads hang. We know it by the ranks
+that are stuck: what their other threads complete meanwhile does not depend on the job's progress.
+"""
+
+from __future__ import annotations
+
+from hvd_debug_proto.report_pb2 import Call, RankReport
+
+from ....ranks import RankSet
+from ...evidence import Evidence, location_of
+from .calls import joins_a_thread, waited_on
+
+_Mark = tuple[str, ...]  # a group, or a function of the user's code
+
+
+def only_seem_to_work(evidence: Evidence, stuck: RankSet) -> RankSet:
+    """The ranks that, within the threshold, have done no more than poll or send heartbeats.
+
+    `stuck` are the ranks in a wait that has lasted for the threshold.
+    """
+    heartbeats: set[_Mark] = set()
+    idle = []
+    for rank in stuck & evidence.reported:
+        report = evidence.reports[rank]
+        waited = [c for c in waited_on(evidence, report) if c.age_s >= evidence.threshold_s]
+        threads = {call.thread for call in waited} or {0}
+        for call in _just_completed(evidence, report):
+            if call.thread and call.thread not in threads:
+                heartbeats.add(_function(call))
+                # Beside a training loop on a second thread, a third may serve other ranks' loops.
+                if 0 in threads and call.group:
+                    heartbeats.add((call.group,))
+        # Its stacks change as it polls, which looks like one operation after another.
+        if any(not call.blocking for call in waited) and not _just_completed(evidence, report):
+            idle.append(rank)
+    if not heartbeats:
+        return RankSet(idle)
+    return RankSet(idle) | evidence.where(lambda report: _only_beats(evidence, report, heartbeats))
+
+
+def _only_beats(evidence: Evidence, report: RankReport, heartbeats: set[_Mark]) -> bool:
+    calls = _just_completed(evidence, report)
+    if not calls or len(report.horovod.process_sets) > 1:  # Horovod may be at work in another set
+        return False
+    if not all(call.thread and {_function(call), (call.group,)} & heartbeats for call in calls):
+        return False
+    beating = {call.thread for call in calls}
+    others = [t for t in report.process.threads[1:] if location_of(evidence.stack(t.stack))]
+    # A thread that computes between its calls, or that the main thread waits for, is the job.
+    in_a_call = {call.thread for call in report.recording.open if call.blocking}
+    computes = any(t.tid in beating - in_a_call and t.burst.runnable >= 0.5 for t in others)
+    is_joined = joins_a_thread(evidence.main_stack(report)) and {t.tid for t in others} <= beating
+    return not computes and not is_joined
+
+
+def _just_completed(evidence: Evidence, report: RankReport) -> list[Call]:
+    return [
+        call
+        for call in report.recording.recent
+        if not call.error and call.age_s - call.took_s < evidence.threshold_s
+    ]
+
+
+def _function(call: Call) -> _Mark:
+    return call.site.file, call.site.function

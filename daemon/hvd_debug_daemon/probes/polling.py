@@ -1,0 +1,139 @@
+"""Finds, in the user's source, the loops that do nothing but poll for a message.
+
+A rank in `while not comm.Iprobe(): sleep(0.1)` waits. One that tests a stop flag between its steps
+makes the same calls, and works. Only the code that runs between two failed polls tells them apart.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+
+_POLL = re.compile(r"(?:[Tt]est(?:all|any|some)?|[Ii]m?probe|[Gg]et_status|is_completed)")
+_MENTIONS_A_POLL = re.compile(rf"\.{_POLL.pattern}\(")
+_CLOCKS = {"time", "monotonic", "perf_counter", "Wtime", "now"}
+_IDLE_CALLS = _CLOCKS | {"sleep", "sched_yield", "Status", "min", "max", "len", "all", "any"}
+_IDLE_CALLS |= {"print", "debug", "info", "warning", "flush"}
+
+
+@lru_cache(maxsize=16)
+def idle_lines(source: str) -> Mapping[int, str]:
+    """The lines on which a thread is only polling, each with the name of the loop's poll."""
+    if not _MENTIONS_A_POLL.search(source):
+        return {}
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+        helpers = _polling_functions(nodes)
+        paths = [_IdlePath(helpers).of_loop(node) for node in nodes if isinstance(node, ast.While)]
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # as for a newer Python's syntax
+        return {}
+    return {line: path.poll for path in paths if path.is_idle and path.poll for line in path.lines}
+
+
+def _polling_functions(nodes: list[ast.AST]) -> dict[str, str]:
+    """Functions such as `def ready(): return request.Test()`, with the name of their poll."""
+    helpers = {}
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef):
+            path = _IdlePath({})
+            path.follow(node.body)
+            if path.is_idle and path.poll:
+                helpers[node.name] = path.poll
+    return helpers
+
+
+class _IdlePath:
+    """Follows the statements that run while every poll fails."""
+
+    def __init__(self, helpers: Mapping[str, str]) -> None:
+        self._helpers = helpers
+        self._results: set[str] = set()  # variables that hold a poll's result
+        self._delays: set[str] = set()  # variables that say how long to sleep
+        self.poll = ""
+        self.lines: set[int] = set()
+        self.is_idle = True
+
+    def of_loop(self, loop: ast.While) -> _IdlePath:
+        for call in _calls(loop):
+            if _name(call) == "sleep":
+                self._delays.update(_variables(call))
+        self._evaluate(loop.test)
+        if any(_name(call) in _CLOCKS for call in _calls(loop.test)):
+            self.is_idle = False  # it ends by itself
+        self.follow(loop.body)
+        return self
+
+    def follow(self, statements: list[ast.stmt]) -> bool:
+        """Returns False if control leaves the block before its end."""
+        for statement in statements:
+            if isinstance(statement, ast.If):
+                if not self._follow_if(statement):
+                    return False
+            elif isinstance(statement, ast.For) and any(map(self._poll_of, _calls(statement))):
+                self._evaluate(statement.iter)  # one poll for each request or peer
+                self.follow(statement.body)
+            elif isinstance(statement, (ast.Assign, ast.AugAssign)):
+                self._assign(statement)
+            elif isinstance(statement, (ast.Expr, ast.Pass, ast.Continue, ast.Return)):
+                self._evaluate(statement)
+                if isinstance(statement, (ast.Continue, ast.Return)):
+                    return False
+            else:
+                self.is_idle = False
+        return True
+
+    def _follow_if(self, statement: ast.If) -> bool:
+        self._evaluate(statement.test)
+        holds = self._when_polls_fail(statement.test)
+        if holds is not None:
+            return self.follow(statement.body if holds else statement.orelse)
+        if not isinstance(statement.body[-1], (ast.Raise, ast.Break, ast.Return)):  # a time-out
+            self.follow(statement.body)
+        return self.follow(statement.orelse)
+
+    def _when_polls_fail(self, test: ast.expr) -> bool | None:
+        """The value of a condition; None if it depends on something else."""
+        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            value = self._when_polls_fail(test.operand)
+            return None if value is None else not value
+        if isinstance(test, ast.Compare) and isinstance(test.ops[0], (ast.Is, ast.IsNot)):
+            is_result = self._when_polls_fail(test.left) is not None  # `message is None`
+            return isinstance(test.ops[0], ast.Is) if is_result else None
+        polls = any(map(self._poll_of, _calls(test)))
+        return False if polls or self._results.intersection(_variables(test)) else None
+
+    def _assign(self, statement: ast.Assign | ast.AugAssign) -> None:
+        self._evaluate(statement)
+        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+        names = {name for target in targets for name in _variables(target)}
+        calls = list(_calls(statement))
+        if any(map(self._poll_of, calls)):
+            self._results |= names
+        elif not (names <= self._delays or {*map(_name, calls)} & {*_CLOCKS, "Status"}):
+            self.is_idle = False
+
+    def _evaluate(self, node: ast.expr | ast.stmt) -> None:
+        self.lines.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))
+        for call in _calls(node):
+            self.poll = self.poll or self._poll_of(call)
+            self.is_idle &= bool(self._poll_of(call)) or _name(call) in _IDLE_CALLS
+        if any(isinstance(one, (ast.Yield, ast.YieldFrom, ast.Await)) for one in ast.walk(node)):
+            self.is_idle = False  # other code runs meanwhile
+
+    def _poll_of(self, call: ast.Call) -> str:
+        is_poll = isinstance(call.func, ast.Attribute) and _POLL.fullmatch(_name(call))
+        return _name(call) if is_poll else self._helpers.get(_name(call), "")
+
+
+def _calls(node: ast.AST) -> Iterator[ast.Call]:
+    return (one for one in ast.walk(node) if isinstance(one, ast.Call))
+
+
+def _variables(node: ast.AST) -> Iterator[str]:
+    return (one.id for one in ast.walk(node) if isinstance(one, ast.Name))
+
+
+def _name(call: ast.Call) -> str:
+    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
