@@ -1,17 +1,22 @@
 """Probes, on the real kernel."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
+import time
 import uuid
 from pathlib import Path
 
 import pytest
 
-from hvd_debug_daemon.probes import process
+from hvd_debug_daemon.background import in_background
+from hvd_debug_daemon.probes import interpreter, process, syscalls
 from hvd_debug_daemon.probes.connections import ConnectionHistory
-from tests.harness import until
+from hvd_debug_daemon.probes.memory import mapped_files
+from tests.harness import TORCH_ENV, until
+from tests.plain_process import read_process
 
 
 @pytest.fixture
@@ -78,3 +83,32 @@ print(*set(ThreadPoolExecutor(16).map(lambda _: pyspy.executable(), range(16))))
 """
     found = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert found.strip() == str(Path(sys.executable).with_name("py-spy"))
+
+
+@pytest.mark.parametrize("python", [sys.executable, TORCH_ENV / "bin" / "python"])
+@pytest.mark.parametrize(
+    "loop", ["for _ in range(10**9): sleep(0.01)", "while True: step += 1; sleep(0.01)"]
+)
+def test_the_interpreters_digest_tells_one_long_call_from_a_loop(tmp_path, python, loop):
+    code = f"step, sleep = 0, time.sleep; ready(); os.read(0, 1)\n{loop}"
+    with read_process(tmp_path, code, python=python) as reader:
+        pid, files = reader.pid, mapped_files(reader.pid)
+        until(lambda: (call := syscalls.blocking_call(pid, pid)) and call.on_stdin)
+        assert interpreter.digest(pid, files) == interpreter.digest(pid, files)
+        Path(f"/proc/{pid}/fd/0").write_text("x")
+        seen = set()
+        until(lambda: seen.add(interpreter.digest(pid, files)) or len(seen) > 5)
+
+
+def test_a_long_sleep_shows_that_a_process_has_not_been_suspended(tmp_path):
+    with read_process(tmp_path, "ready(); time.sleep(600)") as reader:
+
+        def slept_s():
+            return in_background(lambda: process.longest_sleep_s(reader.pid)).result()
+
+        until(lambda: slept_s() > 0.5)
+        stopped_at = time.monotonic()
+        os.kill(reader.pid, signal.SIGSTOP)
+        until(lambda: process.stopped_by(reader.pid))
+        os.kill(reader.pid, signal.SIGCONT)
+        assert slept_s() <= time.monotonic() - stopped_at + 0.05

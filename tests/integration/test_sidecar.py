@@ -1,8 +1,11 @@
 """A sidecar's life, on ranks with no framework."""
 
+import contextlib
 import os
 import signal
 import stat
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import psutil
@@ -110,3 +113,29 @@ def test_an_oversized_request_is_refused_and_the_next_is_served(start, runtime_d
         report_from(socket, known_parts=["x" * (2 << 20)])
     assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
     assert report_from(socket).process.pid
+
+
+def test_it_serves_from_a_folder_too_long_for_a_socket_and_keeps_no_thread(start, runtime_dir):
+    long = runtime_dir / ("50% of a long name " * 8)
+    long.mkdir()
+    job = start(mpirun(1, RANK, wrap=SIDECAR), env={"HVD_DEBUG_RUNTIME_DIR": str(long)}).armed()
+    (socket,) = sockets(long, 1)
+    with ThreadPoolExecutor(8) as pool:
+        assert all(report.process.pid for report in pool.map(report_from, [socket] * 8))
+    tasks = Path(f"/proc/{job.sidecars()[0].pid}/task")
+
+    def python_threads():
+        with contextlib.suppress(OSError):
+            return sum(name.read_text().startswith("python") for name in tasks.glob("*/comm"))
+
+    until(lambda: python_threads() == 3, "the main thread, the event loop and gRPC's poller alone")
+
+
+def test_it_leaves_when_a_limit_on_threads_comes_near_and_the_rank_goes_on(start, runtime_dir):
+    job = start(mpirun(1, RANK, wrap=SIDECAR)).armed()
+    (socket,) = sockets(runtime_dir, 1)
+    job.sidecars()[0].rlimit(psutil.RLIMIT_NPROC, (200, 200))
+    until(lambda: not job.sidecars())
+    assert socket.parent.exists() and not socket.exists()
+    job.release()
+    assert job.wait() == 0

@@ -140,7 +140,7 @@ class StackHistory:
         A wait with a time-out also wakes during a hang, but seldom.
         """
         before = self._main and self._main.usage
-        if not (before and main.usage and self.read_at and main.call_name == "futex"):
+        if not (before and main.usage and main.call_name == "futex") or self.read_at is None:
             return False
         wakeups = main.usage.wakeups - before.wakeups
         is_lively = wakeups > 1 + _LIVELY_WAKEUPS_PER_S * (now - self.read_at)

@@ -1,0 +1,63 @@
+"""Which thread stands for a rank, and what it is said to be doing."""
+
+import pytest
+
+from hvd_debug.diagnosis.doing import doing
+from hvd_debug.diagnosis.evidence import Evidence
+from hvd_debug.diagnosis.threads import explaining_thread, main_location
+from hvd_debug_proto.parts import add_stack
+from hvd_debug_proto.report_pb2 import Frame, StackCall, Work
+from tests.builders import SITE, SPINNING, Job, own
+
+CHECKPOINT = Work(bytes_per_s=12e6, writing=True, target="/data/model.pt")
+COMPILER = Work(child_pid=77, child_program="cc1plus", children_cpu_percent=98)
+
+
+def told(job, rank=0):
+    view = explaining_thread(Evidence(job.snapshot), rank)
+    return view.activity, doing(view, view.activity)
+
+
+@pytest.mark.parametrize(
+    ("work", "text"),
+    [
+        (CHECKPOINT, "writing /data/model.pt at 12.0 MB/s"),
+        (COMPILER, "working through its child 77 (cc1plus), which is busy, 98% CPU"),
+    ],
+)
+def test_a_rank_that_works_on_one_line_is_not_spinning(work, text):
+    job = Job(1).lags([0], burst=SPINNING)
+    job.reports[0].work.CopyFrom(work)
+    assert told(job) == ("moving", text)
+
+
+def test_an_endless_loop_that_prints_is_still_spinning():
+    job = Job(1).lags([0], burst=SPINNING).at([0], own(5, source="print('retrying')"))
+    job.reports[0].work.CopyFrom(Work(bytes_per_s=5e6, writing=True))
+    assert told(job)[0] == "spinning"
+
+
+def test_a_dataloader_worker_that_spins_is_not_a_busy_child():
+    waits = Frame(file=f"{SITE}/torch/utils/data/dataloader.py", function="_get_data")
+    job = Job(1).lags([0]).at([0], own(5), waits)
+    stack = add_stack(job.parts, [own(9, "__getitem__")])
+    job.reports[0].children.add(pid=77).threads.add(stack=stack, burst=SPINNING)
+    job.reports[0].work.CopyFrom(COMPILER)
+    activity, text = told(job)
+    assert activity == "spinning" and text.startswith("waiting for its child 77")
+
+
+def test_a_rank_that_was_not_measured_has_no_activity():
+    assert told(Job(1))[0] is None
+
+
+@pytest.mark.parametrize(("main_waits_too", "line"), [(False, 15), (True, 10)])
+def test_the_loop_is_the_thread_on_which_the_peers_wait(main_waits_too, line):
+    job = Job(3)
+    for report in job.reports:
+        report.process.threads.add(tid=8, stack=add_stack(job.parts, [own(30, "monitor")]))
+        report.process.threads.add(tid=9, stack=add_stack(job.parts, [own(15, "train")]))
+    job.reports[1].stack_call.CopyFrom(StackCall(library="mpi4py", tid=9, background=True))
+    if main_waits_too:
+        job.reports[2].stack_call.library = "mpi4py"
+    assert main_location(Evidence(job.snapshot), 0).line == line
