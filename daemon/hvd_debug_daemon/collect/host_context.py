@@ -46,7 +46,7 @@ class HostContext:
         self._probe("host", read_host)
 
     def read_devices(self, mapped_files: list[str], *, connections: bool) -> None:
-        """These cost more, and are read only for a report."""
+        """Reads the GPUs and connections, which cost more and so are read only for a report."""
 
         def read_gpus() -> None:
             self._gpus = gpus.read(self._pid, mapped_files)

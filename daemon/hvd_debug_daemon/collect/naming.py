@@ -1,4 +1,4 @@
-"""Who a rank is, as its reports say."""
+"""Builds the `Identity` in a rank's reports."""
 
 from __future__ import annotations
 

@@ -45,7 +45,7 @@ class Rank:
         self._searched_at = 0.0
 
     def wait_for_end(self, seconds: float) -> bool:
-        """True once the root and the training process are both gone."""
+        """Waits up to `seconds`. Returns True once the root and the training process are gone."""
         if not self._root_death.happened.is_set():
             self._root_death.happened.wait(seconds)
             seconds = 0.05
@@ -79,6 +79,7 @@ class Rank:
         return report
 
     def _search(self) -> None:
+        """Switches to another process of the rank's tree, if that is now the one that trains."""
         with self._lock:
             self._searched_at = time.monotonic()
             if self._root_death.happened.is_set() or (self._trains and self._reader.alive):

@@ -53,9 +53,9 @@ def descendants(
 
 
 def choose(pids: list[int]) -> Candidate | None:
-    """Of a rank's processes, oldest first, the one that has loaded the most frameworks.
+    """Picks the process that has loaded the most frameworks, from `pids` in order of age.
 
-    A forked worker has loaded as many as its parent, and loses by being younger.
+    A forked worker has loaded as many as its parent, so the older one wins a tie.
     """
     candidates = []
     for pid in pids:

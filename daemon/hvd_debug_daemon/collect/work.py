@@ -58,7 +58,7 @@ class WorkMeter:
             for _ in range(_STATE_SAMPLES):
                 self._clock.sleep(_WINDOW_S / _STATE_SAMPLES)
                 descendants = self._descendants()
-                running += [pid for pid in descendants if _is_running(pid)][:1]
+                running += [pid for pid in descendants if process.is_runnable(pid, pid)][:1]
             last = self._read(place, descendants, sockets=not is_asleep)
             earlier.append(first)
         windows = (self._between(start, last, running) for start in reversed(earlier))
@@ -106,9 +106,3 @@ class WorkMeter:
                 cpu_s[pid] = process.cpu_seconds(pid) + process.reaped_cpu_seconds(pid)
         reaped_s = process.reaped_cpu_seconds(self._pid)
         return _Reading(self._clock.monotonic(), place, totals, cpu_s, reaped_s)
-
-
-def _is_running(pid: int) -> bool:
-    with suppress(OSError):
-        return bool(procfs.stat(pid).state == "R")
-    return False

@@ -64,7 +64,7 @@ def membership(variables: Mapping[str, str]) -> Membership | None:
 
 
 def in_use(pid: int, modules: list[ModuleType]) -> list[ModuleType]:
-    """Those of the loaded frameworks through which this process may be waiting for others."""
+    """The loaded frameworks through which this process may be waiting for others."""
     if any(map(numbers_itself, modules)) and not steps.is_connected(pid):
         return [module for module in modules if not numbers_itself(module)]
     return modules
@@ -80,7 +80,7 @@ def recognise(thread: Sample, frameworks: list[ModuleType], on_gpu: bool) -> Sta
     names = [module.__name__.rpartition(".")[2] for module in frameworks]
     below, above = below_own_code(thread.frames), source_line(own, -1)
     site = Site(source_line(own), below, above, thread.call_name, names, thread.inner_source)
-    # A call that only communicates is the surer reading, so its frameworks are asked first.
+    # A pure communication call is surer evidence than a step, so those frameworks come first.
     calls = (module.recognise(site) for module in sorted(frameworks, key=numbers_itself))
     call = next(filter(None, calls), None)
     if call is None and on_gpu and frameworks and thread.call_name in _DRIVER_WAITS:

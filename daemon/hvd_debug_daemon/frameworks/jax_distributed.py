@@ -16,7 +16,7 @@ _OWN_LOCK = re.compile(r"^with\b|\.(acquire|get|wait)\(")
 
 
 def membership(variables: Mapping[str, str]) -> Membership | None:
-    """JAX itself reads only the address. The other two are what scripts pass on to it."""
+    """Reads the variables that scripts pass to JAX, which itself reads only the address."""
     numbers = variables.get("JAX_PROCESS_ID", ""), variables.get("JAX_NUM_PROCESSES", "")
     if not all(number.isdecimal() and len(number) < 7 for number in numbers):
         return None
@@ -39,7 +39,7 @@ def recognise(site: Site) -> StackCall | None:
 
 
 def _awaits_a_program(site: Site) -> bool:
-    """Programs run in the background, so any use of a result can be the place of the wait."""
+    """True if the thread may wait for a result. JAX runs ahead, so any use of one can wait."""
     if site.frames:
         return PACKAGE in site.frames[-1].file
     # A jitted function that has run before is called without a frame, as are an array's methods.

@@ -30,7 +30,7 @@ def read(pid: int) -> Surroundings:
 
 
 def _interfaces() -> list[Interface]:
-    """With their IPv4 and their routable IPv6 addresses."""
+    """The interfaces that are up, with their IPv4 and routable IPv6 addresses."""
     up = {name for name, stats in psutil.net_if_stats().items() if "up" in stats.flags.split(",")}
     return [
         Interface(name=name, address=found.address)

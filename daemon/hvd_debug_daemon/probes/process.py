@@ -64,6 +64,12 @@ def thread_usage(pid: int, tid: int) -> Usage | None:
     return Usage(fields["State"][0], cpu_s, int(fields.get("voluntary_ctxt_switches", 0)))
 
 
+def is_runnable(pid: int, tid: int) -> bool:
+    with suppress(OSError, IndexError):
+        return stat_fields(pid, f"task/{tid}/stat")[3] == "R"
+    return False
+
+
 def thread_list(pid: int) -> set[int]:
     return set(map(int, os.listdir(f"/proc/{pid}/task")))
 
@@ -123,13 +129,13 @@ def stopped_by(pid: int) -> str:
 
 
 def thread_ids(pid: int, pthreads: list[int]) -> dict[int, int]:
-    """The kernel's id of each pthread, found in the thread's own descriptor."""
+    """Finds the kernel's id of each pthread in glibc's descriptor of that thread."""
     tids = thread_list(pid)
     found = {}
     with Memory(pid) as memory:
         for pthread in pthreads:
             with suppress(Invalid):
-                # The descriptor ends its page, and is more than twice this long.
+                # This stays within the descriptor, which is more than twice as long.
                 words = memory.unpack(f"{_PTHREAD_BYTES // 8}Q", pthread)
                 # The tid has 8 bytes to itself, which tells it from half of a pointer.
                 found[pthread] = next((w for w in words if w in tids or w >> 32 == pid), 0)
@@ -139,6 +145,6 @@ def thread_ids(pid: int, pthreads: list[int]) -> dict[int, int]:
 def _is_our_reader(tracer: int) -> bool:
     try:
         words = command(tracer)
-    except OSError:  # it has gone, and so has the pause
+    except OSError:  # it has just ended, which ends the pause too
         return True
     return READER in words or not any(words)

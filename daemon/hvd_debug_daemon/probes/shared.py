@@ -1,4 +1,4 @@
-"""Lets the ranks of one look share what is the same for the whole host.
+"""Caches host-wide reads for the length of one look at all ranks.
 
 Without it, a look at n ranks that have no sidecars would list all processes and sockets n times.
 """
@@ -17,7 +17,7 @@ _looks: list[dict[Hashable, tuple[threading.Lock, list[Any]]]] = []
 
 @contextmanager
 def one_look() -> Iterator[None]:
-    """Where looks overlap, all use the latest one's reads, so none gets an older result."""
+    """Turns the cache on. Overlapping looks share the newest cache, so none gets a stale result."""
     _looks.append({})
     try:
         yield
@@ -26,7 +26,7 @@ def one_look() -> Iterator[None]:
 
 
 def once(key: Hashable, read: Callable[[], T]) -> T:
-    """Outside a look it reads every time. A read that fails is left for the next caller to try."""
+    """Calls `read` once in a look, and every time outside one. A failure is not cached."""
     (results,) = _looks[-1:] or [{}]
     lock, found = results.setdefault(key, (threading.Lock(), []))
     with lock:

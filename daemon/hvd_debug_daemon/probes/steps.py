@@ -12,11 +12,11 @@ from contextlib import suppress
 
 from hvd_debug_proto.report_pb2 import Burst, StackCall
 
-from ..inrank.procfs import read_proc, stat_fields
+from ..inrank.procfs import read_proc
 from . import process, syscalls, threads
 from .threads import Sample
 
-# Both frameworks meet their peers through gRPC, and start its threads for nothing else as a rule.
+# Both frameworks reach their peers through gRPC, and seldom start its threads for anything else.
 _GRPC_THREAD = re.compile(r"grpc|event_engine|default-executo")
 _ACCELERATOR = re.compile(r"^/dev/(nvidia\d|nvidiactl|nvidia-uvm|kfd|accel\d)|/libtpu\.so$")
 _NO_INPUT = ("/dev/", "/proc/", "/sys/")
@@ -37,7 +37,7 @@ def uses_a_gpu(mapped_files: Iterable[str]) -> bool:
 def examine(
     pid: int, caller: Sample, python: list[Sample], packages: list[str], files: Iterable[str]
 ) -> tuple[StackCall.Step.ValueType, Sample | None]:
-    """What the step is doing, and the thread that does it if that has no Python frame."""
+    """Returns what the step is doing, and the thread that does it if that has no Python frame."""
     others = [thread for thread in python if thread is not caller]
     entries = [thread.frames[0].file for thread in others if thread.tid != pid and thread.frames]
     if any(package in file for file in entries for package in packages):
@@ -62,7 +62,7 @@ def _watch(pid: int, tids: set[int]) -> tuple[int | None, int | None]:
     reading = {tid for tid in tids if _is_on_a_file(pid, tid)}
     running: list[int] = []
     for look in range(_LOOKS):
-        ready = next((tid for tid in sorted(tids) if _state(pid, tid) == "R"), None)
+        ready = next((tid for tid in sorted(tids) if process.is_runnable(pid, tid)), None)
         running += [] if ready is None else [ready]
         if look + 1 - len(running) > 1:
             break
@@ -89,10 +89,4 @@ def _sample(pid: int, tid: int) -> Sample:
 def _name(pid: int, tid: int) -> str:
     with suppress(OSError):
         return read_proc(pid, f"task/{tid}/comm").strip()
-    return ""
-
-
-def _state(pid: int, tid: int) -> str:
-    with suppress(OSError, IndexError):
-        return stat_fields(pid, f"task/{tid}/stat")[3]
     return ""

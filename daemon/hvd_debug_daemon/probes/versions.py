@@ -15,7 +15,7 @@ _SHARED_LIBRARY = re.compile(r"/(lib(?:mpi|nccl|cudart|cudnn|cuda))\.so\.([\d.]+
 
 
 def read(pid: int, mapped_files: Iterable[str]) -> dict[str, str]:
-    """Lists each site-packages that the process has loaded an extension from."""
+    """Lists the packages in each site-packages from which the process has loaded an extension."""
     root = f"/proc/{pid}/root"
     versions = {"os": _operating_system(root)}
     sites: dict[str, None] = {}

@@ -1,8 +1,9 @@
-"""Removes the private folders whose users were killed before they could."""
+"""Removes the private folders that were left behind by killed sidecars and controllers."""
 
 from __future__ import annotations
 
 import fcntl
+import logging
 import os
 import shutil
 import time
@@ -11,6 +12,8 @@ from pathlib import Path
 
 from ..inrank import runtime_dir
 from ..probes.death import is_alive
+
+_log = logging.getLogger(__name__)
 
 _YOUNG_S = 30  # its sidecar may still be starting, and will want the ring of a rank that died
 
@@ -21,7 +24,7 @@ def hold(folder: str) -> None:
 
 
 def folders_of_job(base: str, job: str) -> list[Path]:
-    """Those of the ranks that this `run` started here."""
+    """The folders of the ranks that this `run` started on this host."""
     return [
         mark.parent
         for mark in Path(base).glob(f"{runtime_dir.PREFIX}*/{runtime_dir.JOB_MARK}{job}")
@@ -29,7 +32,7 @@ def folders_of_job(base: str, job: str) -> list[Path]:
 
 
 def sweep(base: str, *, job: str = "") -> None:
-    """Once a job has ended, its folders go however young they are."""
+    """Removes the unused folders of dead processes. Young ones stay, unless they are `job`'s."""
     finished = folders_of_job(base, job) if job else []
     for folder in Path(base).glob(f"{runtime_dir.PREFIX}*-*"):
         with suppress(OSError, ValueError):
@@ -45,5 +48,6 @@ def _remove_unless_held(folder: Path) -> None:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         shutil.rmtree(folder)
+        _log.debug("removed %s", folder)
     finally:
         os.close(descriptor)

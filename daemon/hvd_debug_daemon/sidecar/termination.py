@@ -14,7 +14,7 @@ GRACE_S = 3.0
 
 
 def end_rank(root: int, started: int) -> None:
-    """For a rank that its launcher fails to end, as when that only hangs up on ssh."""
+    """Ends a rank's process tree if its launcher does not, as when that only closes its ssh."""
     if not is_alive(root, started):
         return
     try:

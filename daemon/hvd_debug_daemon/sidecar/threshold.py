@@ -12,7 +12,7 @@ _SHARE_OF_TIMEOUT = 2 / 3
 
 
 def of(variables: Mapping[str, str]) -> float:
-    """From a rank's environment, into which horovodrun also writes its own options."""
+    """Takes it from a rank's environment, where horovodrun also puts its own options."""
 
     def seconds(name: str) -> float:
         try:

@@ -1,8 +1,9 @@
-"""One rank's stream to the controller of `hvd-debug run`. Losing it costs nothing else."""
+"""One rank's stream to the controller of `hvd-debug run`. The sidecar works on without it."""
 
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -22,6 +23,7 @@ from ..rpc import event_loop
 from ..rpc.channels import Route
 
 T = TypeVar("T")
+_log = logging.getLogger(__name__)
 
 # In the controller's initial metadata, which a refused caller does not get.
 ADMITTED = "hvd-debug-admitted"
@@ -31,9 +33,9 @@ _LONGEST_PAUSE_S = 30.0
 
 
 class Uplink:
-    """`report` may take its time, and may return None, which leaves the request unanswered.
+    """Answers the controller's requests with `report`, which may block, or decline with None.
 
-    `on_notice` must not block. The public methods are for any thread but the event loop's.
+    `on_notice` must not block. Call the public methods from any thread but the event loop's.
     """
 
     def __init__(
@@ -69,7 +71,7 @@ class Uplink:
         wait([self._life], seconds)
 
     async def _open(self) -> Future[None]:
-        """Up to Python 3.9 a queue belongs to the loop on which it was made."""
+        """Makes the queues on the event loop, as Python 3.9 requires, and starts to connect."""
         self._requests: asyncio.Queue[ReportRequest] = asyncio.Queue(_BACKLOG)
         self._open_outbox()
         return event_loop.start(self._stay_attached())
@@ -79,7 +81,7 @@ class Uplink:
         self._outbox.put_nowait(SidecarMessage(hello=self._hello))
 
     async def _stay_attached(self) -> None:
-        """A link that comes back, or another interface, brings the rank back into view."""
+        """Reconnects until closed, since the link may come back or another interface may work."""
         answering = asyncio.ensure_future(self._answer())
         pause_s = 1.0
         while True:
@@ -98,7 +100,10 @@ class Uplink:
         call = stub.Attach(metadata=self._route.metadata, wait_for_ready=True)
         writing = asyncio.ensure_future(self._write(call))
         # A broken stream ends in one of several errors, or in a cancellation.
-        await asyncio.gather(self._read(call), return_exceptions=True)
+        (error,) = await asyncio.gather(self._read(call), return_exceptions=True)
+        _log.info(
+            "the stream to the controller ended: %s", type(error).__name__ if error else "closed"
+        )
         writing.cancel()
 
     async def _write(self, call: Any) -> None:
@@ -108,14 +113,15 @@ class Uplink:
 
     async def _read(self, call: Any) -> None:
         self.is_connected = ADMITTED in await call.initial_metadata()
+        _log.info("the controller has %s us", "admitted" if self.is_connected else "not admitted")
         async for request in call:
             if request.HasField("notice"):
                 self._on_notice(request)
             elif request.step == ReportRequest.ACCEPT:
-                self._hand_over(request)
+                self._send_offered(request)
             else:
                 _put(self._requests, request)
-                # At once, so that a busy host is not taken for one that is down.
+                # Acknowledge at once, so that a busy host is not taken for one that is down.
                 _put(self._outbox, SidecarMessage(answers=request.id))
 
     async def _answer(self) -> None:
@@ -132,7 +138,7 @@ class Uplink:
         keys = parts.keys(report.parts)[-MAX_OFFERED_KEYS:]  # the environment comes last
         return SidecarMessage(offer=Offer(keys=keys), answers=request.id)
 
-    def _hand_over(self, request: ReportRequest) -> None:
+    def _send_offered(self, request: ReportRequest) -> None:
         if (report := self._offered.pop(request.id, None)) is not None:
             parts.leave_out(report.parts, request.known_parts)
             _put(self._outbox, SidecarMessage(report=report, answers=request.id))
