@@ -1,7 +1,8 @@
 """Writes output as Horovod and the launchers do, and reads it as `logs` does."""
 
-from hvd_debug.diagnosis.logged import diagnose_output
+from hvd_debug.diagnosis import diagnose
 from hvd_debug.logs import LogReader
+from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 HEADER = (
     "One or more tensors were submitted to be reduced, gathered or broadcasted by subset of ranks "
@@ -53,10 +54,11 @@ def first_process(rank, status=1):
     )
 
 
-def watchdog(rank, operation="ALLREDUCE", sequence=12):
+def watchdog(rank, operation="ALLREDUCE", sequence=12, elements=4, group_rank=None):
     return (
-        f"[rank{rank}]:[E506 07:00:08.1 ProcessGroupNCCL.cpp:600] [Rank 0] Watchdog caught "
-        f"collective operation timeout: WorkNCCL(SeqNum={sequence}, OpType={operation}, NumelIn=4, "
+        f"[rank{rank}]:[E506 07:00:08.1 ProcessGroupNCCL.cpp:600] "
+        f"[Rank {rank if group_rank is None else group_rank}] Watchdog caught collective operation "
+        f"timeout: WorkNCCL(SeqNum={sequence}, OpType={operation}, NumelIn={elements}, "
         "NumelOut=4, Timeout(ms)=600000) ran for 600012 milliseconds before timing out.\n"
     )
 
@@ -65,6 +67,10 @@ def evidence_of(output):
     reader = LogReader()
     reader.feed(output.encode() if isinstance(output, str) else output)
     return reader.evidence()
+
+
+def diagnose_output(evidence):
+    return diagnose(Snapshot(output=evidence))
 
 
 def verdict_of(output):

@@ -2,9 +2,12 @@
 
 import pytest
 
+from hvd_debug.diagnosis import diagnose
+from hvd_debug_proto.snapshot_pb2 import Snapshot
 from tests.job_output import (
     SHUT_DOWN,
     answer,
+    evidence_of,
     first_process,
     ompi,
     steps,
@@ -39,6 +42,13 @@ SRUN_KILLED = "srun: error: n2: task 5: Killed\n"
 def torchrun(rank, status):
     return (
         f"  host      : n2\n  rank      : {rank} (local_rank: 0)\n  exitcode  : {status} (pid: 9)\n"
+    )
+
+
+def keras(error):
+    stack = '  File "/env/site-packages/keras/fit.py", line 9, in fit\n    step()\n\n' * 150
+    return traceback("errors_impl.UnknownError: Graph execution error:") + (
+        f"\nDetected at node a defined at (most recent call last):\n{stack}{error}\n\t [[a]]\n"
     )
 
 
@@ -96,6 +106,17 @@ FAILURES = {
     "only victims": (ompi(0, traceback(SHUT_DOWN)) + first_process(0), "crashed", []),
     "a victim's clean-up": (ompi(0, traceback(SHUT_DOWN) + CHAIN + BUG), "crashed", []),
     "a victim's caught exception": (ompi(0, BUG + CHAIN + traceback(SHUT_DOWN)), "crashed", []),
+    "Keras": (
+        ompi(0, keras(SHUT_DOWN[14:])) + ompi(1, keras("bad label")),
+        "crashed",
+        [1],
+    ),
+    "a key named timeout": (ompi(1, traceback("KeyError: 'timeout'")), "crashed", [1]),
+    "a data loader's time-out": (
+        ompi(1, traceback("RuntimeError: DataLoader timed out after 5 seconds")),
+        "crashed",
+        [1],
+    ),
     "a victim's wrapper": (
         ompi(0, traceback("UnknownError: 2 root error(s) found.") + SHUT_DOWN[14:] + "\n"),
         "crashed",
@@ -195,8 +216,26 @@ def test_a_crash_has_its_message_and_the_users_line():
     assert finding.waiting_ranks == [0]
 
 
+def test_the_error_after_keras_stack_is_the_one_shown():
+    (finding,) = verdict_of(FAILURES["Keras"][0]).findings
+    assert finding.summary == "rank 1 raised errors_impl.UnknownError: bad label"
+    assert (finding.location.line, finding.waiting_ranks) == (41, [0])
+
+
+def test_a_hosts_name_is_no_lack_of_memory():
+    output = "srun: error: bloom01: task 2: Segmentation fault\n"
+    assert verdict_of(output).summary == "rank 2 was killed by SIGSEGV"
+    assert "out of memory" in verdict_of(FAILURES["Slurm's memory limit"][0]).summary
+
+
+def test_the_output_explains_a_job_of_which_no_rank_was_read():
+    snapshot = Snapshot(output=evidence_of(FAILURES["exception"][0]), job={"exit_status": 1})
+    verdict = diagnose(snapshot)
+    assert (verdict.status, verdict.summary) == ("failed", "rank 2 raised KeyError: 'label'")
+
+
 def test_a_watchdog_names_waiting_ranks_by_their_global_number():
-    verdict = verdict_of(watchdog(9) + watchdog(15))
+    verdict = verdict_of(watchdog(9, group_rank=0) + watchdog(15, group_rank=0))
     assert verdict.findings[0].waiting_ranks == [9, 15]
     assert [(stall.operations, stall.count) for stall in verdict.stalls] == [(["ALLREDUCE"], 2)]
 

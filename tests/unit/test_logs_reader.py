@@ -6,7 +6,6 @@ import tracemalloc
 
 import pytest
 
-from hvd_debug.diagnosis.logged import diagnose_output
 from hvd_debug.logs import LogReader
 from hvd_debug.logs.journal import MAX_STALLS
 from hvd_debug.logs.reader import CUES, MAX_LINE
@@ -14,6 +13,7 @@ from hvd_debug.ranks import MAX_RANKS
 from tests.job_output import (
     GRADIENTS,
     answer,
+    diagnose_output,
     evidence_of,
     ompi,
     steps,
@@ -127,6 +127,11 @@ def test_only_the_latest_stalls_are_kept_and_the_verdict_says_so():
     assert len(verdict.stalls) == MAX_STALLS
     assert verdict.findings[0].ranks == [3 * MAX_STALLS - 1]
     assert "too many stalls" in verdict.unseen[0].why
+
+
+def test_one_high_number_does_not_imply_a_million_waiting_ranks():
+    (finding,) = verdict_of(ompi(0, warning({1_000_000: GRADIENTS}))).findings
+    assert (finding.ranks, finding.waiting_ranks) == ([1_000_000], [0])
 
 
 def test_a_large_job():

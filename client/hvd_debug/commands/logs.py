@@ -10,7 +10,9 @@ from typing import Any
 
 import click
 
-from ..diagnosis.logged import diagnose_output
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+from ..diagnosis import diagnose
 from ..logs.files import log_files, read_logs
 from .delivery import deliver, report_options
 
@@ -36,7 +38,7 @@ def command(paths: tuple[Path, ...], **formats: Any) -> None:
     files = log_files(paths)
     with _progress(files) as on_read:
         evidence = read_logs(files, on_read)
-    deliver(diagnose_output(evidence), None, **formats)
+    deliver(diagnose(Snapshot(output=evidence)), None, **formats)
 
 
 @contextmanager

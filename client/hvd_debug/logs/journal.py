@@ -229,7 +229,6 @@ def _fold(before: Stall, stall: Stall) -> Stall:
     for name in stall.operations:
         if name not in before.operations and len(before.operations) < MAX_TIMED_OUT_OPERATIONS:
             before.operations.append(name)
-    before.expired.extend(stall.expired[: MAX_TIMED_OUT_OPERATIONS - len(before.expired)])
     if stall.expected:
         before.arrived, before.expected = stall.arrived, stall.expected
     before.fatal |= stall.fatal

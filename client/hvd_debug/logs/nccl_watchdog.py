@@ -43,7 +43,6 @@ def watchdog_timeout(match: LogMatch, journal: Journal) -> None:
         match.line,
         match.find(r"^(.{1,400}?timing out)") or match.first_line,
         operations=[operation] if operation else [],
-        expired=[Stall.Expired(operation=operation or "", sequence=int(sequence or 0))],
         fatal=True,
         seconds=int(match.find(r"Timeout\(ms\)=(\d{1,12})\)") or 0) / 1000,
     )

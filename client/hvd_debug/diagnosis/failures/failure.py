@@ -9,7 +9,6 @@ from hvd_debug_proto.output_pb2 import Error
 
 from ...ranks import RankSet
 from ...verdict import Confidence, Kind, Location
-from ..advice import advise
 
 NOBODY = RankSet()
 
@@ -41,10 +40,6 @@ class Failure:
     victims: RankSet = NOBODY  # ranks whose own errors follow from it
     operations: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-
-    @property
-    def advice(self) -> str:
-        return " ".join(advise(None, *self.topics, ranks="that rank", hosts="its host"))
 
 
 def advice_for(error: Error.Kind.ValueType, killed_by: int = 0) -> tuple[str, ...]:
