@@ -63,6 +63,21 @@ def watchdog(rank, operation="ALLREDUCE", sequence=12, elements=4, group_rank=No
     )
 
 
+def work_counts(rank, enqueued, completed, group="0", group_rank=None, timed_out=True):
+    """What follows a time-out on the rank that saw it, or on a rank that was only told."""
+    number = rank if group_rank is None else group_rank
+    prefix = f"[rank{rank}]:[E506 ProcessGroupNCCL.cpp:9] [PG ID 1 PG GUID {group} Rank {number}] "
+    if timed_out:
+        return (
+            f"{prefix} failure detected by watchdog at work sequence id: {completed + 1} "
+            f"PG status: last enqueued work: {enqueued}, last completed work: {completed}\n"
+        )
+    return (
+        f"{prefix}Received a dump signal due to a collective timeout from rank 1. "
+        f"Last enqueued NCCL work: {enqueued}, last completed NCCL work: {completed}.This is\n"
+    )
+
+
 def evidence_of(output):
     reader = LogReader()
     reader.feed(output.encode() if isinstance(output, str) else output)

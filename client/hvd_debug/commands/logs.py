@@ -10,11 +10,9 @@ from typing import Any
 
 import click
 
-from hvd_debug_proto.snapshot_pb2 import Snapshot
-
 from ..diagnosis import diagnose
 from ..logs.files import log_files, read_logs
-from .delivery import deliver, report_options
+from .delivery import deliver, report_options, say_removed
 
 # Less than this is read before anybody wonders.
 LONG_INPUT = 8 << 20
@@ -30,15 +28,22 @@ LONG_INPUT = 8 << 20
 )
 @report_options
 def command(paths: tuple[Path, ...], **formats: Any) -> None:
-    """Diagnose a job from its output alone.
+    """Diagnose a job from its output, or from dumps.
 
     Each FILE is a log, a log compressed with gzip, a folder of logs, or - for standard input.
-    Together they are one job.
+    It may also be a Flight Recorder dump, a report from NCCL's RAS, or stacks from py-spy,
+    faulthandler or gdb. Together they are one job.
     """
     files = log_files(paths)
     with _progress(files) as on_read:
-        evidence = read_logs(files, on_read)
-    deliver(diagnose(Snapshot(output=evidence)), None, **formats)
+        snapshot = read_logs(files, on_read)
+    if not snapshot.reports:
+        deliver(diagnose(snapshot), None, **formats)
+    from ..privacy import redact
+
+    redacted = redact(snapshot, anonymize=formats["anonymize"])
+    say_removed(redacted.removed)
+    deliver(diagnose(redacted.snapshot), redacted.snapshot, **formats)
 
 
 @contextmanager

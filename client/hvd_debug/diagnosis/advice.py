@@ -13,7 +13,7 @@ TORCH = "torch.distributed"
 ANY = ""
 
 # A row is a sentence, or a sentence for each library. The first library that the job uses is
-# taken, or else ANY; without either, the row is left out.
+# taken, or else ANY; without either, the row is left out. A key of two words needs both.
 ADVICE: dict[str, str | dict[str, str]] = {
     # A rank that is stopped or late
     "debugger": "Continue or detach {cause} on {hosts}.",
@@ -26,6 +26,11 @@ ADVICE: dict[str, str | dict[str, str]] = {
         "and the timeout of init_process_group().",
         ANY: "It is slow, not stuck. Share this work among all ranks, or raise --stall-after.",
     },
+    "prompt": "It waits for a person. Answer the prompt, or take out the breakpoint() or input().",
+    "moving_data": "It is moving data, not stuck. Share or speed up this I/O, or raise "
+    "--stall-after and the job's time-outs.",
+    "busy_child": "Its child is working. Do that work, such as compiling, before the job starts, "
+    "or raise --stall-after and the job's time-outs.",
     "endless_loop": "Look for an endless loop on this line, or for input that makes it very slow.",
     "file_lock": "Find who holds the lock on {target}: run `lslocks` on {hosts}.",
     "file_read": "Check that {target} can be read on {hosts}.",
@@ -126,9 +131,13 @@ ADVICE: dict[str, str | dict[str, str]] = {
         ANY: "If a rank is only slow, raise the time-out.",
     },
     "flight_recorder": {
-        "nccl": "Set TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1, "
+        f"{TORCH} nccl": "Set TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1, "
         "and give the files that PyTorch then writes to `hvd-debug logs`."
     },
+    "serving": "The engine waits for its workers. Unless they are still compiling or loading, "
+    "look for a worker's error, or take their stacks.",
+    "all_stacks": "Take the stack of every rank. If all are in this call, check the network, and "
+    "that they pass it the same group and arguments.",
     "tag_ranks": {
         "openmpi": "Tag the output with ranks: `mpirun --tag-output`.",
         "mpich": "Tag the output with ranks: `mpiexec -l`.",
@@ -150,20 +159,15 @@ _NETWORK_CALLS = {"connect", "accept", "accept4", "recvfrom", "recvmsg", "sendto
 
 def advise(evidence: Evidence | None, *topics: str, **values: object) -> list[str]:
     """The sentences of these rows that fit the job, with `values` filled in."""
-    libraries = (libraries_of(evidence) if evidence else {"horovod", "mpi"}) | {ANY}
+    libraries = libraries_of(evidence) if evidence else set()
     settings = ", ".join(text for name, text in _INTERFACE_SETTINGS.items() if name in libraries)
     values["interface_settings"] = f": {settings}" if settings else ""
     sentences = []
     for topic in topics:
         row = ADVICE[topic]
         choices = {ANY: row} if isinstance(row, str) else row
-        sentences += [text for name, text in choices.items() if name in libraries][:1]
+        sentences += [text for key, text in choices.items() if libraries >= set(key.split())][:1]
     return [sentence.format(**values) for sentence in sentences]
-
-
-def for_stopped(cause: str, pid: int, host: str) -> str:
-    topic = "debugger" if "debugger" in cause else "frozen" if "freezer" in cause else "stopped"
-    return advise(None, topic, cause=cause, pid=pid, hosts=host)[0]
 
 
 def for_stopped_process(process: Process, host: str) -> list[str]:
@@ -194,6 +198,10 @@ def for_late(
 
 def _topic_of(worker: ThreadView, activity: Activity | None) -> str:
     call = worker.thread.system_call
+    if worker.prompt:
+        return "prompt"
+    if worker.work:
+        return "moving_data" if worker.work.bytes_per_s else "busy_child"
     if activity in ("moving", "spinning"):
         return "slow" if activity == "moving" else "endless_loop"
     if call.target.startswith("/"):

@@ -44,12 +44,18 @@ _WORDINGS = {
     Error.DEVICES_DIFFER: r"Mismatched [\w /]{0,40}device[\w /]{0,20}: One rank",
     Error.ARGUMENTS_DIFFER: (
         r"Mismatched [\w /]{1,50}: One rank|mismatch between collectives|collective mismatch error"
-        r"|[Mm]essage truncated|MPI_ERR_TRUNCATE|op\.preamble\.length <= op\.nbytes"
+        r"|[Mm]essage truncated|Truncation error|MPI_ERR_TRUNCATE"
+        r"|op\.preamble\.length <= op\.nbytes"
         r"|Received data size doesn't match expected size|has inconsistent [1-9]\d{0,5} params"
     ),
     Error.FABRIC: (
-        r"Got (?:completion|CQE) .{0,200}(?:error|status=)|[Tt]ransport retry count(?:er)? exceeded"
-        r"|RETRY EXCEEDED ERROR|OFI poll failed|Request \S+ completed with error"
+        r"Got (?:completion|CQE) .{0,200}(?:error|status=)|(?:[Tt]ransport|RNR) retry count"
+        r"|RETRY EXCEEDED ERROR|async fatal event|Request \S+ completed with error"
+        r"|OFI [\w ]{1,40} failed|UCX  ERROR .*(?:timeout|unreachable|no active)"
+    ),
+    Error.CANNOT_CONNECT: (
+        r"^(?:RuntimeError: )?HTTP request failed\.$|RendezvousConnectionError"
+        r"|client socket has failed to connect"
     ),
     Error.TIMED_OUT: (
         r"Watchdog caught collective operation timeout|(?:pass|reached|in) monitoredBarrier"
@@ -62,7 +68,7 @@ _WORDINGS = {
     Error.PEER_LOST: (
         r"Horovod has been shut down|Connection closed by (?:remote )?peer|remote process exited"
         r"|communicator was aborted|Collective ops is aborted|RayActorError|ActorDiedError"
-        r"|Rendezvous(?:Closed|Connection)Error|stopped sending heartbeats|heartbeat timeout"
+        r"|RendezvousClosedError|stopped sending heartbeats|heartbeat timeout"
         r"|\b(?:UnavailableError|UNAVAILABLE):(?!.*(?:HTTP|://))"
         # Format-1 bundles keep only the start of Keras's message, which ends in the shutdown.
         r"|UnknownError: Graph execution error:\s+Detected at node \S*Horovod"
@@ -74,13 +80,13 @@ _WORDINGS_IN_COMMUNICATION = {
         r"(?i)\btimed out|(?<!connect )\btime-?out(?![=\w])|timeouterror|deadline.?exceeded"
     ),
     Error.PEER_LOST: (
-        r"(?i)connection (?:was likely )?(?:closed|reset|refused)|broken ?pipe|has been shut down"
+        r"(?i)connection (?:was likely )?(?:closed|reset)|broken ?pipe|has been shut down"
         r"|socket (?:unexpectedly )?closed|process fail|failed to recv|unavailable"
         r"|AbortedError|CancelledError"
     ),
     Error.CANNOT_CONNECT: (
         r"(?i)failed to connect|connectFullMesh|connect timeout|no route to host"
-        r"|network is unreachable|no socket interface found"
+        r"|connection refused|network is unreachable|no socket interface found"
     ),
     Error.NCCL_SYSTEM: (
         r"unhandled (?:system|cuda) error|internal error|nccl(?:System|Internal|UnhandledCuda)Error"

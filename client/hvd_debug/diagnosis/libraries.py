@@ -28,16 +28,22 @@ def libraries_of(evidence: Evidence) -> set[str]:
 def _libraries(report: RankReport) -> Iterator[str]:
     if report.HasField("horovod"):
         yield "horovod"
+    if report.flight_recorder.groups:
+        yield "torch.distributed"
     yield report.stack_call.library
     yield from report.recording.started
     yield from (call.library for call in report.recording.open)
 
 
 def _backends(evidence: Evidence, report: RankReport, libraries: set[str]) -> Iterator[str]:
+    used = {group.backend for group in report.flight_recorder.groups}
+    if used:
+        yield from used
+        return
     has_gpu = bool(report.surroundings.gpus)
     if has_gpu and libraries & {"horovod", "torch.distributed", "tensorflow", "jax"}:
         yield "nccl"
-    if "torch.distributed" in libraries and not has_gpu:
+    if "torch.distributed" in libraries and report.HasField("surroundings") and not has_gpu:
         yield "gloo"
     if "HOROVOD_GLOO_RENDEZVOUS_ADDR" in evidence.variables(report.environment):
         yield "gloo"

@@ -112,14 +112,17 @@ def service_failed(match: LogMatch, journal: Journal) -> None:
 
 @message(
     "This thread has been",
-    opening=r"This thread has been waiting for (?:`[^`]{1,600}` for )?\d{1,9} seconds",
+    opening=r"This thread has been waiting for (?:`([^`;]{1,100})[^`]{0,600}` for )?"
+    r"\d{1,9}(?: seconds|ms)",
     alarm=True,
 )
 def rendezvous_stuck(match: LogMatch, journal: Journal) -> None:
-    journal.wait(Stall.COLLECTIVE, match.line, match.opening[0])
+    # The name goes on with the device that waits, which differs between the threads.
+    name = re.split(" for rank| RendezvousKey", match.opening[1] or "rendezvous")[0]
+    journal.wait(Stall.COLLECTIVE, match.line, match.opening[0], operations=[f"XLA's {name}"])
 
 
-@message("is unstuck", opening=r"Thread is unstuck")
+@message("is unstuck", opening=r"[Tt]hread is unstuck")
 def rendezvous_unstuck(match: LogMatch, journal: Journal) -> None:
     for stall in journal.stalls[-8:]:
         stall.passed |= stall.source == Stall.COLLECTIVE and not stall.fatal

@@ -10,6 +10,8 @@ from typing import Any
 from hvd_debug_proto.output_pb2 import Error, LoggedFailure, LogPlace, OutputEvidence, Stall
 
 from ..diagnosis.error_kinds import DISAGREEMENTS, NETWORK, VICTIMS, classify
+from ..diagnosis.timeline import is_before
+from .attempts import Attempts
 from .lines import Line, times_in
 from .progress import Progress
 from .work import WorkTable
@@ -48,7 +50,8 @@ _SIGN_OF_LIBRARY = {
     "mpich": r"MPICH|BAD TERMINATION|Fatal error in P?MPI",
 }
 
-FailureKey = tuple[int, tuple[int, ...], str]
+# Its kind, ranks and message, and the attempt that it is in.
+FailureKey = tuple[int, tuple[int, ...], str, int]
 
 
 class Journal:
@@ -57,6 +60,8 @@ class Journal:
     def __init__(self) -> None:
         self.alarms = 0
         self.file = 0
+        self.log_name = ""
+        self.attempts = Attempts()
         self.stalls: list[Stall] = []
         self.gaps: list[str] = []
         self.progress = Progress()
@@ -97,7 +102,8 @@ class Journal:
         stall = Stall(
             source=source, message=quote(message), count=1, first=place, last=place, **details
         )
-        if self.stalls and _repeats(self.stalls[-1], stall):
+        is_recent = self.stalls and self.stalls[-1].last.offset >= self.attempts.last_end
+        if is_recent and _repeats(self.stalls[-1], stall):
             stall = _fold(self.stalls[-1], stall)
         else:
             self.add_stall(stall)
@@ -133,20 +139,31 @@ class Journal:
         self.note_libraries(line.lead + line.text[:MAX_QUOTE])
         if ranks is None:
             ranks, by_task = [line.printer], line.rank is None
-        key = (kind, tuple(rank for rank in ranks if rank is not None), quote(message))
+        known = tuple(rank for rank in ranks if rank is not None)
+        key = (kind, known, quote(message), self.attempts.last_end)
         if kind != LoggedFailure.NETWORK_WARNING:
             self.progress.stop(stalls_only=kind in _MAY_BE_SURVIVED)
         if key in self._failures and self._failures[key].progress_followed:
             self.retract(key)
         if key not in self._failures and self._make_room(key):
             self._failures[key] = LoggedFailure(
-                kind=kind, ranks=key[1], message=key[2], place=self.place(line), **details
+                kind=kind,
+                ranks=known,
+                message=key[2],
+                place=self.place(line),
+                log_name=line.source or self.log_name,
+                **details,
             )
             if by_task:
                 self._named_by_task.add(key)
         if kind in _MAY_BE_SURVIVED and key in self._failures:
             self.progress.watch(self._failures[key], line)
         return key
+
+    def end_attempt(self, line: Line, agent: str) -> None:
+        """`agent` is the pid of the launcher that says so, if known."""
+        who = agent and (self.file, line.source, line.printer, agent)
+        self.progress.watch(self.attempts.end(self.place(line.at(1)), who), line)
 
     def retract(self, key: FailureKey) -> None:
         if self._failures.pop(key, None) is not None:
@@ -161,20 +178,27 @@ class Journal:
     def evidence(self) -> OutputEvidence:
         if self.work.is_cut:
             self.note_gap("The output has too many watchdog counts to keep: none is used.")
+        restarts = self.attempts.restarts
+        since = max((place.offset for place in restarts), default=0)
         evidence = OutputEvidence(
+            restarts=restarts,
             gaps=self.gaps,
             libraries=sorted(self.libraries),
             world_size=self.world_size,
-            work=[] if self.work.is_cut else self.work.records(),
+            work=[] if self.work.is_cut else self.work.records(since),
         )
         # A message of several lines is recorded late, perhaps after the time-out that follows it.
         for stall in sorted(self.stalls, key=lambda stall: stall.first.offset):
             before = evidence.stalls[-1] if evidence.stalls else None
+            if before and before.last.offset < since < stall.first.offset:
+                before = None
             if before and (_echoes(before, stall) or (before.message and _repeats(before, stall))):
                 waiting = sorted({*before.waiting_ranks, *stall.waiting_ranks})
                 _fold(before, stall).waiting_ranks[:] = waiting
             else:
                 evidence.stalls.append(stall)
+        for stall in evidence.stalls:
+            stall.passed |= any(is_before(stall.last, place) for place in restarts)
         for key, failure in sorted(self._failures.items(), key=lambda item: item[1].place.offset):
             evidence.failures.append(failure)
             if key in self._named_by_task and not self.tasks_are_ranks:
@@ -182,7 +206,7 @@ class Journal:
         return evidence
 
     def _make_room(self, key: FailureKey) -> bool:
-        kind, ranks, _ = key
+        kind, ranks, *_ = key
         if len(self._failures) >= MAX_FAILURES:
             oldest = next(iter(self._failures))
             if self._failures[oldest].progress_followed:

@@ -1,4 +1,4 @@
-"""What Open MPI, MPICH, horovodrun, torchrun, kubectl and the shell say when a rank ends."""
+"""What Open MPI, MPICH, horovodrun, DeepSpeed, kubectl and the shell say when a rank ends."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import re
 
 from hvd_debug_proto.output_pb2 import LoggedFailure
 
+from ..diagnosis.error_kinds import DISAGREEMENTS, NETWORK, classify
 from .journal import Journal
 from .lines import as_rank
 from .messages import LogMatch, message
+from .tracebacks import LIBRARY_FILE
 
 # By Linux's numbers, whatever machine reads the log.
 SIGNALS = {
@@ -24,6 +26,11 @@ SIGNALS = {
 }
 _FAULTS = (4, 7, 8, 9, 11)
 _REQUESTS = (1, 2, 15)
+_BAD_ARGUMENT = re.compile(
+    r"MPI_ERR_(?:RANK|COUNT|TYPE|TAG|COMM|ARG|BUFFER|ROOT|OP|REQUEST)\b"
+    r"|Invalid (?:rank|count|datatype|tag|communicator|argument|buffer|root|MPI_Op|MPI_Request)"
+)
+_FAULTHANDLER_FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9}) in (\S{1,200})')
 
 
 def ending(signal: int) -> LoggedFailure.Kind.ValueType:
@@ -102,10 +109,31 @@ def mpi_abort(match: LogMatch, journal: Journal) -> None:
     "An error occurred in MPI",
     "Fatal error in",
     opening=r"An error occurred in MPI_\w{1,40}|Fatal error in (?:P?MPI|internal)_\w{1,40}.{0,200}",
+    more_lines=12,
+    until=r"MPI_ERRORS_ARE_FATAL",
 )
 def mpi_error(match: LogMatch, journal: Journal) -> None:
-    """Most often the call has lost its peer, so the rank that prints it is not named."""
+    """Unless a line of it says otherwise, the call has lost its peer, and the rank is a victim."""
+    call = match.opening[0].partition(":")[0]
+    for row in match.text.split("\n"):
+        reason = row.rpartition("*** ")[2].removeprefix(call).lstrip(": ")
+        if classify(reason) in (*DISAGREEMENTS, *NETWORK):
+            journal.error(match.line, f"{call}: {reason}")
+            return
+        if _BAD_ARGUMENT.search(reason):
+            rank = as_rank(match.find(r"reported by process \[\d{1,20},(\d{1,15})\]"))
+            ranks = None if rank is None else [rank]
+            journal.fail(LoggedFailure.RAISED, match.line, f"{call}: {reason}", ranks)
+            return
     journal.fail(LoggedFailure.NOTICED, match.line, match.opening[0])
+
+
+@message(
+    "function was called",
+    opening=r"The MPI_\w{1,40}\(\) function was called (?:before MPI_INIT|after MPI_FINALIZE)",
+)
+def mpi_not_running(match: LogMatch, journal: Journal) -> None:
+    journal.fail(LoggedFailure.RAISED, match.line, f"an MPI error: {match.opening[0]}")
 
 
 @message(
@@ -138,25 +166,14 @@ def ompi_lost_host(match: LogMatch, journal: Journal) -> None:
     journal.fail(LoggedFailure.LOST, match.line, sentence, ranks=[])
 
 
-@message(
-    "(local_rank: ",
-    opening=r"rank +: (\d{1,30}) \(local_rank: \d",
-    more_lines=2,
-    until=r"exitcode +: -?\d",
-)
-def torchrun_summary(match: LogMatch, journal: Journal) -> None:
+@message("exits with return", opening=r"exits with return code = (-?\d{1,3})")
+def deepspeed_exit(match: LogMatch, journal: Journal) -> None:
+    """The command before these words is that of the host's last rank, whichever one failed."""
     journal.tasks_are_ranks = False
-    rank = match.opening[1]
-    status = int(match.find(r"exitcode +: (-?\d{1,3})") or 1)
-    sentence = f"torchrun saw rank {rank} exit with status {status}"
-    _ended(match, journal, sentence, rank, signal_of(status))
-
-
-@message("failed (exitcode: ", opening=r"failed \(exitcode: (-?\d{1,3})\) local_rank: \d{1,7}")
-def torchrun_exit(match: LogMatch, journal: Journal) -> None:
-    journal.tasks_are_ranks = False
-    signal = signal_of(int(match.opening[1]))
-    _ended(match, journal, f"a worker {match.opening[0]}", None, signal)
+    status = int(match.opening[1])
+    _ended(
+        match, journal, f"DeepSpeed saw a rank exit with status {status}", None, signal_of(status)
+    )
 
 
 @message("terminated with", opening=r"command terminated with exit code (\d{1,3})")
@@ -172,10 +189,34 @@ def kubectl_exit(match: LogMatch, journal: Journal) -> None:
     "Illegal instruction",
     "Killed",
     "(core dumped)",
-    opening=r"(?:^(?:\d{1,7}: )?|line \d{1,7}: +\d{1,9} |Signal: |Fatal Python error: "
+    opening=r"(?:^(?:\d{1,7}: )?|line \d{1,7}: +\d{1,9} |Signal: "
     rf"|Caught signal \d\d? \()({'|'.join(SIGNALS)})(?=$|:| \(|  | python)",
 )
 def fatal_signal(match: LogMatch, journal: Journal) -> None:
     """From the shell, or from a handler in the dying process."""
     name = match.opening[1]
     journal.fail(ending(SIGNALS[name]), match.line, name, signal=SIGNALS[name])
+
+
+@message(
+    "Fatal Python",
+    opening=rf"Fatal Python error: ({'|'.join(SIGNALS)})",
+    more_lines=300,
+    until=r"Extension modules: ",
+)
+def faulthandler(match: LogMatch, journal: Journal) -> None:
+    """It lists every thread, and marks the one that crashed unless that one runs no Python."""
+    name, text = match.opening[1], match.text
+    frames = _FAULTHANDLER_FRAME.findall(text.rpartition("Current thread")[2])
+    own = (frame for frame in frames if not LIBRARY_FILE.search(frame[0]))
+    file, number, function = next(own, ("", 0, ""))
+    signal = SIGNALS[name]
+    journal.fail(
+        ending(signal),
+        match.line,
+        match.opening[0],
+        signal=signal,
+        file=file,
+        line_number=int(number),
+        function=function,
+    )

@@ -1,30 +1,30 @@
-"""Takes colours, time stamps and launchers' tags off a line, and tells who printed it."""
+"""Takes launchers' tags off a line, and tells which rank printed it."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 
 from ..ranks import MAX_RANKS
+from .wrappers import unwrap
 
 # A longer line is most likely a log that has lost its line ends.
 PASTED_LENGTH = 2000
 
-_COLOUR = re.compile(r"\x1b\[[0-?]{0,40}[ -/]?[@-~]")
-_INVISIBLE = ("\ufeff", "\x00", "\x08")
-# From CI services and container runtimes.
-_COLLECTOR_STAMP = re.compile(
-    r"\[?\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,9})?Z\]? (?:std(?:out|err) [FP] )?"
-)
-_LEADING_STAMP = re.compile(r"\[?(?:\d{4}-\d\d-\d\d[ T])?\d\d:\d\d:\d\d[\d.,:+-]{0,16}(?<!:)\]? ")
 _EPOCH = datetime(1970, 1, 1)
 _STAMP = re.compile(r"20\d\d-\d\d-\d\d[ T]\d\d:\d\d:\d\d", re.ASCII)
 _DATE_BEFORE_TAG = re.compile(r"[A-Z][a-z]{2} [A-Z][a-z]{2} [ \d]?\d \d\d:\d\d:\d\d \d{4}$")
-# Open MPI's `[1,0]<stderr>:`, and horovodrun's `[0]<stderr>:`, which may follow the date.
-_STREAM_TAG = re.compile(r"\[(?:[\w@.-]{1,80},)?(\d{1,15})\]<std(?:out|err|diag)>:")
+# Open MPI's `[1,0]<stderr>:`, since version 5 perhaps with `[host:pid]`; SageMaker's
+# `[1,mpirank:0,algo-1]<stderr>:`; and horovodrun's `[0]<stderr>:`, which may follow the date.
+_STREAM_TAG = re.compile(
+    r"\[(?:[\w@.-]{1,80},)?(?:mpirank:)?(\d{1,15})(?:,[a-z][\w.-]{0,80})?\]"
+    r"(?:\[[\w.-]{1,80}:\w{1,9}\])?<std(?:out|err|diag)>:"
+)
+# Open MPI 5 puts a space after its tag. Python indents by an even number.
+_ODD_INDENT = re.compile(r" (?:  ){0,40}(?! )")
 # `mpiexec -l`. NCCL writes a GPU's number the same way, and PyTorch a list of one rank.
 _HYDRA_TAG = re.compile(r"\[(\d{1,15})\] (?!NCCL |finished |joined but|started )")
 # What a quotation, Docker Compose or `gh run view --log` puts before that.
@@ -44,6 +44,7 @@ class Line:
     rank: int | None = None
     lead: str = ""  # how the line began, before anything was taken off
     unfinished: bool = False  # the output ends here, perhaps in mid-word
+    source: str = ""  # the pod or process that printed it, if a prefix tells
 
     @property
     def weight(self) -> int:
@@ -57,7 +58,7 @@ class Line:
 
     def at(self, index: int) -> Line:
         """The same line, placed at a message within it."""
-        return Line(self.text, self.offset + index, self.rank, self.lead, self.unfinished)
+        return replace(self, offset=self.offset + index)
 
     @cached_property
     def label(self) -> str:
@@ -97,22 +98,16 @@ def times_in(text: str) -> list[float]:
     return times
 
 
-def unwrap(raw: bytes, offset: int, file_rank: int | None, unfinished: bool) -> list[Line]:
+def split_line(raw: bytes, offset: int, file_rank: int | None, unfinished: bool) -> list[Line]:
     """One line of output as the lines of those who wrote into it."""
-    decoded = raw.decode(errors="replace").rstrip("\r\n")
-    text = _COLOUR.sub("", decoded)
-    for character in _INVISIBLE:
-        text = text.replace(character, "")
-    if "Z " in text or "Z] " in text:
-        text = _COLLECTOR_STAMP.sub("", text)
-    if stamp := _LEADING_STAMP.match(text):
-        text = text[stamp.end() :]
+    text, lead, source, tag, _ = unwrap(raw)
     lines = []
-    for launcher_rank, share in _launcher_shares(text, file_rank):
-        for rank, part in _python_shares(share, launcher_rank):
-            for piece in _INNER_BREAK.split(part):
-                lines.append(Line(piece, offset, rank, decoded[:80]))
-                offset += len(piece)
+    for row in text.split("\n"):
+        for launcher_rank, share in _launcher_shares(row, as_rank(tag) if tag else file_rank):
+            for rank, part in _python_shares(share, launcher_rank):
+                for piece in _INNER_BREAK.split(part):
+                    lines.append(Line(piece, offset, rank, lead, source=source))
+                    offset += len(piece)
     lines[-1].unfinished = unfinished
     return lines
 
@@ -131,6 +126,8 @@ def _launcher_shares(text: str, rank: int | None) -> Iterator[tuple[int | None, 
         date = _DATE_BEFORE_TAG.search(text, max(start, tag.start() - 24), tag.start())
         pieces.append(text[start : (date or tag).start()])
         start = tag.end()
+        if tag.start() == 0 and tag[0].endswith(":") and _ODD_INDENT.match(text, start):
+            start += 1
         if as_rank(tag[1]) != rank:
             if any(pieces):
                 yield rank, "".join(pieces)

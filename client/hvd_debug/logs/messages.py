@@ -111,7 +111,7 @@ class OpenMatches:
         waiting, self._open = self._open, []
         for match in waiting:
             match.lines_left -= 1
-            if line.printer in (None, match.line.printer):
+            if line.printer in (None, match.line.printer) and line.source == match.line.source:
                 text = line.text[len(line.label) :]
                 if match.message.opening.search(text):
                     match.lines_left = 0

@@ -36,7 +36,7 @@ def watchdog_timeout(match: LogMatch, journal: Journal) -> None:
         work.operation, work.sequence = operation, int(sequence)
         if elements := match.find(r"NumelIn=(\d{1,18})\D"):
             work.input_elements = int(elements)
-        journal.work.add(work)
+        journal.work.add(work, journal.attempts.last_end)
     journal.libraries.update(("torch.distributed", "nccl"))
     journal.wait(
         Stall.NCCL_WATCHDOG,
@@ -60,7 +60,7 @@ def work_counts(match: LogMatch, journal: Journal) -> None:
         # Before the first operation a count is -1, which some releases print unsigned.
         work.enqueued, work.completed = (n if 0 <= n < 1 << 63 else 0 for n in map(int, counts))
         work.sequence = int(failed or 0)
-        journal.work.add(work)
+        journal.work.add(work, journal.attempts.last_end)
 
 
 @message("Init COMPLETE", opening=r" nranks (\d{1,30}) cudaDev")
@@ -91,6 +91,27 @@ def watchdog_error(match: LogMatch, journal: Journal) -> None:
     is_global = work and work.group == "0" and match.line.rank is None
     line = replace(match.line, rank=work.group_rank) if work and is_global else match.line
     journal.error(line, match.first_line[len(match.opening[0]) :])
+
+
+@message(
+    "ncclUniqueId from",
+    opening=r"\[(\d{1,7})\] is setting up NCCL communicator and retrieving ncclUniqueId from \[0\]"
+    r".{1,80}? by key '(?:(\d{1,7}):\d{1,7}|[^']{0,40})'.{1,80}?got error: .{0,40}?[Tt]imeout",
+    alarm=True,
+)
+def unique_id_timeout(match: LogMatch, journal: Journal) -> None:
+    """A communicator's first rank never made its id. For a pair's, the key is such as `2:3`."""
+    waiter, is_pair = match.opening.groups()
+    in_subgroup = match.line.rank not in (None, int(waiter))
+    journal.wait(
+        Stall.NCCL_SETUP,
+        match.line,
+        match.first_line,
+        operations=["the set-up of a NCCL communicator"],
+        missing_ranks=[] if is_pair or in_subgroup else [0],
+        fatal=True,
+        seconds=int(match.find(r"timeout after (\d{1,12})ms") or 0) / 1000,
+    )
 
 
 @message(

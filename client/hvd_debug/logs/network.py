@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 
-from hvd_debug_proto.output_pb2 import LoggedFailure
+from hvd_debug_proto.output_pb2 import Error, LoggedFailure
 
+from ..diagnosis.error_kinds import DISAGREEMENTS, classify
 from .journal import Journal
 from .messages import LogMatch, message
 
@@ -14,10 +15,12 @@ PEER_GONE = (
     r"|remote process exited|communicator was aborted"
 )
 # NCCL also warns of much that it gets around, such as a missing InfiniBand library.
-_NCCL_TROUBLE = re.compile(
-    r"[Cc]onnect.{0,120}(?:failed|timeout|timed out|refused)|Got completion .{0,80}error"
-    r"|No route to host|Network is unreachable|no socket interface found|No usable listening"
-    r"|Error while (?:creating|attaching to) shared memory|Call to ibv_\w{1,30} failed"
+_NCCL_CANNOT_CONNECT = re.compile(
+    r"[Cc]onnect.{0,120}(?:failed|timeout|timed out|refused)|No route to host"
+    r"|Network is unreachable|no socket interface found|No usable listening"
+)
+_NCCL_SYSTEM = re.compile(
+    r"Error while (?:creating|attaching to) shared memory|Call to ibv_\w{1,30} failed"
 )
 
 
@@ -33,11 +36,41 @@ def peer_gone(match: LogMatch, journal: Journal) -> None:
 @message("NCCL WARN", opening=r"NCCL WARN ")
 def nccl_warning(match: LogMatch, journal: Journal) -> None:
     text = match.first_line[:400]
-    if text.startswith("NCCL WARN Mismatched collective"):
-        journal.fail(LoggedFailure.MISMATCHED, match.line, text)
-    elif _NCCL_TROUBLE.search(text) and not re.search(PEER_GONE, text):
+    if classify(text) in (*DISAGREEMENTS, Error.FABRIC) or "Duplicate GPU detected" in text:
+        journal.error(match.line, text)
+    elif _NCCL_SYSTEM.search(text):
+        journal.fail(LoggedFailure.NETWORK, match.line, text, error_kind=Error.NCCL_SYSTEM)
+    elif re.search(r"Got async (?:error )?event ?: (?:port|local catastrophic) error", text):
+        journal.fail(LoggedFailure.NETWORK_WARNING, match.line, text)
+    elif _NCCL_CANNOT_CONNECT.search(text) and not re.search(PEER_GONE, text):
         kind = LoggedFailure.NETWORK_WARNING if "retrying" in text else LoggedFailure.NETWORK
         journal.fail(kind, match.line, text)
+
+
+@message(
+    "retry count",
+    "RETRY EXCEEDED",
+    "UCX  ERROR",
+    "OFI poll",
+    "Got completion",
+    opening=r"(?:Transport|RNR) retry count exceeded on|UCX  ERROR |OFI poll failed"
+    r"|RETRY EXCEEDED ERROR|(?<![:N] )NET/IB ?: Got completion",
+)
+def fabric_error(match: LogMatch, journal: Journal) -> None:
+    """From UCX, libfabric, Open MPI's InfiniBand transport, or the end of a PyTorch exception."""
+    if classify(match.first_line[:400]) == Error.FABRIC:
+        journal.error(match.line, match.first_line[:400])
+
+
+@message(
+    "failed too many",
+    "socket has failed",
+    opening=r"HTTP \w{3,6} request failed too many times"
+    r"|The client socket has failed to connect to any network address of \([^)]{1,100}\)",
+)
+def rendezvous_unreachable(match: LogMatch, journal: Journal) -> None:
+    """Horovod's rendezvous server or PyTorch's store cannot be reached."""
+    journal.fail(LoggedFailure.NETWORK, match.line, match.opening[0])
 
 
 @message(

@@ -114,16 +114,16 @@ def _steps(line: Line) -> Iterator[tuple[int, tuple[str, ...]]]:
     """The line's step; or each step in it, if it may be a log that has lost its line ends."""
     text = line.text.lower()
     if len(text) <= LONGEST_PROGRESS_LINE:
-        yield line.offset, _step(text)
+        yield line.offset, step_in(text)
         return
     yield line.offset, ()
     last_counters = deque(_SPACED_COUNTER.finditer(text), maxlen=LINES_WATCHED)
     for counter in last_counters:
         around = text[max(counter.start() - 20, 0) : counter.end() + 20]
-        yield line.offset + counter.start(), _step(around) and (counter[0],)
+        yield line.offset + counter.start(), step_in(around) and (counter[0],)
 
 
-def _step(text: str) -> tuple[str, ...]:
+def step_in(text: str) -> tuple[str, ...]:
     """The counters in a line of training progress; empty for any other line."""
     if not _TRAINING.search(text) or (_SIDE_WORK.search(text) and "train" not in text):
         return ()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Mapping
 from copy import deepcopy
+from typing import Any
 
 from ahocorasick_rs import BytesAhoCorasick, MatchKind
 
@@ -11,18 +13,23 @@ from hvd_debug_proto.output_pb2 import OutputEvidence
 
 from . import (
     coordination,
+    gpus,
     horovod,
     launchers,
+    nccl_ras,
     nccl_watchdog,
     network,
     pytorch,
     schedulers,
+    serving,
     stall_inspector,
+    torchrun,
     tracebacks,
 )
-from .journal import Journal
-from .lines import Line, unwrap
+from .journal import Journal, quote
+from .lines import Line, split_line
 from .messages import OpenMatches, messages_of
+from .unread import FirstErrorLine
 
 # A longer line is read in pieces.
 MAX_LINE = 256 << 10
@@ -30,7 +37,8 @@ MAX_LINE = 256 << 10
 TAIL = 8 << 10
 
 MESSAGES = messages_of(
-    horovod, pytorch, nccl_watchdog, coordination, network, launchers, schedulers
+    *(horovod, pytorch, nccl_watchdog, nccl_ras, coordination, serving),
+    *(network, gpus, launchers, torchrun, schedulers),
 )
 CUES = sorted(
     {*stall_inspector.CUES, *tracebacks.CUES, *(cue for kind in MESSAGES for cue in kind.cues)}
@@ -55,6 +63,7 @@ class LogReader:
         self._matches = OpenMatches(self._journal)
         self._warnings = stall_inspector.StallInspector(self._journal)
         self._tracebacks = tracebacks.Tracebacks(self._journal)
+        self._first_error = FirstErrorLine()
         self._file_rank: int | None = None
         self._pending = bytearray()  # the line whose end has not come yet
         self._offset = 0  # of the pending line
@@ -79,11 +88,15 @@ class LogReader:
                 self._scan(block[first_end:last_end])
                 self._pending = bytearray(block[last_end:])
 
-    def begin_file(self, rank: int | None = None) -> None:
+    def begin_file(self, rank: int | None = None, name: str = "") -> None:
         """What follows is another file, which may be all of one rank."""
         self._finish_file()
         self._journal.file += 1
+        self._journal.log_name = name
         self._file_rank = rank
+
+    def read_ras_report(self, report: Mapping[str, Any]) -> None:
+        nccl_ras.read_json(report, self._journal)
 
     def note_gap(self, sentence: str) -> None:
         """Say that a part of the output could not be read."""
@@ -93,7 +106,9 @@ class LogReader:
         """What the output says if it ends here. Feeding may go on afterwards."""
         ended = deepcopy(self)
         ended._finish_file()
-        return ended._journal.evidence()
+        evidence = ended._journal.evidence()
+        evidence.unread_error = quote(ended._first_error.text)
+        return evidence
 
     @property
     def _listening(self) -> bool:
@@ -114,6 +129,7 @@ class LogReader:
         return piece
 
     def _scan(self, lines: bytes, unfinished: bool = False) -> None:
+        self._first_error.read(lines)
         cued = sorted(
             at for search in _SEARCHES for _, at, _ in search.find_matches_as_indexes(lines)
         )
@@ -126,7 +142,9 @@ class LogReader:
                 start = max(start, lines.rfind(b"\n", start, cued[index]) + 1)
                 self._look_back(lines, start)
             end = lines.find(b"\n", start) + 1 or len(lines)
-            for line in unwrap(lines[start:end], self._offset + start, self._file_rank, unfinished):
+            for line in split_line(
+                lines[start:end], self._offset + start, self._file_rank, unfinished
+            ):
                 self._read(line)
             start = end
             self._read_until = self._offset + end
@@ -151,7 +169,7 @@ class LogReader:
             return
         recent = (self._tail + lines[max(end - TAIL, 0) : end])[-skipped:]
         for raw in recent.split(b"\n")[skipped == TAIL : -1]:
-            for line in unwrap(raw, self._offset + end, self._file_rank, unfinished=False):
+            for line in split_line(raw, self._offset + end, self._file_rank, unfinished=False):
                 self._journal.progress.read(line)
 
     def _finish_file(self) -> None:

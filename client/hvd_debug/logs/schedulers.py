@@ -17,7 +17,7 @@ MAX_TASKS_IN_LINE = 4096
 @message(
     "CANCELLED AT",
     opening=r"(?:JOB|STEP) \S{1,40} (?:ON \S{1,80} )?CANCELLED AT \S{1,40}"
-    r"(?: DUE (?:TO|to) ([A-Z ]{1,40}[A-Z]))?",
+    r"(?: DUE (?:TO|to) (SIGNAL \w{1,40}|[A-Z ]{1,40}[A-Z]))?",
 )
 def slurm_cancelled(match: LogMatch, journal: Journal) -> None:
     reason = match.opening[1] or ""

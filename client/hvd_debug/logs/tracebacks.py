@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import string
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Optional
 
 from hvd_debug_proto.output_pb2 import Error, LoggedFailure
 
@@ -43,10 +43,12 @@ _BARE_EXCEPTION = re.compile(
     r"(?:[a-z_]\w{0,40}\.){1,8}[A-Z][a-z]\w{1,40}(?:: .*)?|socket\.\w{1,20}: .*|StopIteration:? ?"
 )
 _ONLY_PREFIXES = re.compile(r"(?:\s|\d{1,7}: |\[[^\]]{1,80}\]:?|\([^)]{1,80}\)|E {2})*")
-_LIBRARY = re.compile(r"(?:site|dist)-packages|/lib(?:64)?/python\d|^<|hvd_debug|\.pyx$")
+LIBRARY_FILE = re.compile(r"(?:site|dist)-packages|/lib(?:64)?/python\d|^<|hvd_debug|\.pyx$")
 # In a log without line ends, this is what most often follows an exception's message.
 _NEXT_LINE = re.compile(r" (?:-{20}|={20}|Traceback \(most|During handling|The above exception)")
 _TENSORFLOW_WRAPPER = re.compile(r"(?:Graph execution error:|root error\(s\) found\.) *$")
+
+_Printer = tuple[Optional[int], str]
 
 
 @dataclass
@@ -69,8 +71,8 @@ class Tracebacks:
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._by_printer: dict[int | None, _Traceback] = {}
-        self._open: set[int | None] = set()
+        self._by_printer: dict[_Printer, _Traceback] = {}
+        self._open: set[_Printer] = set()
         self._lines = 0
         self._last_sign = 0
 
@@ -80,7 +82,7 @@ class Tracebacks:
 
     def read(self, line: Line, cued: bool) -> None:
         self._lines += line.weight
-        printer = line.printer
+        printer = _printer(line)
         if not cued and printer not in self._open:
             return
         if printer not in self._by_printer and len(self._by_printer) >= MAX_PRINTERS:
@@ -108,14 +110,14 @@ class Tracebacks:
     def _read_landmark(self, mark: re.Match[str], line: Line, trace: _Traceback) -> int:
         """Returns how far the line has been read."""
         if mark["start"] or mark["file"]:
-            self._open.add(line.printer)
+            self._open.add(_printer(line))
             self._last_sign = self._lines
             trace.expires = self._lines + MAX_STRAY_LINES
             trace.has_frames = bool(mark["file"])
             if mark["start"]:
                 trace.wrapper = ""
                 trace.frame, trace.library_files = ("", 0, ""), set()
-            elif not _LIBRARY.search(mark["file"]):
+            elif not LIBRARY_FILE.search(mark["file"]):
                 trace.frame = (mark["file"], int(mark["line"]), mark["function"])
                 trace.library_files = set()
             elif len(trace.library_files) < MAX_STRAY_LINES:
@@ -123,7 +125,7 @@ class Tracebacks:
                 self._journal.note_libraries(mark["file"])
         elif mark["ignored"] or mark["unlogged"]:
             trace.ignored = True
-            self._open.add(line.printer)
+            self._open.add(_printer(line))
             trace.expires = self._lines + MAX_STRAY_LINES
         elif mark["chained"]:
             self._chain(trace)
@@ -136,7 +138,7 @@ class Tracebacks:
         if start is None:
             return mark.end()
         text = _NEXT_LINE.split(line.text[start : start + 1000], maxsplit=1)[0]
-        if mark["native"] or line.printer in self._open or _stands_alone(line, start, text):
+        if mark["native"] or _printer(line) in self._open or _stands_alone(line, start, text):
             self._record(text, line.at(start), trace)
             return max(start + len(text), mark.end())
         return mark.end()
@@ -158,7 +160,8 @@ class Tracebacks:
             trace.caught = trace.recorded
 
     def _record(self, text: str, line: Line, trace: _Traceback) -> None:
-        if trace.ignored:
+        # nccl_watchdog.py reads the watchdog's errors, with the rank in them.
+        if trace.ignored or "watchdog thread terminated" in text:
             trace.recorded = None
         else:
             if trace.caught:
@@ -170,16 +173,20 @@ class Tracebacks:
                 trace.recorded = self._journal.error(line, text, trace.library_files, **where)
             if _TENSORFLOW_WRAPPER.search(text) and classify(text) == Error.WRAPPER:
                 trace.wrapper = text.partition(":")[0]
-                self._open.add(line.printer)
+                self._open.add(_printer(line))
                 self._last_sign, trace.expires = self._lines, self._lines + MAX_STRAY_LINES
                 return
-        self._close(line.printer, trace)
+        self._close(_printer(line), trace)
 
-    def _close(self, printer: int | None, trace: _Traceback) -> None:
+    def _close(self, printer: _Printer, trace: _Traceback) -> None:
         self._open.discard(printer)
         trace.frame, trace.library_files, trace.caught = ("", 0, ""), set(), None
         trace.wrapper = ""
         trace.has_frames = trace.ignored = trace.handling_victim_error = False
+
+
+def _printer(line: Line) -> _Printer:
+    return line.printer, line.source
 
 
 def _start_of_name(ending: re.Match[str]) -> int | None:

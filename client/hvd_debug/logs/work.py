@@ -9,13 +9,13 @@ MAX_RECORDS = 1 << 16
 
 class WorkTable:
     def __init__(self) -> None:
-        self._records: dict[tuple[int | None, int, str], LoggedWork] = {}
+        self._records: dict[tuple[int | None, int, str, int], LoggedWork] = {}
         self.is_cut = False
 
-    def add(self, work: LoggedWork) -> None:
+    def add(self, work: LoggedWork, attempt: int) -> None:
         """A time-out does not name its group. The line after it does, with the same number."""
         rank = work.rank if work.HasField("rank") else None
-        for key in ((rank, work.group_rank, ""), (rank, rank or 0, "")):
+        for key in ((rank, work.group_rank, "", attempt), (rank, rank or 0, "", attempt)):
             timeout = self._records.get(key)
             if work.group and timeout and timeout.sequence == work.sequence:
                 del self._records[key]
@@ -24,7 +24,7 @@ class WorkTable:
                     work.input_elements = timeout.input_elements
         if not work.operation:
             work.sequence = 0
-        key = (rank, work.group_rank, work.group)
+        key = (rank, work.group_rank, work.group, attempt)
         if key in self._records:
             work.MergeFrom(self._records[key])  # the first that a rank says is nearest the cause
         elif len(self._records) >= MAX_RECORDS:
@@ -32,11 +32,11 @@ class WorkTable:
             return
         self._records[key] = work
 
-    def records(self) -> list[LoggedWork]:
+    def records(self, first_attempt: int) -> list[LoggedWork]:
         """Without the time-outs that a rank has repeated as it ended."""
         placed = {(key[0], work.sequence) for key, work in self._records.items() if work.group}
         return [
             work
             for key, work in self._records.items()
-            if work.group or (key[0], work.sequence) not in placed
+            if key[3] >= first_attempt and (work.group or (key[0], work.sequence) not in placed)
         ]

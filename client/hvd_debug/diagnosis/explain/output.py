@@ -1,81 +1,115 @@
-"""Adds what the job's output says to a verdict: its stalls, its messages, and how the job ended."""
+"""Chooses between the verdict on the ranks and the verdict on the job's output."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
-from hvd_debug_proto.output_pb2 import LoggedFailure, OutputEvidence, Stall
-
-from ... import verdict
-from ...ranks import RankSet, named
-from ...verdict import Finding, Status, Unseen, Verdict
+from ...ranks import RankSet, named, verb
+from ...verdict import Finding, Unseen, Verdict
 from ...wording import some
 from ..advice import advise
 from ..analysis import Analysis
 from ..evidence import Evidence
-from ..failures.output import FailureLog
+from ..libraries import libraries_of
 from ..threads import explaining_thread
-from ..timeline import HOROVOD_WARNINGS, current_warnings, main_stall
+from ..wording import CONFIDENCES
+from .quotes import quote_output
 
-_ROWS_SHOWN = 6
-_SILENT_HANG = "one in start-up, in MPI or in NCCL can print nothing at all"
+__all__ = ["add_output", "quote_output"]
 
-
-def quote_output(analysis: Analysis, found: Verdict) -> Verdict:
-    """Completes a verdict that rests on the output alone."""
-    evidence, output = analysis.evidence, analysis.evidence.snapshot.output
-    log, stall = FailureLog(output), main_stall(output)
-    stalls = [
-        verdict.Stall(list(one.missing_ranks), list(one.operations), one.count, one.truncated)
-        for one in output.stalls
-    ]
-    unseen = [Unseen([], "a part of the output", gap.rstrip("."), "") for gap in output.gaps]
-    found = replace(found, stalls=stalls, unseen=unseen, hung_seconds=found.hung_seconds or None)
-    if stall:
-        notes = [line for one in current_warnings(output) or [stall] for line in _quotes(one)]
-        notes += _other_events(log, is_explained=bool(analysis.failures))
-        advice = advise(evidence, "look_live") * (not analysis.failures)
-        findings = [
-            replace(f, evidence=f.evidence + notes, advice=f.advice + advice)
-            for f in found.findings
-        ]
-        return replace(found, findings=findings)
-    if found.findings:
-        return found
-    status, summary = _outcome(output, log)
-    if status != "progressing":
-        topic = "interface" if log.first(LoggedFailure.NETWORK_WARNING) else "look_live"
-        unseen = [Unseen([], "a silent hang", _SILENT_HANG, *advise(evidence, topic)), *unseen]
-    return replace(found, status=status, summary=summary, unseen=unseen)
+_NO_SOURCE = "a stack does not show groups, or a wait in compiled code below its last line"
+_ONE_LOOK = "a dump shows one moment, and a healthy job waits at times too"
 
 
 def add_output(analysis: Analysis, live: Verdict, logged: Verdict) -> Verdict:
     """The verdict on the ranks, with the output's findings instead where those say more."""
-    live = replace(live, stalls=logged.stalls)
-    if not logged.findings or not _output_knows_better(analysis, live, logged):
-        return live
-    findings = [_locate(analysis.evidence, finding) for finding in logged.findings]
-    return replace(live, status=logged.status, summary=logged.summary, findings=findings)
-
-
-def _output_knows_better(analysis: Analysis, live: Verdict, logged: Verdict) -> bool:
-    """It does if no rank was read or shows why the job failed, or if their queues are unreadable.
-
-    It is no help against a rank that stacks show to be stopped, dead or outside communication.
-    """
     evidence = analysis.evidence
+    live = replace(live, stalls=logged.stalls)
+    if not evidence.snapshot.HasField("job"):
+        live = _from_dumps(evidence, live, logged)
+    if not _output_knows_better(evidence, live, logged):
+        return live
+    return replace(
+        live,
+        status=logged.status,
+        summary=logged.summary,
+        findings=[_locate(evidence, finding) for finding in logged.findings],
+        hung_seconds=live.hung_seconds or logged.hung_seconds,
+    )
+
+
+def _from_dumps(evidence: Evidence, live: Verdict, logged: Verdict) -> Verdict:
+    """Dumps were taken once, and pasted stacks may be of only some of the ranks."""
+    unseen = live.unseen + [gap for gap in logged.unseen if not gap.remedy]
+    if logged.status != "hung":
+        unseen.append(Unseen([], "how long it lasted", _ONE_LOOK, *advise(evidence, "look_live")))
+    if evidence.where(lambda report: report.flight_recorder.groups):
+        live = replace(live, findings=[_from_traces(evidence, f) for f in live.findings])
+    else:
+        findings = [_from_stacks(evidence, finding) for finding in live.findings]
+        live = replace(live, findings=findings, world_size=None)
+    summary = live.findings[0].summary if live.findings else "no dump shows a call that waits"
+    return replace(live, summary=summary, unseen=unseen, hung_seconds=logged.hung_seconds)
+
+
+def _from_traces(evidence: Evidence, finding: Finding) -> Finding:
+    """A late rank with no unfinished call waits for nobody, unless in a Gloo send or receive."""
+    ranks = RankSet(finding.ranks)
+    if finding.kind != "lagging" or ranks & evidence.with_stacks:
+        return finding
+    traces = [evidence.reports[rank].flight_recorder for rank in ranks]
+    is_idle = not any(trace.open for trace in traces) and all(
+        group.HasField("completed") and not group.at_least for t in traces for group in t.groups
+    )
+    may_wait = "gloo" in libraries_of(evidence)
+    has = verb(ranks, "has", "have")
+    return replace(
+        finding,
+        summary=f"{named(ranks)} {has} not reached {some(finding.operations)}",
+        confidence="likely" if is_idle and not may_wait else "possible",
+        evidence=["it may be in a send or receive, which Gloo does not record"] * may_wait,
+        advice=advise(evidence, "last_output", "uneven_steps", ranks=named(ranks)),
+    )
+
+
+def _from_stacks(evidence: Evidence, finding: Finding) -> Finding:
+    finding = replace(finding, confidence="possible", doing="", evidence=[_NO_SOURCE])
+    if finding.kind != "transport":
+        return finding
+    ranks, call = finding.waiting_ranks, some(finding.operations)
+    summary = f"{named(ranks)} {verb(ranks, 'waits', 'wait')} in {call}, and no stack shows why"
+    return replace(finding, summary=summary, advice=advise(evidence, "all_stacks"))
+
+
+def _output_knows_better(evidence: Evidence, live: Verdict, logged: Verdict) -> bool:
+    if not evidence.snapshot.HasField("job"):
+        if not live.findings or not logged.findings:
+            return not live.findings and logged.status != "unknown"
+        return _weight(logged.findings[0]) >= _weight(live.findings[0])
+    if not logged.findings:
+        return False
     if not evidence.reports or (live.status == "failed" and not live.findings):
         return True
-    if logged.status != "hung" or not any(finding.ranks for finding in logged.findings):
-        return False
     if any(f.kind in ("crashed", "stopped", "never_joined", "lagging") for f in live.findings):
         return False
+    first = logged.findings[0]
+    # The watchdog aborts a rank that met a CUDA error just as it does one that waited too long.
+    ended = evidence.where(lambda report: report.ending.gone)
+    if first.kind == "crashed" and first.confidence != "possible" and RankSet(first.ranks) & ended:
+        return True
+    # Without a readable queue, the stall warning is the only word on who submitted what.
     has_counters = evidence.where(lambda r: r.HasField("horovod") or r.recording.groups)
     worked = evidence.where(lambda r: r.progress.seen and r.progress.idle_s < evidence.threshold_s)
     moved = evidence.where(lambda r: 0 < r.progress.moved_s < evidence.threshold_s)
-    waiting = RankSet(rank for finding in logged.findings for rank in finding.waiting_ranks)
-    return not has_counters and not worked and not moved & waiting
+    is_refuted = has_counters or worked or moved & RankSet(first.waiting_ranks)
+    return logged.status == "hung" and bool(first.ranks) and not is_refuted
+
+
+def _weight(finding: Finding) -> tuple[bool, bool, int]:
+    """A death explains a wait, and a finding that names a rank says more than one that does not."""
+    is_death = finding.kind == "crashed" and finding.confidence != "possible"
+    names_a_rank = bool(finding.ranks) and finding.kind != "unreachable"
+    return is_death, names_a_rank, -CONFIDENCES.index(finding.confidence)
 
 
 def _locate(evidence: Evidence, finding: Finding) -> Finding:
@@ -84,61 +118,3 @@ def _locate(evidence: Evidence, finding: Finding) -> Finding:
         return finding
     activity = worker.activity if finding.kind == "lagging" else None
     return replace(finding, location=worker.location, activity=activity)
-
-
-def _quotes(stall: Stall) -> Iterator[str]:
-    if stall.source not in HOROVOD_WARNINGS:
-        repeats = f" (and {stall.count - 1} more like it)" if stall.count > 1 else ""
-        yield f'the output says "{stall.message}"{repeats}'
-        if not stall.missing_ranks:
-            yield "a rank that prints this is waiting, and is not the late one"
-        elif stall.source != Stall.COORDINATION_BARRIER:
-            yield "the message counts ranks within a group, and the default group is assumed"
-        return
-    lasted = f"a wait of more than {stall.seconds:g} s" if stall.seconds else "a stall"
-    yield f"Horovod warned {_times(stall.count)} of {lasted}"
-    for row in stall.absences[:_ROWS_SHOWN]:
-        lacks = some(row.operations) + (", at least" if row.truncated else "")
-        yield f"its last warning says that {named(row.ranks)} had not submitted {lacks}"
-    if stall.source == Stall.HOROVOD_READY_RANKS:
-        yield "this form of the warning lists the ready ranks, so any rank above those is late too"
-    elif not stall.absences:
-        yield "the warning is cut off before its list of ranks"
-    elif len(stall.missing_ranks) > 1:
-        yield "Horovod also lists ranks that wait in a cached operation or in hvd.join()"
-    if stall.count == 1 and not stall.fatal:
-        yield "if the job still runs, the stall may yet pass"
-
-
-def _other_events(log: FailureLog, is_explained: bool) -> Iterator[str]:
-    if not is_explained and (failure := log.cause()):
-        who = named(failure.ranks) if failure.ranks else "a rank"
-        yield f"besides, {who} {failure.what}" if failure.kind == "crashed" else failure.what
-    if ending := log.first(LoggedFailure.EVICTED, LoggedFailure.CANCELLED):
-        yield f'the job then ended: "{ending.message}"'
-    if warning := log.first(LoggedFailure.NETWORK_WARNING):
-        yield f'the network gave trouble: "{warning.message}"'
-
-
-def _outcome(output: OutputEvidence, log: FailureLog) -> tuple[Status, str]:
-    """The state of a job that shows neither a lasting stall nor a fault of its own."""
-    if evicted := log.first(LoggedFailure.EVICTED):
-        return "failed", f"the scheduler ended the job: {evicted.message}"
-    if cancelled := log.first(LoggedFailure.CANCELLED):
-        return "unknown", f"the job was cancelled with no sign of a stall: {cancelled.message}"
-    if terminated := log.first(LoggedFailure.TERMINATED):
-        return "failed", f"a signal from outside ended the job: {terminated.message}"
-    if output.stalls:
-        last, often = output.stalls[-1], _times(len(output.stalls))
-        awaited = named(last.missing_ranks) if last.missing_ranks else some(last.operations)
-        waited = f"; it last waited for {awaited}" if awaited else ""
-        return "progressing", f"the job stalled {often} and went on{waited}"
-    if warning := log.first(LoggedFailure.NETWORK_WARNING):
-        return "unknown", f"the output shows no stall, but network trouble: {warning.message}"
-    if outlived := [failure for failure in output.failures if failure.progress_followed]:
-        return "unknown", f"no stall is shown, and training went on after {outlived[0].message}"
-    return "unknown", "the output shows neither a stall nor a failure"
-
-
-def _times(count: int) -> str:
-    return {1: "once", 2: "twice"}.get(count, f"{count} times")

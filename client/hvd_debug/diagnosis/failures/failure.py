@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hvd_debug_proto.output_pb2 import Error
 
-from ...ranks import RankSet
+from ...ranks import RankSet, named
 from ...verdict import Confidence, Kind, Location
 
 NOBODY = RankSet()
@@ -40,6 +40,10 @@ class Failure:
     victims: RankSet = NOBODY  # ranks whose own errors follow from it
     operations: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+
+    def summary(self, who: str = "") -> str:
+        who = who or (named(self.ranks) if self.ranks else "a rank")
+        return f"{who} {self.what}" if self.kind == "crashed" else self.what
 
 
 def advice_for(error: Error.Kind.ValueType, killed_by: int = 0) -> tuple[str, ...]:

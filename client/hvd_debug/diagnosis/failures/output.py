@@ -30,15 +30,24 @@ def output_failures(output: OutputEvidence) -> list[Failure]:
 
 
 class FailureLog:
-    """The errors in a job's output, in order."""
+    """The errors in a job's output since its last restart, in order."""
 
     def __init__(self, output: OutputEvidence) -> None:
-        unsurvived = [failure for failure in output.failures if not failure.survived]
+        unsurvived = [
+            failure
+            for failure in output.failures
+            if not failure.survived
+            and not any(is_before(failure.place, p) for p in output.restarts)
+        ]
         self._all = [failure for failure in unsurvived if not failure.progress_followed]
         self._doubtful = [failure for failure in unsurvived if failure.progress_followed]
         self._stall: Stall | None = main_stall(output)
         self._cancellation = self.first(LoggedFailure.EVICTED, LoggedFailure.CANCELLED)
         self._victims = self._of_kind(LoggedFailure.NOTICED, *_DISAGREEMENTS)
+        # With a status of its own, and with no sign that it was a victim.
+        self._a_rank_exited_first = not self._victims and any(
+            failure.first_to_end and not failure.signal for failure in self._all
+        )
         self._victim_since: dict[int | None, LogPlace] = {}
         # NCCL prints the reason for a system error, such as a lack of memory, after the error.
         cut_off = (f for f in self._of_kind(LoggedFailure.NETWORK) if not _is_nccl_system(f))
@@ -99,6 +108,8 @@ class FailureLog:
 
     def _own(self, failure: LoggedFailure) -> bool:
         """A victim often fails a second time as it cleans up."""
+        if failure.signal == signal.SIGKILL and failure.ranks and self._a_rank_exited_first:
+            return False  # torchrun kills the ranks that outlast its SIGTERM
         ranks: Iterable[int | None] = failure.ranks or [None]
         noticed = [self._victim_since[rank] for rank in ranks if rank in self._victim_since]
         if noticed and failure.error_kind == Error.WRAPPER:
@@ -138,6 +149,8 @@ class FailureLog:
         advice = advice_for(first.error_kind, killed_by)
         if at and advice == ("native_crash",):
             advice = ("native_crash_here",)
+        elif first.kind == LoggedFailure.KILLED and advice == ("own_error",):
+            advice = ("last_output", "sigkill")
         return Failure(
             ranks,
             _what(first) if ranks or not first.log_name else f"in {first.log_name} {_what(first)}",

@@ -22,6 +22,7 @@ _ADVICE = {
     Stall.TORCH_STORE: ("all_started", "rendezvous"),
     Stall.GLOO: ("silent_rank", "raise_timeout"),
     Stall.NCCL_WATCHDOG: ("silent_rank", "flight_recorder"),
+    Stall.SERVING: ("serving", "nccl_debug"),
 }
 
 
@@ -74,6 +75,8 @@ def _warning_summary(waits: list[Wait], late: RankSet, goal: str) -> str:
 
 
 def _timeout_summary(wait: Wait, stall: Stall, late: RankSet, goal: str) -> str:
+    if stall.source == Stall.NCCL_RAS:
+        return stall.message
     missing = stall.expected - stall.arrived
     if late:
         more = f" and {missing - len(late)} more" if missing > len(late) else ""
@@ -86,7 +89,7 @@ def _timeout_summary(wait: Wait, stall: Stall, late: RankSet, goal: str) -> str:
         return f"not every rank reached {goal}, and the output does not say which"
     after = f" after {stall.seconds:g} s" if stall.seconds else ""
     outcome = f"timed out{after}" if stall.fatal else "is stuck"
-    if wait.unsure:
+    if 0 < len(wait.unsure) < len(wait.ranks):  # more are likelier to be missing from the output
         return f"{goal} {outcome}, and {named(wait.unsure)} printed no time-out"
     return f"{goal} {outcome}, and the output does not name the cause"
 

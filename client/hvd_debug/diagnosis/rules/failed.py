@@ -26,9 +26,7 @@ def failed(analysis: Analysis) -> Iterator[Finding]:
         waits = graph.on(ranks) if ranks else graph.waits
         waiting = graph.held_up_by(ranks) if ranks else graph.waiting
         operations = [*failure.operations, *operations_of(waits)]
-        summary = failure.what
-        if failure.kind == "crashed":
-            summary = f"{who(evidence, ranks) if ranks else 'a rank'} {summary}"
+        summary = failure.summary(who(evidence, ranks) if ranks else "")
         yield Finding(
             kind=failure.kind,
             ranks=list(ranks),

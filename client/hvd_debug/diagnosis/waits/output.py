@@ -40,6 +40,7 @@ def output_waits(evidence: Evidence, failed: Sequence[RankSet]) -> list[Wait]:
 
 def _timeout_wait(stall: Stall) -> Wait:
     late, is_start_up = RankSet(stall.missing_ranks), _is_start_up(stall)
+    is_one_look = stall.source == Stall.NCCL_RAS
     return Wait(
         ranks=RankSet(stall.waiting_ranks) - late,
         awaited=late,
@@ -48,7 +49,7 @@ def _timeout_wait(stall: Stall) -> Wait:
         age_s=stall.seconds,
         library="",
         kind=STARTUP if is_start_up else COLLECTIVE,
-        confidence="likely" if late or is_start_up else "possible",
+        confidence="likely" if (late or is_start_up) and not is_one_look else "possible",
         stall=stall,
     )
 
