@@ -19,3 +19,9 @@ def user_environment() -> dict[str, str]:
         if _SAVED + name in variables:
             variables[name] = variables.pop(_SAVED + name)
     return variables
+
+
+def drop_saved_variables() -> None:
+    """Keeps them from our children, and from redaction, to which `SAVED_PWD` is a password."""
+    for name in [name for name in os.environ if name.startswith((_SAVED, _SET_ASIDE))]:
+        del os.environ[name]

@@ -14,6 +14,7 @@ import click
 from hvd_debug_daemon import log
 
 from ..errors import HvdDebugError
+from ..user_environment import drop_saved_variables
 from ..version import VERSION
 
 COMMANDS = ("run", "sidecar", "snapshot", "bundle", "show", "logs", "jobs", "watch", "doctor")
@@ -32,6 +33,7 @@ class _Commands(click.Group):
 
     def main(self, *arguments: Any, **options: Any) -> Any:
         sys.argv[0] = sys.argv[0].removesuffix("-main")  # the `hvd-debug` script has started us
+        drop_saved_variables()
         _reserve_closed_descriptors()
         try:
             log.start("command")
