@@ -6,6 +6,7 @@ import os
 import sys
 
 from . import headroom, launchers, procfs, rendezvous, runtime_dir
+from .isolation import PrivateImports
 from .variables import ADDRESSES, JOB, LOG, PYTHON, PYTHONPATH, RANK_FOLDER, RENDEZVOUS
 
 BOOTSTRAP = os.path.join(os.path.dirname(__file__), "bootstrap")
@@ -26,7 +27,8 @@ def activate() -> None:
     try:
         if not launchers.is_launcher(os.getpid()):
             _restore_this_hosts_path()
-            attach()
+            with PrivateImports():
+                attach()
             from . import recorder
 
             recorder.install(claim)

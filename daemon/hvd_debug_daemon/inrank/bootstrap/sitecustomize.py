@@ -13,12 +13,10 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 
 def _attach():
     # type: () -> None
-    from importlib import import_module
-
     package = type(sys)("_hvd_debug")
     package.__path__ = [os.path.dirname(os.path.dirname(_HERE))]
     sys.modules[package.__name__] = package
-    import_module("_hvd_debug.inrank.attach").activate()
+    __import__("_hvd_debug.inrank.attach", fromlist=["activate"]).activate()
 
 
 def _run_the_shadowed_sitecustomize():
