@@ -15,6 +15,7 @@ from typing import NoReturn
 from ..messages import say
 from ..user_environment import user_environment
 from . import link, signals, streams
+from .compiled_ranks import with_sidecars
 from .launch import exec_command
 from .settings import Settings
 from .supervisor_process import SupervisorProcess
@@ -40,6 +41,7 @@ def run(settings: Settings) -> NoReturn:
             supervisor.start(output)
             output.start()
             watched_environment = supervisor.job_environment()
+            command = with_sidecars(settings.command, environment)
             prctl, wrapper = ctypes.CDLL(None).prctl, os.getpid()
             launcher = os.fork()
         except Exception as error:  # noqa: BLE001
@@ -55,7 +57,7 @@ def run(settings: Settings) -> NoReturn:
                 if os.getppid() == wrapper:
                     output.redirect()
                     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-                    exec_command(settings.command, watched_environment)
+                    exec_command(command, watched_environment)
             finally:
                 os._exit(1)
         status = _Wrapper(launcher, settings, supervisor, output).wait()
