@@ -18,7 +18,7 @@ from hvd_debug_proto.service_pb2 import ACTIVITY, NATIVE, STACKS, Depth
 
 from ..background import in_background
 from ..clock import Clock
-from ..probes import activity, interpreter, native, process, recording, threads
+from ..probes import activity, finalizing, interpreter, native, process, recording, threads
 from ..probes.deadline import Prober
 from ..probes.death import is_alive
 from ..probes.errors import Unreadable
@@ -267,6 +267,9 @@ class RankReader:
         self._add_recording(report)
         self._counters.flight.add_to(report)
         self._suspensions.deduct_from(report, stacks_read_at=self._stacks.read_at)
+        is_unexplained = "stacks" in self._gaps and not report.HasField("ending")
+        if is_unexplained and finalizing.is_finalizing(self.pid, self._counters.files):
+            report.ending.orderly, report.ending.age_s = True, report.progress.idle_s
         if report.HasField("ending") and "stacks" in self._gaps:  # as in a hang in MPI_Finalize
             self._gaps["stacks"] = Gap(what="stacks", why="its interpreter has shut down")
         report.gaps.extend(self._gaps.values())
@@ -287,5 +290,6 @@ class RankReader:
         if recorded:
             recording.add_source(recorded, self.pid if self.alive else os.getpid())
             report.recording.CopyFrom(recorded.recording)
+            report.gaps.extend(recorded.gaps)
             if recorded.ending is not None:
                 report.ending.CopyFrom(recorded.ending)

@@ -45,6 +45,7 @@ class Site(NamedTuple):
     system_call: str = ""  # the one that the thread sleeps in
     loaded: Sequence[str] = ()  # the process's frameworks, by the names of their modules here
     inner_source: str = ""  # the innermost line that says what it calls, in whoever's code
+    polls: str = ""  # the call with which the user's loop polls, if it does nothing else
 
 
 class Membership(NamedTuple):
@@ -79,7 +80,8 @@ def recognise(thread: Sample, frameworks: list[ModuleType], on_gpu: bool) -> Sta
     own = innermost_own(thread.frames) or Frame()
     names = [module.__name__.rpartition(".")[2] for module in frameworks]
     below, above = below_own_code(thread.frames), source_line(own, -1)
-    site = Site(source_line(own), below, above, thread.call_name, names, thread.inner_source)
+    polls = next((frame.polls for frame in reversed(thread.frames) if frame.polls), "")
+    site = Site(source_line(own), below, above, thread.call_name, names, thread.inner_source, polls)
     # A pure communication call is surer evidence than a step, so those frameworks come first.
     calls = (module.recognise(site) for module in sorted(frameworks, key=numbers_itself))
     call = next(filter(None, calls), None)

@@ -26,6 +26,8 @@ _WAITS_ON_WORK = re.compile(r"\.wait\(\)")
 
 
 def recognise(site: Site) -> StackCall | None:
+    if site.polls == "is_completed":
+        return StackCall(library="torch.distributed", name=site.polls, kind=COLLECTIVE)
     for frame in site.frames:
         name = frame.function
         if frame.file.endswith("/distributed_c10d.py") and (

@@ -15,14 +15,13 @@ from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
-from ..inrank import headroom
+from ..inrank import HIDDEN_FILE, headroom
 from .errors import Unreadable, denied
 
 _TIMEOUT_S = 8
 _ATTEMPTS = 3
 _RATE_HZ = 50
 _FREE_TASKS = 16  # py-spy takes up to 4, and several may run at once
-_HIDDEN_FILE = "<frozen importlib._bootstrap: hvd-debug"
 _SYSCONFIG = threading.Lock()  # before Python 3.12 its first use is not safe among threads
 
 
@@ -100,7 +99,7 @@ def _dump(pid: int) -> list[RawThread]:
 
 def _visible(frames: Iterable[RawFrame]) -> RawStack:
     """Leaves out the frames of our own recorder."""
-    return tuple(frame for frame in frames if not frame.file.startswith(_HIDDEN_FILE))
+    return tuple(frame for frame in frames if not frame.file.startswith(HIDDEN_FILE))
 
 
 def _run(verb: str, pid: int, *options: str) -> subprocess.CompletedProcess[str]:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from hvd_debug_proto.report_pb2 import Frame
 
+from . import polling
 from .pyspy import RawFrame
 
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/([^/]+)")
@@ -62,6 +63,12 @@ def contexts(
         lines = files[file][start - 1 : line + _CONTEXT_LINES]
         result[file, line] = (start, [text[:_MAX_LINE].rstrip() for text in lines])
     return result
+
+
+def polls(pid: int, frame: Frame) -> str:
+    """The call with which the frame's loop polls, if the loop does nothing else."""
+    text = "\n".join(_lines(f"/proc/{pid}/root{frame.file}"))
+    return polling.idle_lines(text).get(frame.line, "")
 
 
 def line(pid: int, file: str, number: int) -> str:

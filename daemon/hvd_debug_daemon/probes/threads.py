@@ -79,6 +79,8 @@ def add_lines(pid: int, samples: list[Sample]) -> None:
     """Adds the source of the user's frames, and each thread's `inner_source`."""
     add_source(pid, [frame for sample in samples for frame in sample.frames])
     for sample in samples:
+        for frame in [frame for frame in sample.frames if frame.own][-2:]:  # a loop and its helper
+            frame.polls = source.polls(pid, frame)
         # Every PyTorch operator is called through _ops.py, so the line above that names it.
         frames = [frame for frame in sample.frames if not frame.file.endswith("/torch/_ops.py")]
         if frames:
