@@ -6,6 +6,7 @@ import ipaddress
 import os
 import struct
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 
 from hvd_debug_proto.surroundings_pb2 import Connection
@@ -13,7 +14,7 @@ from hvd_debug_proto.surroundings_pb2 import Connection
 from ..inrank.procfs import read_proc
 from . import process, shared
 
-_ESTABLISHED, _SYN_SENT = "01", "02"
+_ESTABLISHED, _SYN_SENT, _LISTENING = "01", "02", "0A"
 _MAX_CONNECTIONS = 64
 
 
@@ -38,14 +39,26 @@ class ConnectionHistory:
         return found
 
 
-def _backed_up(pid: int) -> tuple[float, list[list[str]]]:
-    """The time, and the rows of the network namespace's connections that are backed up."""
-    rows = []
+def listening(pid: int) -> list[tuple[str, int]]:
+    """The address and port of each TCP socket on which the process listens."""
+    files = set(process.open_files(pid).values())
+    rows = (row for row in _rows(pid) if row[3] == _LISTENING and f"socket:[{row[9]}]" in files)
+    return [_endpoint(row[1]) for row in rows]
+
+
+def _rows(pid: int) -> Iterator[list[str]]:
     for table in ("net/tcp", "net/tcp6"):
         with suppress(FileNotFoundError):
-            for row in map(str.split, read_proc(pid, table).splitlines()[1:]):
-                if row[3] == _SYN_SENT or (row[3] == _ESTABLISHED and any(_queued(row))):
-                    rows.append(row)
+            yield from map(str.split, read_proc(pid, table).splitlines()[1:])
+
+
+def _backed_up(pid: int) -> tuple[float, list[list[str]]]:
+    """The time, and the rows of the network namespace's connections that are backed up."""
+    rows = [
+        row
+        for row in _rows(pid)
+        if row[3] == _SYN_SENT or (row[3] == _ESTABLISHED and any(_queued(row)))
+    ]
     return time.monotonic(), rows
 
 

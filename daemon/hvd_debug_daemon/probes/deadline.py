@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import logging
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from ..background import in_background
@@ -14,6 +17,9 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 _SLICE_S = 0.25
+# A read that uses the CPU is not blocked, only long, so it gets ten times the time.
+_WORKING_CPU_S = 0.005
+_WORKING_SLICE = 0.1
 _BLOCKED = (
     "the read blocks in the kernel",
     "Look for a hung file system or driver in `dmesg` on that host.",
@@ -35,19 +41,28 @@ class Prober:
         """Returns the probe's result. Every failure becomes `Unreadable`."""
         if what in self._stuck and not self._stuck[what].done():
             raise Unreadable(*_BLOCKED)
+        clocks = []
+
+        def timed_probe() -> T:
+            clocks.append(time.pthread_getcpuclockid(threading.get_ident()))
+            return probe()
+
         try:
-            result = in_background(probe)
+            result = in_background(timed_probe)
         except RuntimeError:
             remedy = "Raise `ulimit -u` or the cgroup's pids.max."
             raise Unreadable("no thread can be started to read it", remedy) from None
         # Waiting in slices keeps the time for which we ourselves are suspended from counting.
-        for _ in range(max(round(seconds / _SLICE_S), 1)):
-            if wait([result], _SLICE_S).done:
-                break
+        slices, used_s = float(max(round(seconds / _SLICE_S), 1)), 0.0
+        while not wait([result], _SLICE_S).done:
             self._while_waiting()
-        else:
-            self._stuck[what] = result
-            raise Unreadable(*_BLOCKED)
+            before_s = used_s
+            with suppress(IndexError, OSError):  # its thread has not started, or has just ended
+                used_s = time.clock_gettime(clocks[0])
+            slices -= _WORKING_SLICE if used_s - before_s > _WORKING_CPU_S else 1
+            if slices <= 0:
+                self._stuck[what] = result
+                raise Unreadable(*_BLOCKED)
         if error := result.exception():
             raise _explain(error, pid)
         return result.result()
