@@ -40,7 +40,7 @@ def recognise(site: Site) -> StackCall | None:
 
 
 def _native_wait(site: Site) -> str:
-    if _WAIT_TENSOR.search(site.inner_source):
+    if any(map(_WAIT_TENSOR.search, [site.inner_source, *(f.function for f in site.frames)])):
         return "wait_tensor"
     place = f"{site.frames[-1].file}:{site.frames[-1].function}" if site.frames else ""
     if "/torch/distributed/" in place and _WAITS_ON_WORK.search(site.inner_source):

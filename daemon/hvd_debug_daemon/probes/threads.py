@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, field
 
 from hvd_debug_proto.parts import add_stack
@@ -10,6 +11,9 @@ from hvd_debug_proto.report_pb2 import Burst, Frame, Parts, SystemCall, Thread
 
 from . import process, pyspy, source, syscalls
 from .process import Usage
+
+# PyTorch calls its operators through these files, so the line above them names the operator.
+_DISPATCHER = re.compile(r"/torch/(_ops|_library/\w+|autograd/function)\.py$")
 
 
 @dataclass
@@ -81,8 +85,7 @@ def add_lines(pid: int, samples: list[Sample]) -> None:
     for sample in samples:
         for frame in [frame for frame in sample.frames if frame.own][-2:]:  # a loop and its helper
             frame.polls = source.polls(pid, frame)
-        # Every PyTorch operator is called through _ops.py, so the line above that names it.
-        frames = [frame for frame in sample.frames if not frame.file.endswith("/torch/_ops.py")]
+        frames = [frame for frame in sample.frames if not _DISPATCHER.search(frame.file)]
         if frames:
             sample.inner_source = source.line(pid, frames[-1].file, frames[-1].line)
 
