@@ -15,12 +15,13 @@ from hvd_debug_proto.snapshot_pb2 import Job, Snapshot
 from .. import launcher_args
 from ..controller import elastic
 from ..controller.poll import poll
-from ..controller.server import restarts, trust
+from ..controller.server import trust
 from ..controller.server.missing import MissingRanks
 from ..controller.server.peers import Peers
 from ..controller.server.registry import RankRegistry, is_complete, is_elastic, world_size
 from ..controller.server.service import serve, serve_other_hosts
 from ..messages import say, say_once
+from . import restarts
 from .output import Output
 from .settings import Settings
 

@@ -10,10 +10,10 @@ import os
 from hvd_debug_proto.service_pb2 import STACKS
 from hvd_debug_proto.snapshot_pb2 import Job
 
-from ...api import SNAPSHOT_STALL_AFTER_S, Diagnosis
-from ..poll import poll
-from .connection import RankConnection
-from .registry import is_elastic
+from ..api import SNAPSHOT_STALL_AFTER_S, Diagnosis
+from ..controller.poll import poll
+from ..controller.server.connection import RankConnection
+from ..controller.server.registry import is_elastic
 
 
 def ended_first_attempt(
