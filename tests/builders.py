@@ -82,6 +82,23 @@ class Job:
                 thread.system_call.CopyFrom(SystemCall(name="openat", target=target))
         return self.at(ranks, own(27), own(line, "next_batch", "open(shard).read()"))
 
+    def syncs(self, ranks):
+        """They spin in a wait for their GPUs, which are busy."""
+        for rank in ranks:
+            thread = self.reports[rank].process.threads[0]
+            thread.state = "R"
+            thread.burst.CopyFrom(SPINNING)
+            self.reports[rank].surroundings.gpus.add(uuid=f"GPU-{rank}", busy_percent=100)
+        return self.at(ranks, own(40, source="total += loss.item()"))
+
+    def in_native_code(self, ranks, *functions, tid=None):
+        """The native stack of their main thread, or of thread `tid`, outermost first."""
+        stack = add_stack(self.parts, [Frame(function=name) for name in functions])
+        for rank in ranks:
+            report = self.reports[rank]
+            report.native_threads.add(tid=tid or report.process.pid, stack=stack)
+        return self
+
     def works(self, ranks):
         for rank in ranks:
             self.reports[rank].progress.seen, self.reports[rank].progress.idle_s = True, 0.1

@@ -6,7 +6,7 @@ from hvd_debug.diagnosis import diagnose
 from hvd_debug_proto.parts import add_members
 from hvd_debug_proto.report_pb2 import Burst, Frame, Horovod
 from hvd_debug_proto.snapshot_pb2 import Absence
-from tests.builders import ASLEEP, MOVING, SITE, SPINNING, Job, lagging_job, own
+from tests.builders import ASLEEP, MOVING, SITE, SPINNING, SYNCHRONIZE, Job, lagging_job, own
 
 
 def causes(job):
@@ -178,3 +178,22 @@ def test_a_heartbeat_thread_does_not_explain_a_wait_on_a_queue_or_a_graph():
         threads.append(threads[0])
         job.at([1], own(20), Frame(file=file, function=function))
         assert diagnose(job.snapshot).findings[0].location.line == 20
+
+
+@pytest.mark.parametrize(
+    ("file", "function", "caller"),
+    [
+        ("horovod/_keras/callbacks.py", "_average_metrics_in_place", "MetricAverageCallback"),
+        ("horovod/_keras/callbacks.py", "on_batch_end", "BroadcastGlobalVariablesCallback"),
+        ("acme/callbacks/upload.py", "on_save", "acme's callback on_save"),
+    ],
+)
+def test_an_operation_that_a_callback_makes_on_one_rank_is_put_down_to_it(file, function, caller):
+    fit = own(28, source="model.fit(x, callbacks=callbacks)")
+    job = Job(3).waits([1, 2], "HorovodAllreduce_grads_0").waits([0], "HorovodAllreduce")
+    job.at([1, 2], fit, SYNCHRONIZE)
+    job.at([0], fit, Frame(file=f"{SITE}/{file}", function=function), SYNCHRONIZE)
+    (finding,) = diagnose(job.snapshot).findings
+    assert (finding.kind, finding.ranks, finding.sides[0].caller) == ("diverged", [0], caller)
+    assert caller in finding.summary and caller in finding.advice[0]
+    assert "tf.cond" not in str(finding)

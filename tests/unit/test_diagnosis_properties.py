@@ -1,116 +1,153 @@
-"""Random Horovod jobs with a planted cause: it is named, and no victim ever is."""
+"""Generated Horovod programs: the planted fault is found, and nobody else is accused."""
 
-import random
+from dataclasses import dataclass
 
-import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from hvd_debug.diagnosis import diagnose
 from hvd_debug.diagnosis.waits.graph import Wait, WaitGraph
 from hvd_debug.ranks import RankSet
-from tests.builders import Job
+from tests.builders import ASLEEP, MOVING, SPINNING, Job
 
-SEEDS = range(150)
+quick = settings(max_examples=50)
 
 
-def halted_program(rng):
-    """Every rank runs the same list of collectives, and the culprits halt somewhere in it.
+@dataclass
+class Program:
+    """Every rank makes these allreduces in order. `steps` holds the process set of each."""
 
-    Returns the job, and the culprits that some rank ends up waiting for.
-    """
-    size = rng.randint(2, 24)
-    sets = [sorted(rng.sample(range(size), rng.randint(2, size))) for _ in range(rng.randrange(5))]
-    groups = [list(range(size)), *sets]
-    program = [rng.randrange(len(groups)) for _ in range(12)] + [0]
-    culprits = rng.sample(range(size), rng.randint(1, size - 1) if rng.random() < 0.3 else 1)
-    halts_at = {rank: rng.randrange(len(program)) for rank in culprits}
-    job, stuck = Job(size, sets=sets), set()
-    for step, group in enumerate(program):
-        members = groups[group]
-        missing = {r for r in members if r in stuck or halts_at.get(r, 99) <= step}
-        if missing:
-            waiting = [rank for rank in members if rank not in missing]
-            job.waits(waiting, f"allreduce.step{step}", process_set=group, line=100 + step)
-            stuck.update(waiting)
-    halted = {rank for rank in culprits if rank not in stuck}
+    groups: list
+    steps: list
+
+    @property
+    def ranks(self):
+        return self.groups[0]
+
+    def run(self, halts_at=None, renames=None, **options):
+        """Return the job once nothing moves, and the ranks that wait in it.
+
+        `halts_at` gives the step before which a rank stops for good. `renames` is a step, with
+        the ranks that submit another tensor there and the line on which they do.
+        """
+        job = Job(len(self.ranks), sets=self.groups[1:], **options)
+        halts_at, (odd_step, odd, odd_line) = halts_at or {}, renames or (None, set(), 0)
+        waiting = set()
+        for step, group in enumerate(self.steps):
+            members = set(self.groups[group])
+            there = {r for r in members - waiting if halts_at.get(r, len(self.steps)) > step}
+            if there != members or step == odd_step:
+                job.waits(there, f"allreduce.{step}", process_set=group, line=100 + step)
+                if step == odd_step:
+                    job.waits(odd, "allreduce.odd", process_set=group, line=odd_line)
+                waiting |= there
+        return job, waiting
+
+
+def ranks_of(ranks, **sizes):
+    return st.sets(st.sampled_from(sorted(ranks)), **sizes)
+
+
+@st.composite
+def programs(draw, min_size=2):
+    everyone = list(range(draw(st.integers(min_size, 12))))
+    sets = draw(st.lists(ranks_of(everyone, min_size=min_size).map(sorted), max_size=3))
+    steps = draw(st.lists(st.integers(0, len(sets)), max_size=8))
+    return Program([everyone, *sets], [*steps, 0])
+
+
+@st.composite
+def halted_jobs(draw):
+    """A job, and its ranks that have halted. One rank at least goes on until it must wait."""
+    program = draw(programs())
+    chosen = draw(ranks_of(program.ranks, min_size=1, max_size=len(program.ranks) - 1))
+    job, waiting = program.run({r: draw(st.integers(0, len(program.steps) - 1)) for r in chosen})
+    halted = chosen - waiting
     for rank in halted:
-        job.lags([rank], line=rng.choice([17, 18]))
-    awaited = {
-        rank
-        for rank in halted
-        for report in job.reports
-        for found in report.horovod.process_sets
-        if job.parts.names[found.pending].names and rank in groups[found.id]
-    }
-    return job, awaited, halted
+        burst = draw(st.sampled_from([ASLEEP, SPINNING, MOVING]))
+        job.lags([rank], line=draw(st.sampled_from([17, 18])), burst=burst)
+        job.in_native_code([rank], "sre_match")
+    return job, halted
 
 
-def named_in(verdict, *kinds):
-    return {rank for finding in verdict.findings if finding.kind in kinds for rank in finding.ranks}
+def awaited_in(job):
+    """The members of the process sets in which something is pending."""
+    sets = (found for report in job.reports for found in report.horovod.process_sets)
+    pending = (found for found in sets if job.parts.names[found.pending].names)
+    return {rank for found in pending for rank in job.parts.members[found.members].ranks}
 
 
-def shuffled(job, rng):
-    reports = [
-        type(report).FromString(report.SerializeToString()) for report in job.snapshot.reports
-    ]
-    rng.shuffle(reports)
-    snapshot = type(job.snapshot).FromString(job.snapshot.SerializeToString())
-    del snapshot.reports[:]
-    snapshot.reports.extend(reports)
-    return snapshot
+def accused(verdict, *kinds):
+    """The ranks that findings of these kinds, or of any, name above `possible`."""
+    findings = (f for f in verdict.findings if f.kind in kinds or not kinds)
+    return {rank for f in findings if f.confidence != "possible" for rank in f.ranks}
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_halted_ranks_are_named_in_any_order_of_reports(seed):
-    rng = random.Random(seed)
-    job, awaited, halted = halted_program(rng)
-    frozen = set(rng.sample(sorted(halted), rng.randrange(len(halted) + 1)))
-    verdict = diagnose(job.stops(frozen).snapshot)
-    assert {finding.kind for finding in verdict.findings} <= {"lagging", "stopped"}
-    assert named_in(verdict, "lagging") == awaited - frozen
-    assert named_in(verdict, "stopped") == frozen
-    assert diagnose(shuffled(job, rng)) == verdict
+@quick
+@given(halted_jobs(), st.data())
+def test_the_halted_ranks_are_named_and_no_other(case, data):
+    job, halted = case
+    stopped = data.draw(ranks_of(halted))
+    verdict = diagnose(job.stops(stopped).snapshot)
+    assert verdict.status == "hung"
+    assert accused(verdict) and accused(verdict) <= halted
+    assert accused(verdict, "stopped") == stopped
+    assert accused(verdict, "lagging") == (halted & awaited_in(job)) - stopped
+    job.snapshot.reports.reverse()
+    assert diagnose(job.snapshot) == verdict
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_missing_reports_never_make_a_victim_the_cause(seed):
-    rng = random.Random(seed)
-    job, _, halted = halted_program(rng)
-    lost = set(rng.sample(range(len(job.reports)), rng.randrange(len(job.reports))))
+@quick
+@given(halted_jobs(), st.data())
+def test_missing_reports_never_make_a_victim_the_cause(case, data):
+    job, halted = case
+    lost = data.draw(ranks_of(range(len(job.reports)), max_size=len(job.reports) - 1))
     verdict = diagnose(job.loses(lost).snapshot)
     assert {finding.kind for finding in verdict.findings} <= {"lagging", "unreachable"}
-    assert named_in(verdict, "lagging") <= halted - lost
-    assert named_in(verdict, "unreachable") <= lost
+    assert accused(verdict, "unreachable") <= lost
+    job.reports = list(job.snapshot.reports)
+    assert accused(verdict, "lagging") == (halted - lost) & awaited_in(job)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_minority_that_goes_astray_is_named_or_nobody_is(seed):
-    rng = random.Random(seed)
-    size = rng.randint(3, 30)
-    astray = set(rng.sample(range(size), rng.randint(1, (size - 1) // 2)))
-    same_line = rng.random() < 0.5
-    job = Job(size).waits(set(range(size)) - astray, "allreduce.a")
-    job.waits(astray, "allreduce.b", line=28 if same_line else 5)
-    kind = "mismatch" if same_line else "diverged"
-    assert [(f.kind, set(f.ranks)) for f in diagnose(job.snapshot).findings] == [(kind, astray)]
-    job.loses(rng.sample(range(size), rng.randrange(size)))
-    assert named_in(diagnose(job.snapshot), kind, "lagging", "deadlock") <= astray
+@quick
+@given(programs(min_size=3), st.booleans(), st.data())
+def test_a_minority_that_submits_another_tensor_is_named(program, on_the_same_line, data):
+    step = data.draw(st.integers(0, len(program.steps) - 1))
+    members = program.groups[program.steps[step]]
+    odd = data.draw(ranks_of(members, min_size=1, max_size=(len(members) - 1) // 2))
+    job, _ = program.run(renames=(step, odd, 100 + step if on_the_same_line else 5))
+    kind = "mismatch" if on_the_same_line else "diverged"
+    findings = diagnose(job.snapshot).findings
+    assert [(f.kind, set(f.ranks), f.confidence) for f in findings] == [(kind, odd, "certain")]
+    job.loses(data.draw(ranks_of(program.ranks, max_size=len(program.ranks) - 1)))
+    assert accused(diagnose(job.snapshot), "mismatch", "diverged", "lagging", "deadlock") <= odd
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_the_graph_agrees_with_brute_force(seed):
-    rng = random.Random(seed)
-    size = rng.randint(2, 12)
-    edges = {r: set(rng.sample(range(size), rng.randint(1, 2))) - {r} for r in range(size)}
-    edges = {rank: awaited for rank, awaited in edges.items() if awaited and rng.random() < 0.8}
-    everyone = RankSet(range(size))
+@quick
+@given(programs(), st.booleans(), st.data())
+def test_a_healthy_job_has_no_finding_at_any_moment(program, is_brief, data):
+    """Some ranks are behind: either for a moment, or for long but completing other operations."""
+    behind = data.draw(ranks_of(program.ranks, min_size=1))
+    halts_at = {rank: data.draw(st.integers(0, len(program.steps) - 1)) for rank in behind}
+    job, waiting = program.run(halts_at, age_s=1 if is_brief else 60)
+    job.lags(behind - waiting)
+    verdict = diagnose((job if is_brief else job.works(behind - waiting)).snapshot)
+    assert (verdict.status != "hung", verdict.findings) == (True, [])
+
+
+@quick
+@given(st.dictionaries(st.integers(0, 9), st.sets(st.integers(0, 9), min_size=1, max_size=2)))
+def test_the_graph_agrees_with_brute_force(edges):
+    edges = {rank: awaited - {rank} for rank, awaited in edges.items() if awaited - {rank}}
+    everyone = RankSet(range(10))
     graph = WaitGraph(
         Wait(RankSet([r]), RankSet(a), everyone, (), 9, "x") for r, a in edges.items()
     )
-    reach = {rank: set(edges.get(rank, ())) for rank in range(size)}
-    for _ in range(size):
+    reach = {rank: set(edges.get(rank, ())) for rank in everyone}
+    for _ in everyone:
         reach = {r: seen.union(*(reach[other] for other in seen)) for r, seen in reach.items()}
     cycles = {frozenset(o for o in reach[r] if r in reach[o]) for r in reach if r in reach[r]}
     assert {frozenset(cycle) for cycle in graph.cycles()} == cycles
-    for rank in range(size):
+    for rank in everyone:
         expected = {other for other in reach if rank in reach[other]} - {rank}
         assert set(graph.held_up_by(RankSet([rank]))) == expected
