@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvd_debug.diagnosis import diagnose
-from hvd_debug_proto.parts import add_members
+from hvd_debug_proto.parts import add_members, add_stack
 from hvd_debug_proto.report_pb2 import RECEIVE, SEND, Frame
 from tests.builders import SITE, Job, own
 from tests.nccl_model.programs import FAULTS
@@ -114,6 +114,25 @@ def test_a_rank_stuck_in_its_own_kernel_is_suspected_and_a_long_kernel_on_all_is
     job = FlownJob(3).enqueues(range(3), "all_reduce", done=True).syncs(range(3))
     assert job.findings() == []
     assert job.enqueues([0, 2], "all_reduce").findings() == [("transport", [1], "possible")]
+
+
+def test_a_rank_stuck_in_a_backward_hook_is_late_though_its_backward_is_recorded():
+    engine = Frame(file=f"{SITE}/torch/autograd/graph.py", function="_engine_run_backward")
+    job = Job(3).syncs([0, 2]).at([1], own(30), engine)
+    hook = job.reports[1].process.threads.add(stack=add_stack(job.parts, [own(9, "log_gradient")]))
+    hook.system_call.name = "fsync"
+    for rank, report in enumerate(job.reports):
+        report.ClearField("horovod")
+        report.recording.groups.add(id="g", members=add_members(job.parts, range(3)), collectives=1)
+        calls = report.recording.open if rank == 1 else report.recording.recent
+        call = calls.add(library="torch.distributed", name="DDP backward", group="g", sequence=1)
+        call.age_s, call.blocking, call.arguments.device = 60, rank == 1, "cuda"
+    (finding,) = diagnose(job.snapshot).findings
+    assert (finding.kind, finding.ranks, finding.location.function) == (
+        "lagging",
+        [1],
+        "log_gradient",
+    )
 
 
 def test_the_watchdogs_abort_marks_a_victim():

@@ -38,6 +38,17 @@ class Evidence:
         return self.where(lambda report: report.process.stopped_by and not report.ending.gone)
 
     @cached_property
+    def gone(self) -> RankSet:
+        return self.where(lambda report: report.ending.gone)
+
+    @cached_property
+    def finished(self) -> RankSet:
+        """Ranks that ran to the end of the program."""
+        return self.where(
+            lambda r: r.ending.orderly and not (r.ending.exception or r.ending.exit_code)
+        )
+
+    @cached_property
     def with_stacks(self) -> RankSet:
         return self.where(lambda report: any(thread.stack for thread in report.process.threads))
 

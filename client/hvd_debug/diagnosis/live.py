@@ -14,14 +14,17 @@ from .explain.clues import explained
 from .explain.output import add_output, quote_output
 from .libraries import libraries_of
 from .rank_states import rank_states
-from .rules import lagging, unexplained
 from .rules.absent import absent
 from .rules.cycles import cycles
 from .rules.failed import failed
+from .rules.lagging import lagging
 from .rules.stopped import stopped
+from .rules.transport import transport
+from .rules.unreachable import unreachable
+from .states import has_moved
 from .wording import CONFIDENCES, describe_wait
 
-RULES = (failed, stopped, lagging.lagging, cycles, absent)
+RULES = (failed, stopped, lagging, cycles, absent)
 MAX_WAITS = 256  # edges in a verdict; the findings are always complete
 
 
@@ -30,7 +33,7 @@ def diagnose(snapshot: Snapshot) -> Verdict:
 
 
 def conclude(analysis: Analysis) -> Verdict:
-    """The ranks and the job's output are judged apart, as the output may be far older."""
+    """Judge the ranks and the job's output separately, as the output may be far older."""
     snapshot = analysis.evidence.snapshot
     of_output = Analysis(Snapshot(output=snapshot.output))
     logged = quote_output(of_output, _verdict(of_output))
@@ -41,8 +44,8 @@ def conclude(analysis: Analysis) -> Verdict:
 def _verdict(analysis: Analysis) -> Verdict:
     evidence = analysis.evidence
     findings = [finding for rule in RULES for finding in rule(analysis)]
-    findings += unexplained.unreported(analysis, is_explained=bool(findings))
-    findings = findings or list(unexplained.transport(analysis))
+    findings += unreachable(analysis, is_explained=bool(findings))
+    findings = findings or list(transport(analysis))
     is_hung = bool(findings and analysis.stalled)
 
     findings = explained(evidence, sorted(findings, key=_likeliest_first))
@@ -76,7 +79,7 @@ def _status(analysis: Analysis, findings: list[Finding], is_hung: bool) -> tuple
         return "failed", f"the launcher ended with status {job.exit_status}; no rank shows why"
     if not evidence.reported:
         return "unknown", "no rank could be read"
-    if not evidence.where(lambda report: not report.ending.gone):
+    if evidence.reported <= evidence.gone:
         return "unknown", "the job has ended, and no rank was seen to wait or fail"
     if evidence.stopped == evidence.reported:
         return "unknown", "every rank is stopped, so the job is suspended and not hung"
@@ -85,9 +88,7 @@ def _status(analysis: Analysis, findings: list[Finding], is_hung: bool) -> tuple
     if analysis.graph.waits:
         oldest = max(analysis.graph.waits, key=lambda wait: wait.age_s)
         return "unknown", f"{describe_wait(oldest)}, too briefly to call it a hang"
-    if evidence.where(
-        lambda r: r.progress.HasField("moved_s") and r.progress.moved_s < threshold_s
-    ):
+    if evidence.where(lambda report: has_moved(evidence, report)):
         return "progressing", "no rank waits for another, and their stacks are moving"
     if not evidence.with_stacks:
         return "unknown", "no queue shows a wait, and no stack could be read"

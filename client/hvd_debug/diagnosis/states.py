@@ -21,6 +21,7 @@ from hvd_debug_proto.report_pb2 import RankReport, StackCall
 from ..ranks import RankSet
 from .evidence import Evidence
 from .threads import SLEEPS, ThreadView, explaining_thread
+from .waits.recorded.calls import may_be_polling
 
 _BUSY_PERCENT = 50  # a collective that waits for a peer keeps its GPU at 100%
 _PYTHON_WAIT = re.compile(r"/(threading|queue|selectors|subprocess|socket)\.py$|/multiprocessing/")
@@ -140,6 +141,8 @@ class ThreadStates:
         is_asleep = thread is not None and thread.thread.state != "R"
         if is_asleep and is_busy is None and _uses_a_gpu(report) and not follows_nccl(report):
             return "we cannot see whether its GPU has unfinished work"
+        if may_be_polling(self._evidence, report):
+            return "it keeps testing a request, and sleeps in between"
         if thread and thread.frames and "/torch/distributed/" in thread.frames[-1].file:
             return "it is inside torch.distributed"
         if report.native_threads or (thread and _sleeps_on_its_own(thread)):

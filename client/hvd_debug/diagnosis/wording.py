@@ -25,8 +25,9 @@ def strongest(waits: Iterable[Wait]) -> Confidence:
 def who(evidence: Evidence, ranks: RankSet) -> str:
     """`rank 2 (node2, pid 4121)` or `ranks 2-3 (node2)`."""
     details = [hosts_of(evidence, ranks)]
-    if len(ranks) == 1 and ranks.first in evidence.reports:
-        details.append(f"pid {evidence.reports[ranks.first].process.pid}")
+    report = evidence.reports.get(ranks.first) if len(ranks) == 1 else None
+    if report and report.process.pid:
+        details.append(f"pid {report.process.pid}")
     known = ", ".join(filter(None, details))
     return f"{named(ranks)} ({known})" if known else named(ranks)
 

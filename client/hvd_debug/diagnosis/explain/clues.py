@@ -1,4 +1,4 @@
-"""Adds the "why" to findings: differences, risky settings, native calls, GPUs and connections."""
+"""Adds to each finding its differences, risky settings, native calls, GPUs and connections."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def _restarts(evidence: Evidence, ranks: RankSet) -> list[str]:
 
 
 def _connections(evidence: Evidence, ranks: RankSet) -> Iterator[str]:
-    """Bytes that the peer has not acknowledged point at the network; unread ones, at the rank."""
+    """Describe stuck connections. Unsent bytes point at the network, unread ones at the rank."""
     hosts = {
         interface.address: host
         for host, here in evidence.hosts.items()
@@ -97,7 +97,7 @@ def _is_outgoing(connection: Connection) -> bool:
 
 
 def _gpus(evidence: Evidence, ranks: RankSet) -> Iterator[str]:
-    """Every GPU of a few ranks; of many, those with errors."""
+    """Describe every GPU if the ranks are few, and otherwise only those with errors."""
     is_few = len(ranks) <= 2
     for rank in ranks:
         for gpu in evidence.reports[rank].surroundings.gpus:

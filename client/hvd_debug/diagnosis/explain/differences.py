@@ -1,4 +1,4 @@
-"""Why this rank? The settings in which it differs from most of the others."""
+"""Finds the settings in which the ranks of a finding differ from most of the others."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ class Differences:
         return [one for one in found if not self._is_expected(one, ranks)]
 
     def _is_expected(self, difference: Difference, ranks: RankSet) -> bool:
-        """Launchers bind each rank to other cores, and a host sets apart only all of its ranks."""
+        """Leave out per-rank CPU binding, and a host that also runs ranks that are not named."""
         if difference.what == "affinity":
             return len(difference.others) < 2
         if difference.what == "host":

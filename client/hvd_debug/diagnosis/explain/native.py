@@ -1,4 +1,4 @@
-"""What native stacks add: the communication library in which a thread is stuck."""
+"""Says, from native stacks, in which communication library a thread is stuck."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ...ranks import RankSet, named
 from ..evidence import Evidence
 
 _HOROVOD_STAGES = {"PerformOperation": "executing", "ComputeResponseList": "negotiating"}
-_PLUMBING = re.compile(r"/(libc|libpthread|libstdc\+\+|libgcc_s|ld-linux)[.-][^/]*$|vdso")
+_SYSTEM_LIBRARY = re.compile(r"/(libc|libpthread|libstdc\+\+|libgcc_s|ld-linux)[.-][^/]*$|vdso")
 
 
 def in_flight(evidence: Evidence, ranks: RankSet) -> list[str]:
@@ -40,7 +40,7 @@ def _call(frames: Sequence[Frame]) -> str:
 
 
 def _innermost(evidence: Evidence, stack: str) -> str:
-    frames = [frame for frame in evidence.stack(stack) if not _PLUMBING.search(frame.file)]
+    frames = [frame for frame in evidence.stack(stack) if not _SYSTEM_LIBRARY.search(frame.file)]
     if not frames:
         return ""
     name = frames[-1].function.partition("(")[0]

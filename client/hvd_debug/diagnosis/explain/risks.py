@@ -116,11 +116,16 @@ RISKS = (
         "Unset it, or give each rank cores of its own.",
         f"{_HOROVOD_DOCS}/mpi.rst",
     ),
-    Risk(_STUCK, _shared_cores, "Launch with `-bind-to none`.", f"{_HOROVOD_DOCS}/mpi.rst"),
+    Risk(
+        _STUCK,
+        _shared_cores,
+        "Switch off the launcher's binding, or give each rank cores of its own.",
+        f"{_HOROVOD_DOCS}/mpi.rst",
+    ),
     Risk(
         ("transport",),
         _unrouted_interface,
-        "Choose a routed one with --network-interface, btl_tcp_if_include or NCCL_SOCKET_IFNAME.",
+        "Choose one that the other hosts can reach.",
         f"{_HOROVOD_DOCS}/mpi.rst#hangs-due-to-non-routed-network-interfaces",
     ),
     Risk(
@@ -145,7 +150,7 @@ RISKS = (
 
 
 def risks(evidence: Evidence, finding: Finding) -> Iterator[tuple[str, Risk]]:
-    """Each rule that fits, once, with what it saw. One rank of each host stands for that host."""
+    """Yield each risk that fits, with what was seen. Only one rank of each host is checked."""
     hosts: dict[str, RankReport] = {}
     for rank in finding.ranks or finding.waiting_ranks:
         if rank in evidence.reports and len(hosts) < _HOSTS_CHECKED:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -45,8 +45,8 @@ def horovod_waits(evidence: Evidence) -> list[Wait]:
     return waits + list(_in_flight(evidence, unexplained, readable))
 
 
-def unable_to_complete(evidence: Evidence, waits: list[Wait]) -> RankSet:
-    """Ranks each of whose process sets has had a blocked member for the whole threshold.
+def unable_to_complete(evidence: Evidence, waits: Sequence[Wait]) -> RankSet:
+    """Return the ranks whose every process set has had a blocked member for the threshold.
 
     They have completed nothing in that time, though nobody was watching.
     """
@@ -60,7 +60,7 @@ def unable_to_complete(evidence: Evidence, waits: list[Wait]) -> RankSet:
 
 
 def _blocked(evidence: Evidence) -> RankSet:
-    """A rank may submit a tensor and go on with other work. Only its stack shows that it waits."""
+    """Return the ranks whose stacks may wait. A rank can submit a tensor and go on working."""
 
     @cache
     def may_wait(stack: str) -> bool:
@@ -136,7 +136,7 @@ def _pending(
 
 
 def _watched_age(evidence: Evidence, rank: int, found: ProcessSet) -> float:
-    """The inspector has no clock for a join, nor for a tensor that was never negotiated."""
+    """Return the age by our own watch. The inspector does not date a join, or an unsent tensor."""
     return max(found.unchanged_s, _stuck_s(evidence.reports[rank].horovod))
 
 
@@ -152,7 +152,7 @@ def _arguments(queues: _Queues, names: list[str]) -> dict[str, str]:
 
 
 def _in_flight(evidence: Evidence, ranks: RankSet, readable: RankSet) -> Iterator[Wait]:
-    """An operation leaves the queue once every rank has submitted it and it starts to execute."""
+    """Yield the wait in an operation that all have submitted, and that has left the queue."""
     ages = {}
     for rank in ranks:
         report = evidence.reports[rank]

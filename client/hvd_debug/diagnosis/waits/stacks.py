@@ -115,7 +115,9 @@ def _outside(evidence: Evidence, others: RankSet, halted: RankSet) -> tuple[Rank
     """
     loading = others & evidence.where(lambda r: r.stack_call.step == StackCall.LOADING)
     computing = others & evidence.where(lambda r: r.stack_call.step == StackCall.COMPUTING)
-    plain = (others - loading - computing) | halted or loading
+    # Workers may finish one by one, so those explain a wait only if nobody else does.
+    plain = ((others - loading - computing) | halted) - evidence.finished or loading
+    plain = plain or (others | halted) & evidence.finished
     return (plain, "likely") if plain or not computing else (computing, "possible")
 
 

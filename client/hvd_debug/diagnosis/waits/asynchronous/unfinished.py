@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from hvd_debug_proto.report_pb2 import COLLECTIVE, RECEIVE, SEND, Call, Recording
 
 from ....ranks import RankSet
+from ..recorded.calls import is_still_computing
 from ..recorded.collectives import first_unmatched
 from ..recorded.groups import RecordedJob
 
@@ -30,6 +31,8 @@ def unfinished_calls(job: RecordedJob) -> dict[int, list[Call]]:
     def is_unfinished(rank: int, call: Call) -> bool:
         if call.group not in unmatched:
             return call.group in groups
+        if is_still_computing(job.evidence, job.evidence.reports[rank], call):
+            return False  # it has yet to enqueue it
         if call.kind == COLLECTIVE:
             return call.sequence >= unmatched[call.group]
         return _lacks_its_counterpart(job, rank, call)

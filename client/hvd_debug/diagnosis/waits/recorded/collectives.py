@@ -43,10 +43,10 @@ def collective_waits(job: RecordedJob, group: str, stuck: dict[int, _Calls]) -> 
 
 
 def _waits_for_absent(job: RecordedJob, group: str, number: int, calls: _Calls) -> Iterator[Wait]:
-    absent = _absent(job, group, number) or _not_helping(job, group, number)
+    absent = _absent(job, group, number) or _not_progressing(job, group, number)
     for side in _sides(calls, by_arguments=False):
         yield _wait(job, group, side, absent | (RankSet(calls) - RankSet(side)))
-    # One rank with a step too many has gone astray; the others have not left early.
+    # One rank with a step too many is the odd one; the others have not left early.
     finished = absent & job.finished
     if len(finished) > len(job.members[group] - finished):
         wait = _wait(job, group, calls, RankSet(calls))
@@ -82,8 +82,8 @@ def _absent(job: RecordedJob, group: str, number: int) -> RankSet:
     return job.members[group] - job.have_begun(group, number) - job.unsure_in(group)
 
 
-def _not_helping(job: RecordedJob, group: str, number: int) -> RankSet:
-    """MPI advances a non-blocking collective only while each member is in some MPI call."""
+def _not_progressing(job: RecordedJob, group: str, number: int) -> RankSet:
+    """Return the members that posted it and left MPI, which advances only inside its calls."""
     return RankSet(
         rank
         for rank in job.members[group] - RankSet(job.waiting) - job.unsure
@@ -95,7 +95,7 @@ def _not_helping(job: RecordedJob, group: str, number: int) -> RankSet:
 
 
 def _first_disagreement(job: RecordedJob, group: str, latest: int) -> list[_Calls]:
-    """The members, by what they did at the last number where they differ; empty if nowhere.
+    """Group the members by what they did at the last number where they differ, if any.
 
     A broadcast or a reduction may return on some ranks before the rest have joined in. So the rank
     with the wrong root can be long gone, and the one that is stuck can be innocent.
@@ -128,7 +128,7 @@ def _history(job: RecordedJob, group: str) -> dict[int, _Calls]:
 
 
 def _sides(calls: _Calls, by_arguments: bool) -> list[_Calls]:
-    """Only the arguments that were recorded on every rank can tell ranks apart."""
+    """Group the ranks by their call, and by those arguments that every rank has recorded."""
     arguments = {rank: named_arguments(c.arguments) for rank, c in calls.items() if by_arguments}
     compared = sorted(set.intersection(*map(set, arguments.values()))) if arguments else []
     sides: dict[tuple[str, ...], _Calls] = {}
@@ -136,7 +136,3 @@ def _sides(calls: _Calls, by_arguments: bool) -> list[_Calls]:
         name = "Barrier" if call.name == "barrier" else call.name  # one operation in mpi4py
         sides.setdefault((name, *(arguments[rank][key] for key in compared)), {})[rank] = call
     return list(sides.values())
-
-
-def waits_on_the_gpu(job: RecordedJob) -> list[Wait]:
-    return []

@@ -75,6 +75,4 @@ class RecordedJob:
     @cached_property
     def finished(self) -> RankSet:
         """Ranks that ran to the end of the program."""
-        return self.evidence.where(
-            lambda r: r.ending.orderly and not (r.ending.exception or r.ending.exit_code)
-        ) - RankSet(self.waiting)
+        return self.evidence.finished - RankSet(self.waiting)

@@ -1,4 +1,4 @@
-"""Findings about stalled waits that no visible rank explains: `unreachable` and `transport`."""
+"""The `transport` finding: every rank has submitted the operation, and it does not finish."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hvd_debug_proto.report_pb2 import STARTUP
-from hvd_debug_proto.snapshot_pb2 import Absence
 
 from ...ranks import RankSet, named, verb
 from ...verdict import Finding
@@ -18,41 +17,7 @@ from ..waits.graph import Wait
 from ..wording import describe_waits, hosts_of, operations_of, strongest, weakest, who
 
 
-def unreported(analysis: Analysis, is_explained: bool) -> Iterator[Finding]:
-    """Ranks that gave no usable report. They may be victims, so none is called lagging."""
-    evidence = analysis.evidence
-    stalled = [
-        wait for wait in analysis.graph.waits if wait in analysis.stalled and wait.stall is None
-    ]
-    unseen = RankSet.union(w.awaited - evidence.reported for w in stalled) & analysis.graph.sinks
-    if not is_explained:
-        unseen |= RankSet.union(wait.unsure for wait in stalled)
-    unseen -= analysis.halted
-    if not unseen:
-        return
-    waits = [wait for wait in stalled if (wait.awaited | wait.unsure) & unseen]
-    directly = RankSet.union(wait.ranks for wait in waits)
-    waiting = directly | analysis.graph.held_up_by(directly)
-    silent = RankSet(r for r, a in evidence.absences.items() if a.cause == Absence.SILENT) & unseen
-    ranks = silent or unseen
-    gaps = [evidence.absences[r].gap for r in ranks if r in evidence.absences]
-    gaps += [gap for r in ranks & evidence.reported for gap in evidence.reports[r].gaps]
-    state = verb(ranks, "does", "do") + " not answer" if silent else "could not be looked at"
-    yield Finding(
-        kind="unreachable",
-        ranks=list(ranks),
-        waiting_ranks=list(waiting - ranks),
-        operations=operations_of(waits),
-        confidence="likely" if silent else "possible",
-        summary=f"{who(evidence, ranks)} {state}, and no other rank explains why "
-        f"{named(waiting)} {verb(waiting, 'waits', 'wait')}",
-        evidence=describe_waits(waits),
-        advice=list(dict.fromkeys(gap.remedy for gap in gaps if gap.remedy))[:2],
-    )
-
-
 def transport(analysis: Analysis) -> Iterator[Finding]:
-    """Every rank has submitted the operation, and it does not finish."""
     evidence, graph = analysis.evidence, analysis.graph
     waits = [w for w in graph.waits if w in analysis.stalled and not w.awaited]
     stuck = RankSet.union(wait.ranks for wait in waits) | analysis.stuck_on_gpu
@@ -92,12 +57,8 @@ def transport(analysis: Analysis) -> Iterator[Finding]:
             summary=f"the GPU of {who(evidence, ranks)} does not finish its work"
             + (f", holding up {named(waiting - ranks)}" if waiting - ranks else ""),
             location=main_location(evidence, ranks.first),
-            advice=[
-                f"Check that GPU on {hosts_of(evidence, ranks)} with `nvidia-smi -q`, and look for "
-                "Xid errors in `dmesg`. To find a kernel that never ends, run with "
-                "CUDA_LAUNCH_BLOCKING=1.",
-                *finding.advice,
-            ],
+            advice=advice.advise(evidence, "gpu_fault", hosts=hosts_of(evidence, ranks))
+            + finding.advice,
         )
     yield finding
 
