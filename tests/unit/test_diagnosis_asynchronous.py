@@ -133,6 +133,7 @@ def test_a_rank_stuck_in_a_backward_hook_is_late_though_its_backward_is_recorded
         [1],
         "log_gradient",
     )
+    assert (finding.operations, finding.confidence) == (["DDP backward"], "likely")
 
 
 def test_the_watchdogs_abort_marks_a_victim():

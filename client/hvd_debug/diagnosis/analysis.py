@@ -53,7 +53,7 @@ class Analysis:
     def readable(self) -> RankSet:
         """Ranks of which we see a stack, a queue or a recording."""
         counted = self.evidence.where(
-            lambda r: any(map(r.HasField, ("horovod", "recording", "flight_recorder")))
+            lambda r: r.HasField("horovod") or r.HasField("recording") or r.flight_recorder.groups
         )
         return self.evidence.with_stacks | counted
 

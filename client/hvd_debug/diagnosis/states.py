@@ -23,6 +23,7 @@ from .evidence import Evidence
 from .threads import SLEEPS, ThreadView, explaining_thread
 from .waits.recorded.calls import may_be_polling
 
+GPU = "cuda"  # the library of a wait for the GPU, which is no operation between ranks
 _BUSY_PERCENT = 50  # a collective that waits for a peer keeps its GPU at 100%
 _PYTHON_WAIT = re.compile(r"/(threading|queue|selectors|subprocess|socket)\.py$|/multiprocessing/")
 _LOCK_LINE = re.compile(r"^with\b|\.(acquire|get|put|join)\(")

@@ -14,7 +14,7 @@ from .. import advice
 from ..analysis import Analysis
 from ..doing import doing as describe_thread
 from ..evidence import location_of
-from ..states import State
+from ..states import GPU, State
 from ..threads import ThreadView, explaining_thread, main_location, main_stack
 from ..waits.horovod import JOIN
 from ..wording import CONFIDENCES, describe_waits, hosts_of, operations_of, strongest, weakest, who
@@ -114,7 +114,7 @@ def _how_to_settle(report: RankReport, hosts: str) -> str:
 def holding_up(analysis: Analysis, kind: Kind, ranks: RankSet) -> Finding:
     waits = analysis.graph.on(ranks)
     waiting = analysis.graph.held_up_by(ranks)
-    operations = operations_of(waits)
+    operations = operations_of(wait for wait in waits if wait.library != GPU)
     return Finding(
         kind=kind,
         ranks=list(ranks),

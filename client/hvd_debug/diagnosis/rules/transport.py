@@ -12,6 +12,7 @@ from ...verdict import Finding
 from ...wording import some
 from .. import advice
 from ..analysis import Analysis
+from ..states import GPU
 from ..threads import main_location
 from ..waits.graph import Wait
 from ..wording import describe_waits, hosts_of, operations_of, strongest, weakest, who
@@ -24,10 +25,12 @@ def transport(analysis: Analysis) -> Iterator[Finding]:
     if not (waits or stuck):
         return
     waiting = stuck | graph.held_up_by(stuck)
-    # A wait for the GPU does not name the operation, but a wait for that rank does.
-    named_waits = [wait for wait in waits if wait.library != "cuda"]
-    operations = operations_of(named_waits) or operations_of(graph.on(stuck))
-    what = some(operations) or ("an operation" if named_waits else "a wait for the GPU")
+    # A wait for the GPU does not name the operation, but a wait for that rank may.
+    in_calls = [wait for wait in waits if wait.library != GPU]
+    operations = operations_of(in_calls or (w for w in graph.on(stuck) if w.library != GPU))
+    what = f"{verb(waiting, 'is', 'are')} in {some(operations) or 'an operation'}"
+    if not in_calls:
+        what = f"{verb(waiting, 'waits', 'wait')} for work on the GPU"
     hosts = sorted({evidence.host(rank) for rank in waiting} - {""})
     has_groups = any(
         wait.group or wait.kind == STARTUP or not wait.operations for wait in waits
@@ -36,12 +39,12 @@ def transport(analysis: Analysis) -> Iterator[Finding]:
         kind="transport",
         ranks=[],
         waiting_ranks=list(waiting),
-        operations=operations or operations_of(waits),
+        operations=operations,
         confidence=weakest("likely" if has_groups else "possible", strongest(waits)),
-        summary=f"no rank is late: {named(waiting)} {verb(waiting, 'is', 'are')} in {what}, "
-        "and it does not finish",
+        summary=f"no rank is late: {named(waiting)} {what}, and it does not finish",
         evidence=[
             *describe_waits(waits or graph.on(stuck)),
+            *([] if in_calls else _last_enqueued(analysis, stuck.first)),
             *([f"the ranks run on {some(hosts, most=8)}"] if hosts else []),
         ],
         advice=advice.for_transport(
@@ -61,6 +64,12 @@ def transport(analysis: Analysis) -> Iterator[Finding]:
             + finding.advice,
         )
     yield finding
+
+
+def _last_enqueued(analysis: Analysis, rank: int) -> Iterator[str]:
+    for call in analysis.evidence.reports[rank].recording.recent[-1:]:
+        place = f" at {call.site.file}:{call.site.line}" if call.site.file else ""
+        yield f"the last operation that rank {rank} enqueued is {call.name}{place}"
 
 
 def _with_a_stuck_gpu(analysis: Analysis, waits: list[Wait], waiting: RankSet) -> RankSet:

@@ -9,7 +9,7 @@ from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, RankReport, StackCal
 from ...ranks import RankSet
 from ...verdict import Confidence, Location
 from ..evidence import Evidence
-from ..states import State, ThreadStates, follows_nccl, has_moved
+from ..states import GPU, State, ThreadStates, follows_nccl, has_moved
 from ..threads import main_location
 from .graph import NOBODY, Wait
 
@@ -45,7 +45,7 @@ def device_waits(calls: Mapping[int, StackCall]) -> Iterator[Wait]:
         if call.step == StackCall.DEVICE_SYNC:
             alike.setdefault(call.age_s // 1, []).append(rank)
     for age_s, ranks in alike.items():
-        yield Wait(RankSet(ranks), NOBODY, RankSet(ranks), (), age_s, "cuda")
+        yield Wait(RankSet(ranks), NOBODY, RankSet(ranks), (), age_s, GPU)
 
 
 def stack_waits(

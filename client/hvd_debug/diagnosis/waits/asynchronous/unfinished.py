@@ -31,7 +31,7 @@ def unfinished_calls(job: RecordedJob) -> dict[int, list[Call]]:
     def is_unfinished(rank: int, call: Call) -> bool:
         if call.group not in unmatched:
             return call.group in groups
-        if is_still_computing(job.evidence, job.evidence.reports[rank], call):
+        if call.blocking and is_still_computing(job.evidence, job.evidence.reports[rank], call):
             return False  # it has yet to enqueue it
         if call.kind == COLLECTIVE:
             return call.sequence >= unmatched[call.group]
