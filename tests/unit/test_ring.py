@@ -2,13 +2,14 @@
 
 import json
 import os
-import random
 import sys
 import threading
 import time
 from contextlib import suppress
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from hvd_debug_daemon.inrank.recorder import layout
 from hvd_debug_daemon.inrank.recorder.ring import Ring
@@ -65,6 +66,34 @@ def test_a_request_that_nobody_waits_on_is_no_wait(tmp_path, ring):
         ring.post(key, begin(ring, "Isend", SEND))
     assert not any(call.blocking for call in read(tmp_path).recording.open)
     assert recording.pulse(tmp_path, PID) == recording.Pulse(None, 0.0)
+
+
+def test_a_busy_thread_does_not_overwrite_the_last_call_of_another(tmp_path, ring):
+    def beat(count):
+        for _ in range(count):
+            ring.end(begin(ring, "beat"))
+
+    for count in (1, 2 * layout.CALLS):
+        ring.end(begin(ring, "step"))
+        thread = threading.Thread(target=beat, args=[count])
+        thread.start()
+        thread.join()
+    calls = {(call.name, call.thread) for call in read(tmp_path).recording.recent}
+    assert {("step", 0), ("beat", thread.native_id)} <= calls
+
+
+def test_limits_that_cut_off_a_wait_are_told(tmp_path, ring):
+    group = ring.groups.add("world", range(2 * layout.COUNTERS), 0)
+    for peer in range(layout.COUNTERS):
+        ring.groups.count_message(group.sent, peer)
+    for peer in (1, 2):
+        begin(ring, "Irecv", RECEIVE, group.id, 0, peer)
+    assert len(read(tmp_path).recording.groups[0].sent) == layout.COUNTERS
+    assert not read(tmp_path).gaps
+    ring.groups.count_message(group.sent, layout.COUNTERS)
+    assert "counts messages for 4096 peers" in read(tmp_path).gaps[0].why
+    begin(ring, "Waitall", RECEIVE, 0, 0, layout.NOTHING, layout.NOTHING, 77)
+    assert "77 more requests" in read(tmp_path).gaps[0].why
 
 
 def test_groups_that_are_freed_make_room(tmp_path, ring):
@@ -144,67 +173,78 @@ def test_only_a_plain_file_is_read(tmp_path):
 NONSENSE = [None, True, -1, 1 << 70, 1e400, "", "\ud800", [], {}, [[0, 1, 1 << 40]], [[5, 0, 3]]]
 
 
-def spoil(chance, value):
+def spoil(data, value):
     """Replace one part of a JSON value."""
-    if isinstance(value, (list, dict)) and value and chance.random() < 0.8:
-        key = chance.choice(list(value) if isinstance(value, dict) else range(len(value)))
-        value[key] = spoil(chance, value[key])
+    if isinstance(value, (list, dict)) and value and data.draw(st.integers(0, 4)) < 4:
+        keys = list(value) if isinstance(value, dict) else range(len(value))
+        key = data.draw(st.sampled_from(keys))
+        value[key] = spoil(data, value[key])
         return value
-    return json.loads(json.dumps(chance.choice(NONSENSE)))
+    return data.draw(st.sampled_from(NONSENSE))
 
 
-def damage(chance, sound):
-    data, kind = bytearray(sound), chance.randrange(4)
-    used = [at for at in range(0, layout.TEXTS_START, 8) if any(sound[at : at + 8])]
-    if kind == 0:
-        return data[: chance.randrange(len(data))]
-    if kind == 1:  # a word in use, or beside one
-        for at in chance.sample(used, 3):
-            at += 8 * chance.randrange(2)
-            data[at : at + 8] = chance.choice([chance.randbytes(8), b"\xff" * 8, bytes(8)])
-    elif kind == 2:
-        data[chance.randrange(layout.MAPPED_BYTES, len(data))] = chance.randrange(256)
-    else:  # a well-formed note of the wrong shape, which the words that knew the old one now name
+def damage(data, sound):
+    file, kind = bytearray(sound), data.draw(st.sampled_from(["word", "note", "byte", "cut"]))
+    if kind == "cut":
+        return file[: data.draw(st.integers(0, len(file) - 1))]
+    if kind == "word":  # one in use, or beside one
+        words = memoryview(sound[: layout.TEXTS_START]).cast("q").tolist()
+        used = [8 * (at + beside) for at, word in enumerate(words) if word for beside in (0, 1)]
+        at = data.draw(st.sampled_from(used))
+        file[at : at + 8] = data.draw(st.binary(min_size=8, max_size=8) | st.just(b"\xff" * 8))
+    elif kind == "byte":
+        file[data.draw(st.integers(layout.MAPPED_BYTES, len(file) - 1))] ^= 1 + len(file) % 255
+    else:  # a well-formed note of the wrong shape, to which the old note's words now refer
         notes = sound[layout.MAPPED_BYTES :].splitlines(keepends=True)
-        index = chance.randrange(len(notes))
+        index = data.draw(st.integers(0, len(notes) - 1))
         old = layout.MAPPED_BYTES + sum(map(len, notes[:index]))
-        data = data.replace(old.to_bytes(8, sys.byteorder), len(data).to_bytes(8, sys.byteorder))
-        data += json.dumps(spoil(chance, json.loads(notes[index]))).encode() + b"\n"
-    return data
+        file = file.replace(old.to_bytes(8, sys.byteorder), len(file).to_bytes(8, sys.byteorder))
+        file += json.dumps(spoil(data, json.loads(notes[index]))).encode() + b"\n"
+    return file
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_damaged_ring_is_read_or_refused(tmp_path, ring, seed):
+def test_a_damaged_ring_is_read_or_refused(tmp_path, ring):
     group = ring.groups.add("world", [0, 1, 2, 7], 1)
     ring.set_started("mpi4py")
     ring.label(begin(ring, "Bcast", COLLECTIVE, group.id, 1, 0, 8, ring.dtype("f")), "a", "[8]")
     ring.fail(begin(ring, "recv", RECEIVE, group.id, 1, 2, 3), OSError("closed"))
-    ring.end(begin(ring, "send", SEND, group.id, 1, 3, 0))
+    ring.end(begin(ring, "send", SEND, group.id, ring.groups.count_message(group.sent, 3), 3, 0))
     sound = (tmp_path / f"ring-{PID}").read_bytes()
-    folder, chance, refused = tmp_path / "damaged", random.Random(seed), 0
+    folder, outcomes = tmp_path / "damaged", set()
     folder.mkdir()
-    for _ in range(150):
-        (folder / f"ring-{PID}").write_bytes(damage(chance, sound))
+
+    @settings(max_examples=150)
+    @given(st.data())
+    def check(data):
+        (folder / f"ring-{PID}").write_bytes(damage(data, sound))
         with suppress(ValueError):
             assert 0 <= recording.pulse(folder, PID).waiting_s < float("inf")
         try:
             found = read(folder).recording
         except ValueError:
-            refused += 1
+            outcomes.add("refused")
         else:
+            outcomes.add("read")
             assert found.ByteSize() < 10_000
             assert all(0 <= call.age_s < float("inf") for call in [*found.open, *found.recent])
-    assert 0 < refused < 150
+
+    check()
+    assert outcomes == {"read", "refused"}
 
 
 def test_a_damaged_ending_is_read_or_refused(tmp_path):
-    chance, refused = random.Random(0), 0
-    for _ in range(500):
+    outcomes = set()
+
+    @given(st.data())
+    def check(data):
         ending = {"at": 1.0, "orderly": True, "exit_code": 1, "exception": "E", "message": "m"}
         ending["frames"] = [["train.py", 3, "main", True]]
-        (tmp_path / f"ending-{PID}").write_text(json.dumps(spoil(chance, ending)))
+        (tmp_path / f"ending-{PID}").write_text(json.dumps(spoil(data, ending)))
         try:
             assert read(tmp_path).ending.age_s >= 0
+            outcomes.add("read")
         except ValueError:
-            refused += 1
-    assert 0 < refused < 500
+            outcomes.add("refused")
+
+    check()
+    assert outcomes == {"read", "refused"}

@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from sys import _getframe
 
-from .layout import COLLECTIVE, GROUP, NOTHING, RECEIVE, SEND
+from .layout import COLLECTIVE, FORGOTTEN, GROUP, NOTHING, RECEIVE, SEND, STATE
 from .mpi4py_groups import LIBRARY
 from .mpi4py_requests import REFUSALS, ask_for
 from .wrapping import intercept, was_refused
@@ -49,7 +49,7 @@ class Calls:
             root = count = NOTHING
             dtype = 0
             if root_at:
-                root = int(args[root_at] if len(args) > root_at else kwargs.get("root", 0))
+                root = args[root_at] if len(args) > root_at else kwargs.get("root", 0)
             if buffer:
                 data: Any = args[1] if len(args) > 1 else kwargs.get(buffer)
                 if type(data) is self._array:
@@ -97,11 +97,13 @@ class Calls:
 
         def begin(args: Arguments, kwargs: dict[str, Any]) -> Message:
             group, given = groups[handle_of(args[0])], len(args)
-            peer = int(args[dest_at] if given > dest_at else kwargs["dest"])
+            peer = args[dest_at] if given > dest_at else kwargs["dest"]
+            if type(peer) is not int:
+                peer = int(peer)
             tag = args[tag_at] if given > tag_at else kwargs.get(tag_name, 0)
             at, next_number = group.sent[peer]
             ring.words[at] = number = next_number()
-            slot = open_call(operation, _getframe(depth), group.id, number, peer, int(tag))
+            slot = open_call(operation, _getframe(depth), group.id, number, peer, tag)
             return slot, group, peer, None
 
         return begin
@@ -115,9 +117,11 @@ class Calls:
 
         def begin(args: Arguments, kwargs: dict[str, Any]) -> Message:
             group, given = groups[handle_of(args[0])], len(args)
-            peer = int(args[source_at] if given > source_at else kwargs.get("source", anybody))
+            peer = args[source_at] if given > source_at else kwargs.get("source", anybody)
+            if type(peer) is not int:
+                peer = int(peer)
             tag = args[tag_at] if given > tag_at else kwargs.get(tag_name, NOTHING)
-            slot = open_call(operation, _getframe(depth), group.id, 0, peer, int(tag))
+            slot = open_call(operation, _getframe(depth), group.id, 0, peer, tag)
             status = None
             if peer == anybody and has_status:
                 status = ask_for(args, kwargs, tag_at + 1, "status", self.mpi.Status)
@@ -152,14 +156,20 @@ class Calls:
         """Sendrecv, as a send and a receive that are both waited on."""
         send = self._sending(original.__name__, dest_at, "sendtag", 3)
         receive = self._receiving(original.__name__, source_at, "recvtag", 3)
+        nobody = self.mpi.PROC_NULL
 
         def begin(args: Arguments, kwargs: dict[str, Any]) -> tuple[Message, Message]:
             sent = send(args, kwargs)
             try:
-                return sent, receive(args, kwargs)
+                both = sent, receive(args, kwargs)
             except BaseException:
                 self.ring.forget(sent[0])
                 raise
+            if sent[2] == nobody:  # as at the edge of a grid
+                self.ring.words[sent[0] + STATE] = FORGOTTEN
+            if both[1][2] == nobody:
+                self.ring.words[both[1][0] + STATE] = FORGOTTEN
+            return both
 
         def end(both: tuple[Message, Message], _: object) -> None:
             self.ring.end(both[0][0])

@@ -60,6 +60,9 @@ class Handles(dict):  # type: ignore[type-arg]
 class Communicators(Handles):
     def __init__(self, mpi: Any, ring: Ring) -> None:
         super().__init__(mpi, ring, mpi.Comm)
+        # A spawned world is another than its parents'. Asked now, as the job may disconnect later.
+        is_running = mpi.Is_initialized() and not mpi.Is_finalized()
+        self._is_spawned = is_running and bool(mpi.Comm.Get_parent())
         self._made: dict[object, int] = {}  # how many there have been, of those with no one parent
 
     def __missing__(self, handle: int) -> Group:
@@ -70,9 +73,9 @@ class Communicators(Handles):
         self.ring.set_started(LIBRARY)
         world = mpi.COMM_WORLD
         if predefined[handle] is world:
-            self.add(world, "world", range(world.size))
+            self.add(world, ("world", self._is_spawned), range(world.size))
         else:
-            self.add(mpi.COMM_SELF, "self", [world.rank])
+            self.add(mpi.COMM_SELF, ("self", self._is_spawned), [world.rank])
         return self.group_of(predefined[handle])
 
     def _world_ranks(self, group: Any) -> list[int]:

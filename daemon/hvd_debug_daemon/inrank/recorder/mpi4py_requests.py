@@ -11,7 +11,7 @@ from .wrapping import Call, ignore, intercept, wrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable, Iterator, Sequence
     from types import FrameType
     from typing import Any
 
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from .mpi4py_groups import Handles
 
     Request = tuple[int, Group, int]  # kind, group and peer
+    # One call of a wait or test: its requests' handles, the slots of those that it waits for, the
+    # slots that summarise the others, and where MPI will say who has answered a wildcard.
+    Completion = tuple[list[int], dict[int, int], Sequence[int], Any]
 
 # What reading a call's arguments raises, when mpi4py is about to refuse them too.
 REFUSALS = (TypeError, ValueError, AttributeError, LookupError, struct.error)
@@ -33,18 +36,6 @@ def ask_for(args: tuple[Any, ...], kwargs: dict[str, Any], at: int, name: str, m
     if kwargs.get(name) is None:
         kwargs[name] = make()
     return kwargs[name]
-
-
-class _Completion:
-    """One call of a wait or test, on the requests with these handles."""
-
-    __slots__ = ("extra_slots", "handles", "slots", "statuses")
-
-    def __init__(self, handles: list[int]) -> None:
-        self.handles = handles
-        self.slots: dict[int, int] = {}  # of the requests that it waits for, by handle
-        self.extra_slots: list[int] = []
-        self.statuses: Any = None
 
 
 class Requests:
@@ -68,58 +59,99 @@ class Requests:
     def methods(self) -> Iterator[tuple[type, str, Callable[[Any], Any]]]:
         """Each method to replace, with the function that makes its wrapper."""
         for spell in (str.capitalize, str.lower):
-            for verb in ("wait", "test"):
-                for which in ("", "all", "any", "some"):
-                    yield self.mpi.Request, spell(verb + which), self._completing
+            yield self.mpi.Request, spell("wait"), self._waiting
+            yield self.mpi.Request, spell("test"), self._completing
+            for name in ("waitall", "waitany", "waitsome", "testall", "testany", "testsome"):
+                yield self.mpi.Request, spell(name), self._completing
             yield self.mpi.Request, spell("cancel"), lambda original: wrap(original, self._cancel)
             yield self.mpi.Request, spell("free"), lambda original: wrap(original, self._free)
         for name in ("Start", "Startall"):
             yield self.mpi.Prequest, name, lambda original: wrap(original, ignore, self._start)
 
+    def _waiting(self, original: Any) -> Any:
+        """Wait for one request. It is common in inner loops, so it has its own, cheaper steps."""
+        ring, pending, handle_of, anybody = self.ring, self._pending, self.handle_of, self._anybody
+
+        def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, Any, Any]:
+            handle = handle_of(args[0])
+            request, slot = pending.pop(handle, None), ring.posted.pop(handle, 0)
+            if slot:
+                ring.wait_on(slot)
+            else:
+                omitted = [request] if request else []
+                (slot,) = self._summarise(original.__name__, _getframe(2), omitted, WAITED_ON)
+            if request is None or request[0] != RECEIVE:
+                return slot, None, None
+            if request[2] == anybody:
+                return slot, request, ask_for(args, kwargs, 1, "status", self.mpi.Status)
+            return slot, request, None
+
+        def end(call: tuple[int, Any, Any], _: object) -> None:
+            slot, receive, status = call
+            if receive:
+                at, next_number = receive[1].received[
+                    receive[2] if status is None else status.source
+                ]
+                ring.words[at] = next_number()
+            ring.end(slot)
+
+        return intercept(
+            original, begin, end, lambda call, error: ring.fail(call[0], error), REFUSALS
+        )
+
     def _completing(self, original: Any) -> Any:
+        """The other waits, and the tests."""
         ring, pending, handle_of, name = self.ring, self._pending, self.handle_of, original.__name__
         waits, which = name.lower().startswith("wait"), name[len("wait") :]
-        state = WAITED_ON if which in ("", "all") else ONE_OF_SEVERAL
+        state = WAITED_ON if which == "all" else ONE_OF_SEVERAL
         has_one_status = which in ("", "any")
         status = ("status", self.mpi.Status) if has_one_status else ("statuses", list)
+        anybody = self._anybody
+        completes_all = waits and state == WAITED_ON
 
-        def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Completion:
+        def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Completion:
             if which:
-                call = _Completion(self._handles(args[1] if len(args) > 1 else kwargs["requests"]))
+                handles = self._handles(args[1] if len(args) > 1 else kwargs["requests"])
             else:
-                call = _Completion([handle_of(args[0])])
-            omitted = []
-            for handle in call.handles:
+                handles = [handle_of(args[0])]
+            slots: dict[int, int] = {}
+            omitted, statuses = [], None
+            for handle in handles:
                 request = pending.get(handle)
                 if request is None:
                     continue
-                if request[2] == self._anybody and request[0] == RECEIVE:
-                    call.statuses = ask_for(args, kwargs, 2 if which else 1, *status)
-                slot = waits and ring.posted.pop(handle, 0)
-                if slot:
-                    call.slots[handle] = slot
-                    ring.wait_on(slot, state)
-                elif waits and handle not in call.slots:
-                    omitted.append(request)
-            if omitted or (waits and not call.slots):
-                call.extra_slots = self._summarise(name, _getframe(2), omitted, state)
-            return call
+                if request[2] == anybody and request[0] == RECEIVE:
+                    statuses = ask_for(args, kwargs, 2 if which else 1, *status)
+                if waits and handle not in slots:
+                    slot = ring.posted.pop(handle, 0)
+                    if slot:
+                        slots[handle] = slot
+                        ring.wait_on(slot, state)
+                    else:
+                        omitted.append(request)
+            if omitted or (waits and not slots):
+                return handles, slots, self._summarise(name, _getframe(2), omitted, state), statuses
+            return handles, slots, (), statuses
 
-        def end(call: _Completion, result: Any) -> None:
-            handles, slots, statuses = call.handles, call.slots, call.statuses
-            done = range(len(handles)) if waits and state == WAITED_ON else _done(result, handles)
-            for order, index in enumerate(done):
-                request = pending.pop(handles[index], None)
+        def end(call: Completion, result: Any) -> None:
+            handles, slots, summaries, statuses = call
+            for order, handle in enumerate(
+                handles if completes_all else _completed(result, handles)
+            ):
+                request = pending.pop(handle, None)
                 if request is not None and request[0] == RECEIVE:
-                    peer = request[2]
-                    if peer == self._anybody and statuses is not None:
+                    _, group, peer = request
+                    if peer == anybody and statuses is not None:
                         peer = (statuses if has_one_status else statuses[order]).source
-                    ring.groups.count_message(request[1].received, peer)
-                slot = slots.pop(handles[index], 0) or ring.posted.pop(handles[index], 0)
+                    at, next_number = group.received[peer]
+                    ring.words[at] = next_number()
+                slot = slots.pop(handle, 0) or ring.posted.pop(handle, 0)
                 if slot:
                     ring.end(slot)
-            for slot in call.extra_slots:
+            for slot in summaries:
                 ring.end(slot)
+            if completes_all:
+                return
             for handle, slot in slots.items():
                 ring.post(handle, slot)
             for handle in () if waits else handles:
@@ -146,10 +178,11 @@ class Requests:
             ring.wait_on(slots[-1], state)
         return slots
 
-    def _failed(self, call: _Completion, error: BaseException) -> None:
-        for slot in (*call.extra_slots, *call.slots.values()):
+    def _failed(self, call: Completion, error: BaseException) -> None:
+        _, slots, summaries, _ = call
+        for slot in (*summaries, *slots.values()):
             self.ring.fail(slot, error)
-        for handle in call.slots:
+        for handle in slots:
             self._pending.pop(handle, None)
 
     def _handles(self, requests: Any) -> list[int]:
@@ -194,13 +227,13 @@ class Requests:
             self._persistent.pop(self.handle_of(call.args[0]), None)
 
 
-def _done(result: Any, handles: list[int]) -> Any:
-    """The indexes that a wait or test completed. Its result begins with a flag, one or a list."""
+def _completed(result: Any, handles: list[int]) -> Sequence[int]:
+    """Those that a wait or test completed. Its result begins with a flag, an index or a list."""
     first = result[0] if isinstance(result, tuple) else result
     if first is True:
-        return range(len(handles))
+        return handles
     if first is False or first is None or not handles:
         return ()
-    if isinstance(first, int):
-        return (first,) if first >= 0 else ()
-    return first
+    return [
+        handles[index] for index in (first if isinstance(first, list) else [first]) if index >= 0
+    ]
