@@ -63,7 +63,9 @@ def read_each(stats: Mapping[int, procfs.Stat], read: Callable[[int], T | None])
                 found = Prober().run("discovery", pid, lambda: read(pid), _BLOCKED_READ_S)  # noqa: B023
             else:
                 found = read(pid)
-        except (OSError, ValueError, Unreadable) as error:
+        except OSError:  # a kernel thread, another user's process, or one that has just ended
+            continue
+        except (ValueError, Unreadable) as error:
             _log.debug("skipping pid %d: %r", pid, error)
             continue
         if found:

@@ -13,7 +13,7 @@ from hvd_debug_proto.snapshot_pb2 import Job
 from ..api import SNAPSHOT_STALL_AFTER_S, Diagnosis
 from ..controller.poll import poll
 from ..controller.server.connection import RankConnection
-from ..controller.server.registry import is_elastic
+from ..controller.server.registry import is_elastic, world_size
 
 
 def ended_first_attempt(
@@ -23,12 +23,11 @@ def ended_first_attempt(
 
     A short second attempt may succeed before any of its sidecars has called.
     """
-    first: dict[int, RankConnection] = {}
-    for connection in connections:
-        if first.setdefault(connection.identity.rank, connection) is not connection:
-            break
-    was_restarted = has_succeeded or len(first) < len(connections)
-    has_ended = all(connection.has_left for connection in first.values())
+    # A sidecar of the second attempt may call before one of the first, so order alone is no guide.
+    first = {one.identity.rank: one for one in reversed(connections) if one.has_left}
+    numbers = {one.identity.rank for one in connections}
+    was_restarted = has_succeeded or len(numbers) < len(connections)
+    has_ended = len(first) >= max(len(numbers), world_size(list(first.values())))
     return (
         list(first.values()) if was_restarted and has_ended and not is_elastic(connections) else []
     )
