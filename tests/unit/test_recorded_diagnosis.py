@@ -1,13 +1,13 @@
 """Verdicts on synthetic recordings: the orders of failure that real jobs seldom give on demand."""
 
-import random
 import signal
 
-import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from hvd_debug.diagnosis.live import diagnose
 from hvd_debug_proto.parts import add_members
-from hvd_debug_proto.report_pb2 import RECEIVE, SEND, Arguments, Ending
+from hvd_debug_proto.report_pb2 import COLLECTIVE, RECEIVE, SEND, Arguments, Ending
 from tests.builders import Job, own
 
 CLOSED = {"exception": "RuntimeError", "message": "[gloo] Connection closed by peer"}
@@ -43,6 +43,9 @@ class RecordedJob(Job):
         for rank in ranks:
             self.reports[rank].ending.CopyFrom(Ending(age_s=age_s, **{"gone": True, **how}))
         return self
+
+    def confidences(self):
+        return {r: f.confidence for f in diagnose(self.snapshot).findings for r in f.ranks}
 
     def causes(self):
         return [(finding.kind, finding.ranks) for finding in diagnose(self.snapshot).findings]
@@ -124,26 +127,48 @@ def test_an_async_horovod_operation_is_placed_where_it_was_submitted():
     assert (finding.kind, finding.ranks, finding.location.line) == ("diverged", [2], 12)
 
 
-@pytest.mark.parametrize("seed", range(100))
-def test_a_lagging_rank_is_found_through_random_groups_and_messages(seed):
+def test_requests_that_a_limit_cut_off_lower_the_confidence():
+    job = RecordedJob(3).lags([1]).lags([2], line=50)
+    job.reports[0].recording.counts_messages = job.reports[1].recording.counts_messages = True
+    job.records(0, "Irecv", kind=RECEIVE, peer=1, thread=0)
+    assert job.confidences() == {1: "certain"}
+    job.records(0, "Waitall", kind=RECEIVE, group="", omitted=300, thread=0)
+    assert job.confidences() == {1: "likely"}
+    job.reports[1].recording.groups[0].sent[0] = 1
+    assert job.confidences() == {1: "possible"}
+
+
+def test_an_older_recording_that_has_lost_its_sends_accuses_nobody_for_sure():
+    job = RecordedJob(3).lags([1]).lags([2], line=50)
+    for peer in (1, 2):
+        job.records(0, "Irecv", kind=RECEIVE, peer=peer, sequence=1)
+        for _ in range(32):
+            job.records(peer, "Barrier", done=True, group="self")
+    assert job.confidences() == {1: "possible", 2: "possible"}
+
+
+def test_a_rank_that_polls_in_a_loop_that_may_be_idle_is_not_known():
+    job = RecordedJob(3).calls([0], "Barrier").lags([2]).lags([1], line=50, target="")
+    job.records(1, "Iprobe", kind=RECEIVE, peer=2, blocking=False, polled_s=0.1, thread=0)
+    assert job.confidences() == {1: "possible", 2: "certain"}
+
+
+@given(st.integers(2, 30).flatmap(lambda size: st.permutations(range(size))), st.data())
+@settings(max_examples=30)
+def test_a_lagging_rank_is_found_through_a_chain_of_groups_and_messages(order, data):
     """Each rank in turn comes to wait for an earlier one, so all wait for the first."""
-    chance = random.Random(seed)
-    order = list(range(chance.randint(2, 30)))
-    chance.shuffle(order)
-    groups, steps, placed = {}, [], 1
+    groups, placed = {}, 1
     while placed < len(order):
-        ranks = order[placed : placed + chance.randint(1, 4)]
-        awaited = chance.choice(order[:placed])
-        groups[f"group {placed}"] = [awaited, *ranks]
-        steps.append((f"group {placed}", ranks, awaited))
+        ranks = order[placed : placed + data.draw(st.integers(1, 4))]
+        groups[f"group {placed}"] = [data.draw(st.sampled_from(order[:placed])), *ranks]
         placed += len(ranks)
     job = RecordedJob(len(order), **groups).lags(order[:1])
-    for group, ranks, awaited in steps:
-        if chance.random() < 0.5:
-            job.calls(ranks, "allreduce", group)
-            continue
+    for group, (awaited, *ranks) in groups.items():
+        kind = data.draw(st.sampled_from([COLLECTIVE, SEND, RECEIVE]))
         for rank in ranks:
-            job.records(rank, "recv", kind=chance.choice([SEND, RECEIVE]), peer=awaited, sequence=1)
-    places = {report.identity.rank: chance.random() for report in job.reports}
-    job.snapshot.reports.sort(key=lambda report: places[report.identity.rank])
+            if kind == COLLECTIVE:
+                job.calls([rank], "allreduce", group)
+            else:
+                job.records(rank, "recv", kind=kind, peer=awaited, sequence=1)
+    job.snapshot.reports.sort(key=lambda report: order.index(report.identity.rank))
     assert job.causes() == [("lagging", order[:1])]
