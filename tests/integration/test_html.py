@@ -1,12 +1,16 @@
 """The HTML report, in a real browser."""
 
 import pytest
+from click.testing import CliRunner
 from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver.support.wait import WebDriverWait
 
+from hvd_debug.commands import main
 from hvd_debug.diagnosis import diagnose
 from hvd_debug.reports.html import render_html
 from hvd_debug.verdict import Finding, Side, Stall, Verdict
 from tests.browser import set_screen, start_browser
+from tests.unit import report_samples as samples
 from tests.unit.report_samples import hung_job
 
 HOSTILE = "\"'></title></pre></svg><img src=x onerror=alert(1)><script>alert(1)</script>\u202e\x1b"
@@ -20,6 +24,13 @@ return Math.min(...[...document.querySelectorAll("header *, main *")]
   .filter((e) => !e.closest("svg") && e.textContent.trim())
   .map((e) => light(getComputedStyle(e).color) / light(behind(e)))
   .map((ratio) => Math.max(ratio, 1 / ratio)));
+"""
+OUT_OF_SIGHT = """
+return [...document.querySelectorAll("tbody tr > *, #search")]
+  .filter((e) => e.textContent.trim() || e.id)
+  .filter((e) => !e.offsetWidth || e.scrollWidth > e.clientWidth + 1
+    || e.getBoundingClientRect().right > e.closest("section").getBoundingClientRect().right)
+  .map((e) => e.outerHTML);
 """
 
 
@@ -47,6 +58,19 @@ def texts(browser, selector):
     return [" ".join(text.split()) for text in browser.execute_script(script, selector)]
 
 
+def shown_ranks(browser):
+    return texts(browser, "#ranks tbody tr:not([hidden]) th")
+
+
+def search(browser, text):
+    browser.execute_script("document.activeElement.blur()")
+    press(browser, "/", text)
+
+
+def search_text(browser):
+    return browser.execute_script("return document.getElementById('search').value")
+
+
 def press(browser, *keys):
     ActionChains(browser).send_keys(*keys).perform()
 
@@ -63,16 +87,17 @@ def test_the_page_shows_the_whole_diagnosis(browser, visit):
     assert texts(browser, ".finding")[0].count("KMP_AFFINITY=scatter (unset on 0-1,3)") == 1
 
 
-@pytest.mark.parametrize("scheme", ["light", "dark"])
-@pytest.mark.parametrize(("size", "width"), [(4, 1280), (4, 390), (4096, 1280), (4096, 390)])
-def test_the_page_is_readable(browser, visit, size, width, scheme):
-    visit(hung_job(size, late=[size - 2]), width=width, scheme=scheme)
+@pytest.mark.parametrize("size", [4, 4096])
+def test_the_page_is_readable(browser, visit, size):
+    visit(hung_job(size, late=[size - 2]))
     assert len(texts(browser, "#map .cell")) == size
     assert texts(browser, "#map .cause") == [str(size - 2)]
-    assert browser.execute_script("return document.documentElement.scrollWidth") <= width
-    assert browser.execute_script(LOWEST_CONTRAST) >= 4.5  # WCAG AA
-    background = browser.execute_script("return getComputedStyle(document.body).backgroundColor")
-    assert (int(background[4:].split(",")[0]) < 128) == (scheme == "dark")
+    for width, scheme in [(1280, "light"), (1280, "dark"), (390, "light"), (320, "dark")]:
+        set_screen(browser, width=width, scheme=scheme)
+        assert browser.execute_script("return document.documentElement.scrollWidth") <= width
+        assert browser.execute_script(LOWEST_CONTRAST) >= 4.5  # WCAG AA
+        colour = browser.execute_script("return getComputedStyle(document.body).backgroundColor")
+        assert (int(colour[4:].split(",")[0]) < 128) == (scheme == "dark")
 
 
 def test_the_map_and_the_search_work_by_keyboard(browser, visit):
@@ -84,10 +109,10 @@ def test_the_map_and_the_search_work_by_keyboard(browser, visit):
     press(browser, Keys.ARROW_UP, Keys.ARROW_RIGHT)
     assert texts(browser, "#readout") == ["Rank 1 on node0: Waiting"]
     press(browser, Keys.ENTER)
-    assert texts(browser, "#ranks tbody tr:not([hidden]) th") == ["0-1,3"]
+    assert shown_ranks(browser) == ["0-1,3"]
     press(browser, Keys.ESCAPE, Keys.TAB, "/", "3.WEIGHT")
     assert texts(browser, "#operations tbody tr:not([hidden]) th") == ["allreduce.3.weight"]
-    assert texts(browser, "#matches") == ["1 of 6 rows"]
+    assert texts(browser, "#matches") == ["2 of 6 rows"]
 
 
 def test_text_from_the_job_stays_text(browser, visit):
@@ -127,3 +152,104 @@ def test_a_cycle_is_drawn_closed(browser, visit):
 def test_a_verdict_with_nothing_in_it_still_makes_a_page(browser, visit):
     visit(None, Verdict("unknown", None, "the output shows nothing"))
     assert texts(browser, "h1") == ["The output shows nothing"]
+
+
+def test_ranks_that_are_held_up_are_shown_with_their_own_operation(browser, visit):
+    visit(None, samples.deadlock_behind_a_barrier())
+    assert texts(browser, ".waiters li") == ["Ranks 0,3 on Barrier"]
+
+
+def test_each_side_shows_its_last_calls(browser, visit):
+    visit(None, samples.divergence_with_history())
+    assert texts(browser, ".history li")[2:] == [
+        "#7 all_gather shape [4] t.py:10 (the last alike)",
+        "#8 reduce_scatter shape [4] t.py:12",
+    ]
+    assert "called by Averager" in texts(browser, ".finding")[0]
+
+
+def test_a_log_counts_its_operations_once_and_draws_no_whole_job(browser, tmp_path):
+    log, page = tmp_path / "job.log", tmp_path / "page.html"
+    header = (
+        "[2030-01-01 00:0{}:00.000001: W stall_inspector.cc:107] One or more tensors were "
+        "submitted to be reduced, gathered or broadcasted by subset of ranks and are waiting for "
+        "remainder of ranks for more than 60 seconds. \nMissing ranks:\n"
+    )
+    lists = [", ".join(f"grad{n}" for n in range(start, start + 6)) for start in (4, 0)]
+    log.write_text("".join(f"{header.format(n)}2: [{lists[n]} ...]\n" for n in (0, 1)))
+    CliRunner().invoke(main, ["logs", str(log), "--html", str(page)], catch_exceptions=False)
+    browser.get(page.as_uri())
+    listed = len(texts(browser, "#operations tbody tr"))
+    assert texts(browser, "h1")[0].endswith(f"grad0 and {listed - 1} more")
+    assert texts(browser, ".waiters li")[0].endswith(f"and {listed - 2} more")
+    assert texts(browser, "#map-title") == ["Ranks known so far"]
+    assert "may have more ranks" in texts(browser, "#size-unknown")[0]
+    assert shown_ranks(browser) == ["2", "0-1"]
+
+
+def test_a_crashed_rank_has_a_line_a_branch_and_a_link_to_its_traceback(browser, visit):
+    visit(samples.crashed_job())
+    assert texts(browser, "#ranks tbody tr:first-child td:last-child") == [
+        "loader.py:31 in decode raised ValueError: shard 17 is corrupt"
+    ]
+    assert (
+        texts(browser, "#stacks > ul > li")[0] == "rank 2 loader.py:31 in decode raised ValueError"
+    )
+    browser.find_element("css selector", ".finding a").click()
+    target = browser.find_element("css selector", ":target pre")
+    assert target.is_displayed() and target.text.endswith("ValueError: shard 17 is corrupt")
+
+
+def test_the_search_finds_hosts_paths_errors_and_every_operation(browser, visit):
+    snapshot = samples.crashed_job()
+    snapshot.reports[3].identity.host = "node7"
+    snapshot.reports[1].identity.host = "node5"
+    snapshot.reports[2].ending.message += "." * 300 + "checksum"
+    visit(snapshot)
+    wanted = {"node7": "0-1,3", "/job/data": "2", "valueerror": "2", "checksum": "2"}
+    for text, ranks in {**wanted, "allreduce.3": "0-1,3"}.items():
+        search(browser, text)  # which also shows that / selects the text before
+        assert (search_text(browser), shown_ranks(browser)) == (text, [ranks])
+    search(browser, "3")
+    assert texts(browser, "#matches") == ["Rank 3 is on node7 · 5 of 6 rows"]
+    assert texts(browser, "#map .chosen") == ["3"]
+
+
+def test_going_back_keeps_the_search_and_the_table_in_step(browser, visit):
+    def wait_until_in_step(text, ranks):
+        WebDriverWait(browser, 60, 0.05).until(
+            lambda _: (search_text(browser), shown_ranks(browser)) == (text, ranks)
+        )
+
+    visit(hung_job(4))
+    search(browser, "2")
+    browser.find_element("link text", "Stacks").click()
+    search(browser, "0")
+    wait_until_in_step("0", ["0-1,3"])
+    browser.back()
+    wait_until_in_step("2", ["2"])
+    browser.get("about:blank")
+    browser.back()
+    wait_until_in_step("2", ["2"])
+    browser.refresh()
+    wait_until_in_step("2", ["2"])
+
+
+def test_counts_are_not_rank_numbers_and_operations_sort_by_number(browser, visit):
+    snapshot = hung_job(4, operations=101)
+    snapshot.reports[0].identity.inferred_from = "its start"
+    visit(snapshot)
+    assert texts(browser, ".legend li") == ["Cause: 1 rank", "Waiting: 3 ranks"]
+    assert texts(browser, "#operations tbody th") == [f"allreduce.{n}.weight" for n in range(101)]
+    assert texts(browser, ".inferred") == ["The number of rank 0 was inferred from its start."]
+
+
+def test_a_narrow_screen_shows_every_cell_without_scrolling_sideways(browser, visit):
+    visit(hung_job(4, text="_" + samples.tensorflow_name(1)))
+    for width in (320, 390):
+        set_screen(browser, width=width)
+        assert browser.execute_script(OUT_OF_SIGHT) == []
+        assert browser.execute_script("return document.documentElement.scrollWidth") <= width
+    awaited = "document.querySelector('#operations .tag').parentElement"
+    label = browser.execute_script(f"return getComputedStyle({awaited}, '::before').content")
+    assert label == '"Rank 2"'

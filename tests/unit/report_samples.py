@@ -1,5 +1,6 @@
-"""A hung job of any size, with every kind of text that a report shows."""
+"""Jobs and verdicts with every kind of text that a report shows."""
 
+from hvd_debug.verdict import Finding, Location, Operation, RankState, Side, Verdict
 from hvd_debug_proto.parts import add_members, add_names, add_stack, add_variables
 from hvd_debug_proto.report_pb2 import Frame, Horovod
 from hvd_debug_proto.snapshot_pb2 import Snapshot
@@ -56,3 +57,47 @@ def hung_job(size, *, late=(2,), operations=4, text=""):
             queue.pending_s.extend([74] * operations)
             report.stack_call.library, report.stack_call.name = "horovod", "synchronize"
     return snapshot
+
+
+def crashed_job():
+    """Rank 2 has raised and gone, so it has a traceback and no stack."""
+    snapshot = hung_job(4)
+    report = snapshot.reports[2]
+    report.ClearField("native_threads")
+    report.process.ClearField("threads")
+    ending = report.ending
+    ending.age_s, ending.gone, ending.exit_code = 74, True, 1
+    ending.exception, ending.message = "ValueError", "shard 17 is corrupt"
+    ending.frames.add(file="/job/data/loader.py", line=31, function="decode", own=True)
+    return snapshot
+
+
+def deadlock_behind_a_barrier():
+    """Ranks 1 and 2 receive from each other, and ranks 0 and 3 wait for them in a barrier."""
+    sides = [Side([1], ["recv"], waits_for=[2]), Side([2], ["recv"], waits_for=[1])]
+    finding = Finding("deadlock", [1, 2], [0, 3], ["recv"], "certain", "a cycle", sides=sides)
+    states = [
+        RankState([1, 2], "deadlock", ["recv"], 9, None),
+        RankState([0, 3], "waiting", ["Barrier"], 9, None),
+    ]
+    return Verdict("hung", 4, finding.summary, [finding], rank_states=states)
+
+
+def divergence_with_history():
+    def call(number, name, line, shared=False):
+        return Operation(number, name, {"shape": "[4]"}, Location("/a/t.py", line, "f"), shared)
+
+    alike = call(7, "all_gather", 10, shared=True)
+    sides = [
+        Side([1], ["all_gather"], history=[alike, call(8, "all_gather", 10)], caller="Averager"),
+        Side([0, 2], ["reduce_scatter"], history=[alike, call(8, "reduce_scatter", 12)]),
+    ]
+    finding = Finding("diverged", [1], [0, 2], ["all_gather"], "certain", "astray", sides=sides)
+    return Verdict("hung", 3, finding.summary, [finding])
+
+
+def tensorflow_name(number, layer="dense_1_BiasAdd"):
+    return (
+        f"DistributedAdamOptimizer_Allreduce/cond_{number}/HorovodAllreduce_gradient_tape_"
+        f"sequential_model_{layer}_grad_tuple_control_dependency_1_0"
+    )

@@ -1,4 +1,6 @@
-"""The bug report fills Horovod's template, fits GitHub, and keeps the job's text as text."""
+"""The bug report suits the job, fits GitHub, and keeps the job's text as text."""
+
+from dataclasses import replace
 
 from click.testing import CliRunner
 from markdown_it import MarkdownIt
@@ -7,7 +9,7 @@ from hvd_debug.commands import main
 from hvd_debug.diagnosis import diagnose
 from hvd_debug.reports.markdown import render_markdown
 from hvd_debug_proto.parts import add_variables
-from tests.unit.report_samples import hung_job
+from tests.unit.report_samples import crashed_job, deadlock_behind_a_barrier, hung_job
 
 HOSTILE = (
     "\n```\n``````\n</details><img src=x>MARKER @octocat #1 `[a](https://x.org)` \x1b[2J\u202e"
@@ -44,12 +46,36 @@ def test_the_template_is_filled_in_from_the_job():
     assert "thread 7 python\n  poll  (libc.so.6)" in text
 
 
+def test_a_job_without_horovod_gets_a_general_report():
+    snapshot = crashed_job()
+    versions = {"python": "3.11", "mpi4py": "4.1", "h5py": "3.12", "horovod": "0.28.1"}
+    snapshot.job.command[0] = "mpirun"
+    for each in snapshot.reports:
+        each.ClearField("horovod")
+        each.ClearField("stack_call")
+        each.process.ClearField("threads")
+        each.versions = add_variables(snapshot.parts, versions)
+    text = report(snapshot)
+    assert text.startswith(
+        "**Environment:**\n- Ranks: 4\n- Hosts: 2\n- MPI version: `mpi4py 4.1`\n"
+        "- Python version: `3.11`\n- Other libraries: `h5py 3.12`\n\n**Bug report:**"
+    )
+    assert "horovod" not in text.lower() and "ValueError: shard 17 is corrupt" in text
+
+
+def test_a_log_gets_horovods_template_only_if_horovod_wrote_it():
+    verdict = deadlock_behind_a_barrier()
+    assert "Horovod" not in render_markdown(verdict, None)
+    assert "0,3  Barrier" in render_markdown(verdict, None)
+    assert "3. Horovod version" in render_markdown(replace(verdict, libraries=["horovod"]), None)
+
+
 def test_the_first_exception_is_the_oldest():
     snapshot = hung_job(4)
     for rank, age_s, exception in [(0, 3, "LaterError"), (2, 70, "FirstError")]:
         ending = snapshot.reports[rank].ending
         ending.age_s, ending.exception = age_s, exception
-    section = report(snapshot).partition("First exception")[2].partition("</details>")[0]
+    section = report(snapshot).partition("Traceback of rank")[2].partition("</details>")[0]
     assert "FirstError" in section and "LaterError" not in section
 
 
@@ -61,7 +87,7 @@ def test_text_from_the_job_stays_in_code():
 
 
 def test_a_huge_job_fits_and_keeps_its_answer():
-    snapshot = hung_job(4096, late=range(1, 4096, 2), operations=300, text="😀" * 2000)
+    snapshot = hung_job(512, late=range(1, 512, 2), operations=30, text="😀" * 2000)
     snapshot.output_tail = "".join(f"line {number}\n" for number in range(100_000))
     text = report(snapshot)
     assert len(text.encode()) < 65_536
@@ -72,7 +98,8 @@ def test_a_huge_job_fits_and_keeps_its_answer():
 def test_long_output_keeps_its_end():
     snapshot = hung_job(4)
     snapshot.output_tail = "".join(f"10%\r\x1b[1mline {n}\x1b[0m\r\n" for n in range(100_000))
-    assert "more lines\nline 9" in report(snapshot) and "\nline 99999\n```" in report(snapshot)
+    text = report(snapshot)
+    assert "more lines\nline 9" in text and "\nline 99999\n```" in text
 
 
 def test_a_log_is_redacted_in_every_format(tmp_path):

@@ -9,16 +9,18 @@ from importlib.resources import files
 from posixpath import basename
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from ..ranks import MAX_RANKS, RankSet, named, ranges
+from ..ranks import MAX_RANKS, named, ranges
 from ..verdict import Verdict
-from ..wording import describe_difference
+from ..wording import describe_difference, in_order, some
 from . import host_facts, job_facts, wait_graph
+from .finding_facts import describe_operation, file_and_line, waiters
 from .plain import cut, printable
-from .rank_map import ROLES, Roles, rank_map
+from .rank_map import ROLES, Roles, rank_map, ranks_by_host
+from .rank_table import RankTable
 from .stack_rows import stack_forks
 from .stack_tree import merged_stacks
 
@@ -37,8 +39,10 @@ def render_html(verdict: Verdict, snapshot: Snapshot | None) -> str:
         roles=roles,
         map=rank_map(roles, job),
         graph=wait_graph.wait_graph(verdict, roles),
-        forks=stack_forks(merged_stacks(job, brief=False), roles),
-        rank_rows=verdict.rank_states,
+        forks=stack_forks(merged_stacks(verdict, job, brief=False), roles),
+        table=RankTable(verdict, job),
+        tracebacks=job_facts.tracebacks(verdict, job),
+        hosts=ranks_by_host(job),
         style=style,
         script=script,
         # Even if escaping failed, the browser would run and load nothing but these two.
@@ -58,13 +62,18 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(
-        ROLES=ROLES, facts=job_facts, host_facts=host_facts, layout=wait_graph, rank_set=RankSet
+        ROLES=ROLES, facts=job_facts, host_facts=host_facts, layout=wait_graph, waiters=waiters
     )
     environment.filters.update(
         named=named,
         ranges=ranges,
         all_ranges=lambda ranks: Markup(ranges(ranks, MAX_RANKS)),
         in_words=describe_difference,
+        operation_in_words=describe_operation,
+        file_and_line=file_and_line,
+        in_order=in_order,
+        some=some,
+        uncut=escape,  # for text that is already printable and of a bounded size
         sentence=_sentence,
         basename=basename,
         count_of=lambda number, noun: f"{number:,} {noun}{'s' * (number != 1)}",
@@ -74,12 +83,12 @@ def _environment() -> Environment:
 
 
 def _sentence(text: str) -> str:
-    """With a capital, unless it starts with a name such as `allreduce.bias`."""
+    """Capitalise the text, unless it starts with a name such as `allreduce.bias`."""
     return text[0].upper() + text[1:] if text.partition(" ")[0].isalpha() else text
 
 
 def _inert(value: object) -> object:
-    """Escaping leaves control characters, which can hide or reorder text."""
+    """Cut long text and escape its control characters, which can hide or reorder text."""
     if isinstance(value, str) and not isinstance(value, Markup):
         return printable(cut(value, _LONGEST_TEXT))
     return value

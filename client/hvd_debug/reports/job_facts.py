@@ -5,15 +5,16 @@ from __future__ import annotations
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
 from hvd_debug_proto.report_pb2 import Frame, RankReport
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
+from ..ranks import named, verb
 from ..verdict import Finding, Verdict
-from .stack_tree import frames_of
+from .stack_tree import describe_ending, frames_of
 
 _FRAMEWORKS = r"tensorflow(-cpu|-gpu|-rocm)?|tf-nightly|keras|torch|mxnet(-cu\d+)?|jax"
 # The fields of Horovod's bug template, and the packages and libraries that answer each.
@@ -30,8 +31,11 @@ VERSION_FIELDS = {
     "GCC version": "gcc",
     "CMake version": "cmake",
 }
+# Libraries that call MPI or torch.distributed for the user. Horovod's template asks for none.
+OTHER_LIBRARIES = r"accelerate|deepspeed|h5py|(pytorch-)?lightning|petsc4py|transformers"
 _TUNING = r"(HOROVOD|NCCL|GLOO|UCX|FI|I_MPI|MPICH|OMPI_MCA|OMP|KMP|MKL|CUDA|TF|TORCH|XLA)_\w+"
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
+_MOST_OUTPUT = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class SourceLine:
 def versions(snapshot: Snapshot) -> list[Setting]:
     """The versions that bear on a hang, out of all that are installed."""
     owners = [(report.versions, report.identity.rank) for report in snapshot.reports]
-    return _settings(snapshot, owners, "|".join(VERSION_FIELDS.values()))
+    return _settings(snapshot, owners, "|".join([*VERSION_FIELDS.values(), OTHER_LIBRARIES]))
 
 
 def tuning(snapshot: Snapshot) -> list[Setting]:
@@ -61,29 +65,53 @@ def tuning(snapshot: Snapshot) -> list[Setting]:
 
 
 def launch_command(snapshot: Snapshot) -> str:
-    return shlex.join(snapshot.job.command)
+    return _command(snapshot.job.command)
 
 
 def rank_command(snapshot: Snapshot) -> str:
-    return next((shlex.join(r.process.command) for r in snapshot.reports if r.process.command), "")
+    return next((_command(r.process.command) for r in snapshot.reports if r.process.command), "")
+
+
+def _command(words: Sequence[str]) -> str:
+    return shlex.join(word[:10_000] for word in words[:2000])
+
+
+def inferred_numbers(snapshot: Snapshot) -> list[str]:
+    """A sentence for each way in which we, and no launcher, gave ranks their numbers."""
+    alike: dict[str, list[int]] = defaultdict(list)
+    for report in snapshot.reports:
+        if report.identity.inferred_from:
+            alike[report.identity.inferred_from].append(report.identity.rank)
+    return [
+        f"The {verb(ranks, 'number', 'numbers')} of {named(ranks)} "
+        f"{verb(ranks, 'was', 'were')} inferred from {source}."
+        for source, ranks in alike.items()
+    ]
 
 
 def output_lines(output: str) -> list[str]:
     """The output as a terminal showed it: no colour codes, and each progress bar's last state."""
-    lines = _COLOUR.sub("", output).rstrip().split("\n") if output.strip() else []
+    output = _COLOUR.sub("", output[-_MOST_OUTPUT:]).rstrip()
+    lines = output.split("\n") if output else []
     return [line.rstrip("\r").rpartition("\r")[2].expandtabs() for line in lines]
 
 
-def first_traceback(snapshot: Snapshot) -> list[str]:
-    raised = [report for report in snapshot.reports if report.ending.exception]
-    if not raised:
-        return []
-    report = max(raised, key=lambda each: each.ending.age_s)
+def tracebacks(verdict: Verdict, snapshot: Snapshot) -> dict[int, list[str]]:
+    """By rank: that of the first exception, and that of each finding's first rank."""
+    ended = [each for each in snapshot.reports if each.ending.exception or each.ending.frames]
+    raised = sorted((r for r in ended if r.ending.exception), key=lambda r: -r.ending.age_s)
+    causes = {rank for finding in verdict.findings[:50] for rank in finding.ranks[:1]}
+    chosen = raised[:1] + [report for report in ended if report.identity.rank in causes]
+    return {report.identity.rank: _traceback(report) for report in chosen}
+
+
+def _traceback(report: RankReport) -> list[str]:
     ending = report.ending
+    last = f"{ending.exception}: {ending.message}" if ending.exception else describe_ending(ending)
     return [
         f"Rank {report.identity.rank} on {report.identity.host}",
         *map(_frame_line, ending.frames[-40:]),
-        *f"{ending.exception}: {ending.message}".splitlines()[:100],
+        *last[:20_000].splitlines()[:100],
     ]
 
 
@@ -118,10 +146,10 @@ def source_lines(finding: Finding, snapshot: Snapshot) -> list[SourceLine]:
         for frame in _frames(report, snapshot) if report.identity.rank in ranks else ():
             if (frame.file, frame.line) == (place.file, place.line) and frame.context:
                 return [
-                    SourceLine(number, text.expandtabs(4), number == place.line)
+                    SourceLine(number, text[:4000].expandtabs(4), number == place.line)
                     for number, text in enumerate(frame.context[:40], frame.context_start)
                 ]
-    return [SourceLine(place.line, place.source.expandtabs(4), True)] if place.source else []
+    return [SourceLine(place.line, place.source[:4000], True)] if place.source else []
 
 
 def _frames(report: RankReport, snapshot: Snapshot) -> Iterator[Frame]:

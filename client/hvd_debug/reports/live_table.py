@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
-
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from ..ranks import ranges
 from ..verdict import RankState, Verdict
-from ..wording import some
-from .plain import printable
+from ..wording import in_order, some
+from .finding_facts import file_and_line
+from .plain import cut, printable
+from .short_names import ShortNames
 from .text import COLOURS
 
 _MAX_ROWS = 18
@@ -20,28 +20,29 @@ _STATE_COLOURS |= dict.fromkeys(("ended", "unseen", "unknown"), "dim")
 
 
 def live_table(verdict: Verdict, *_: object) -> RenderableType:
+    names = ShortNames(verdict)
     headline = Text.assemble(
         (f"{verdict.status.upper()}: ", f"bold {COLOURS[verdict.status]}"),
-        printable(verdict.summary),
+        printable(names.within(cut(verdict.summary, 4000))),
     )
     table = Table(box=None, header_style="dim")
     for title in ("RANKS", "STATE", "AGE", "OPERATION", "LINE"):
         table.add_column(title, justify="right" if title == "AGE" else "left", overflow="fold")
     rows = verdict.rank_states
     for row in rows[:_MAX_ROWS]:
-        table.add_row(*_cells(row))
+        table.add_row(*_cells(row, names))
     more = [Text(f" … {len(rows) - _MAX_ROWS} more rows")] if len(rows) > _MAX_ROWS else []
     return Group(headline, table, *more)
 
 
-def _cells(row: RankState) -> list[Text]:
-    """As `Text`, so that rich reads no markup in a name."""
+def _cells(row: RankState, names: ShortNames) -> list[Text]:
+    """Each cell is a `Text`, so that rich reads no markup in a name."""
     place = row.location
-    line = f"{os.path.basename(place.file)}:{place.line}  {place.source[:60]}" if place else ""
+    line = f"{file_and_line(place)}  {place.source[:60]}" if place else ""
     return [
         Text(ranges(row.ranks, most=4)),
         Text(row.state, _STATE_COLOURS.get(row.state, "bold red")),
         Text("" if row.seconds is None else f"{row.seconds:.1f} s"),
-        Text(printable(some(row.operations, most=1))),
+        Text(printable(names.within(some(in_order(row.operations), most=1)))),
         Text(printable(line)),
     ]

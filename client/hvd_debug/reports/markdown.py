@@ -1,4 +1,4 @@
-"""A bug report to paste on GitHub, under the fields of Horovod's template.
+"""A bug report to paste on GitHub. For a Horovod job it has the fields of Horovod's template.
 
 Whatever came from the job stands in code spans or fences. Backslashes would not do: GitHub still
 turns an escaped @name, #12 or URL into a mention or a link.
@@ -13,6 +13,7 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..ranks import named
 from ..verdict import Verdict
+from ..wording import in_order
 from . import host_facts, job_facts
 from .job_facts import Setting
 from .plain import printable
@@ -35,15 +36,17 @@ _CHECKLIST = f"""**Checklist:**
 
 
 def render_markdown(verdict: Verdict, snapshot: Snapshot | None) -> str:
+    job = snapshot or Snapshot()
+    versions = job_facts.versions(job)
+    uses_horovod = "horovod" in verdict.libraries
     blocks = [
-        _environment(snapshot or Snapshot()),
-        _CHECKLIST,
+        _horovod_template(versions) if uses_horovod else _environment(verdict, job, versions),
         "**Bug report:**",
         "<!-- Say what you expected, and how to make this happen again. -->",
         _fenced(render(verdict, snapshot).splitlines(), _VERDICT_BYTES),
     ]
     room = MOST_BYTES - sum(_size(block) + 2 for block in blocks) - 200
-    for title, lines in _sections(verdict, snapshot or Snapshot()):
+    for title, lines in _sections(verdict, job):
         if lines and room > 2 * _LINE_BYTES:
             body = _fenced(lines, min(room - 200, _SECTION_BYTES), from_end=title == "Last output")
             blocks.append(f"<details><summary>{title}</summary>\n\n{body}\n\n</details>")
@@ -52,8 +55,20 @@ def render_markdown(verdict: Verdict, snapshot: Snapshot | None) -> str:
     return "\n\n".join([*blocks, f"<sub>Written by hvd-debug from {source}.</sub>"])
 
 
-def _environment(snapshot: Snapshot) -> str:
-    versions = job_facts.versions(snapshot)
+def _environment(verdict: Verdict, snapshot: Snapshot, versions: list[Setting]) -> str:
+    """Only what was seen, for a job whose maintainers we do not know."""
+    hosts = {report.identity.host for report in snapshot.reports}
+    fields = {"Ranks": str(verdict.world_size or ""), "Hosts": str(len(hosts) or "")}
+    wanted = {**job_facts.VERSION_FIELDS, "Other libraries": job_facts.OTHER_LIBRARIES}
+    del wanted["Horovod version"]
+    fields.update((label, _versions(versions, names)) for label, names in wanted.items())
+    lines = [f"- {label}: {value}" for label, value in fields.items() if value]
+    if not versions:
+        lines.append("- Versions: not seen. Add those of Python, MPI or NCCL, and your framework.")
+    return "\n".join(["**Environment:**", *lines])
+
+
+def _horovod_template(versions: list[Setting]) -> str:
     frameworks = [
         name
         for start, name in _FRAMEWORKS.items()
@@ -62,13 +77,17 @@ def _environment(snapshot: Snapshot) -> str:
     installed = " (all installed)" if len(frameworks) > 1 else ""
     fields = {"Framework": ", ".join(frameworks) + installed}
     for label, names in job_facts.VERSION_FIELDS.items():
-        found = [each for each in versions if re.fullmatch(names, each.name)]
-        fields[label] = ", ".join(_version(each, names) for each in found[:6])
+        fields[label] = _versions(versions, names)
     lines = [
         f"{number}. {label}: {value or 'not seen'}"
         for number, (label, value) in enumerate(fields.items(), 1)
     ]
-    return "\n".join(["**Environment:**", *lines])
+    return "\n".join(["**Environment:**", *lines, "", _CHECKLIST])
+
+
+def _versions(versions: list[Setting], names: str) -> str:
+    found = [each for each in versions if re.fullmatch(names, each.name)]
+    return ", ".join(_version(each, names) for each in found[:6])
 
 
 def _version(version: Setting, names: str) -> str:
@@ -77,8 +96,9 @@ def _version(version: Setting, names: str) -> str:
 
 
 def _sections(verdict: Verdict, snapshot: Snapshot) -> Iterator[tuple[str, list[str]]]:
-    """Most wanted first, as the last ones give way when the report is full."""
-    yield "First exception", job_facts.first_traceback(snapshot)
+    """The most useful first, since the last ones are left out when the report is full."""
+    for rank, lines in list(job_facts.tracebacks(verdict, snapshot).items())[:3]:
+        yield f"Traceback of rank {rank}", lines
     yield "Source at the cause", list(_source(verdict, snapshot))
     yield "Launch command", _lines(job_facts.launch_command(snapshot))
     yield "A rank's command", _lines(job_facts.rank_command(snapshot))
@@ -86,7 +106,7 @@ def _sections(verdict: Verdict, snapshot: Snapshot) -> Iterator[tuple[str, list[
     yield "GPUs", host_facts.gpus(verdict, snapshot)
     yield from job_facts.stacks_in_full(verdict, snapshot)
     yield from host_facts.native_stacks(verdict, snapshot)
-    yield "Operations waited on", [name for each in verdict.findings for name in each.operations]
+    yield "Operations waited on", in_order({n for f in verdict.findings for n in f.operations})
     yield "Settings", [_setting(each) for each in job_facts.tuning(snapshot)]
     yield "Last output", job_facts.output_lines(snapshot.output_tail or snapshot.output_head)
 

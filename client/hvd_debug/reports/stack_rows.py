@@ -1,4 +1,4 @@
-"""The merged stack tree as the page shows it: library frames folded, and the causes never cut."""
+"""The merged stack tree as the page shows it: library frames folded, and the causes first."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from hvd_debug_proto.report_pb2 import Frame
 
 from ..ranks import RankSet
 from .rank_map import Roles
-from .stack_tree import Branch, library_of
+from .stack_tree import ENDING, Branch, library_of
 
 _MOST_BRANCHES = 12  # at each fork
 _MOST_DEPTH = 16
@@ -24,6 +24,10 @@ class FrameRun:
     frames: list[Frame]
     source: str = ""
     libraries: str = ""
+
+    @property
+    def is_ending(self) -> bool:
+        return self.frames[0].file == ENDING
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ def stack_forks(branches: list[Branch], roles: Roles, depth: int = 0) -> list[Fo
 
 def _runs(frames: list[Frame]) -> list[FrameRun]:
     runs = []
-    for own, group in groupby(frames, key=lambda frame: frame.own):
+    for own, group in groupby(frames, key=lambda frame: frame.own or frame.file == ENDING):
         alike = list(group)
         if own:
             runs += [FrameRun([frame], source_line(frame)) for frame in alike]

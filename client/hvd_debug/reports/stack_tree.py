@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import re
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from hvd_debug_proto.frames import below_own_code
-from hvd_debug_proto.report_pb2 import Frame
+from hvd_debug_proto.frames import below_own_code, innermost_own
+from hvd_debug_proto.report_pb2 import Ending, Frame, RankReport
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..ranks import RankSet
+from ..verdict import Location, Verdict
+from .plain import cut
 
 _PACKAGE = re.compile(r"/(?:site|dist)-packages/([^/.]+)|([^/]+)\.py$")
+# The file of a made-up last frame, whose function says how the rank ended.
+ENDING = "<ending>"
+_SIGNALS = {int(each): each.name for each in signal.Signals}
 
 
 @dataclass
@@ -24,15 +30,14 @@ class Branch:
     children: list[Branch] = field(default_factory=list)
 
 
-def merged_stacks(snapshot: Snapshot, *, brief: bool) -> list[Branch]:
-    """The main threads. `brief` keeps the user's frames and the innermost one of a library."""
-    alike: dict[str, list[int]] = {}
-    for report in snapshot.reports:
-        if threads := report.process.threads:
-            alike.setdefault(threads[0].stack, []).append(report.identity.rank)
-    stacks = [(RankSet(ranks), frames_of(snapshot, key)) for key, ranks in alike.items() if key]
+def merged_stacks(verdict: Verdict, snapshot: Snapshot, *, brief: bool) -> list[Branch]:
+    """One stack for each rank. `brief` keeps the user's frames and the innermost library frame."""
+    stacks: _Stacks = []
+    for ranks, frames, ending in _alike_stacks(verdict, snapshot):
+        last = [Frame(file=ENDING, function=ending)] if ending else []
+        stacks.append((ranks, [*(_brief(frames) if brief else frames), *last]))
     roots: list[Branch] = []
-    todo = [(roots, [(ranks, _brief(frames) if brief else frames) for ranks, frames in stacks], 0)]
+    todo = [(roots, stacks, 0)]
     while todo:
         branches, members, depth = todo.pop()
         for alike_stacks in _split(members, depth):
@@ -46,6 +51,17 @@ def merged_stacks(snapshot: Snapshot, *, brief: bool) -> list[Branch]:
     return roots
 
 
+def describe_ending(ending: Ending, *, whole: bool = False) -> str:
+    """`raised ValueError`, with its message if `whole`; or how else the rank ended."""
+    if ending.exception:
+        message = f": {cut(ending.message, 2000)}" if whole and ending.message else ""
+        return f"raised {ending.exception}{message}"
+    if ending.HasField("signal"):
+        return f"ended by {_SIGNALS.get(ending.signal, f'signal {ending.signal}')}"
+    status = f" with status {ending.exit_code}" if ending.HasField("exit_code") else ""
+    return ("ended" if ending.gone else "exiting") + status
+
+
 def frames_of(snapshot: Snapshot, key: str) -> list[Frame]:
     return list(snapshot.parts.stacks[key].frames) if key in snapshot.parts.stacks else []
 
@@ -56,7 +72,33 @@ def library_of(frame: Frame) -> str:
     return (found[1] or found[2]) if found else ""
 
 
-_Stacks = list[tuple[RankSet, Sequence[Frame]]]
+def _alike_stacks(verdict: Verdict, snapshot: Snapshot) -> list[tuple[RankSet, list[Frame], str]]:
+    """Each distinct stack with its ranks and how they ended. A traceback stands for a stack."""
+    reported = {report.identity.rank for report in snapshot.reports}
+    lines = {r: each.location for each in verdict.rank_states for r in each.ranks if r in reported}
+    alike: dict[tuple[object, str], tuple[list[int], list[Frame]]] = {}
+    for report in snapshot.reports:
+        rank, traceback = report.identity.rank, report.ending.frames
+        stack = _stack_at(lines.get(rank), report, snapshot)
+        ending = describe_ending(report.ending) if report.HasField("ending") else ""
+        key = (tuple((f.file, f.line, f.function) for f in traceback) or stack, ending)
+        if key not in alike:
+            alike[key] = ([], list(traceback) or frames_of(snapshot, stack))
+        alike[key][0].append(rank)
+    return [(RankSet(ranks), frames, ending) for (_, ending), (ranks, frames) in alike.items()]
+
+
+def _stack_at(line: Location | None, report: RankReport, snapshot: Snapshot) -> str:
+    """The main thread's stack, unless the rank's line is on another thread, as under Ray."""
+    keys = [thread.stack for thread in report.process.threads]
+    for key in keys if line and len(keys) > 1 else ():
+        frame = innermost_own(frames_of(snapshot, key))
+        if line and frame and (frame.file, frame.line) == (line.file, line.line):
+            return key
+    return keys[0] if keys else ""
+
+
+_Stacks = list[tuple[RankSet, list[Frame]]]
 
 
 def _split(stacks: _Stacks, depth: int) -> list[_Stacks]:

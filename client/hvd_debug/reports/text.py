@@ -1,183 +1,217 @@
-"""The verdict for a terminal: the answer first, and one screen at any size."""
+"""The verdict for a terminal: the answer first, and about one screen for a job of any size."""
 
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
-from typing import IO
+from contextlib import suppress
+from typing import IO, NamedTuple
 
 import click
 
-from hvd_debug_proto.frames import innermost_own, source_line
-from hvd_debug_proto.report_pb2 import Frame
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..ranks import RankSet, named, ranges
 from ..verdict import Finding, Location, Side, Verdict
-from ..wording import describe_difference, some
-from .plain import accept_any_text, printable
-from .stack_tree import Branch, library_of, merged_stacks
+from ..wording import describe_difference, in_order, some
+from .finding_facts import Waiters, describe_arguments, describe_operation, file_and_line, waiters
+from .job_facts import inferred_numbers
+from .plain import accept_any_text, cut, encodable, printable
+from .short_names import ShortNames
+from .stack_lines import stack_lines
+from .stack_tree import merged_stacks
 
-_FULL_FINDINGS = 2
-_BRIEF_FINDINGS = 4
-_ROWS = 4  # of sides, differences and gaps
-_TREE_ROWS = 10
-_TREE_BRANCHES = 4
-_TREE_FRAMES = 4
-_LONGEST = 300
 COLOURS = {"hung": "red", "failed": "red", "progressing": "green", "unknown": "yellow"}
+_FULL_FINDINGS = 2
+_ROWS = 4  # of most blocks
+_HISTORY_ROWS = 17
+_TREE_ROWS = 10
+_LONGEST_ROW = 500
+_LABEL_WIDTH = 15
+_NARROWEST = 40
+# What a row's further lines are indented by: a tree's lines, and a column of ranks.
+_ROW_START = re.compile(r"[ │├└─]*(?:[\d,-]+  +)?")
+
+
+class _Row(NamedTuple):
+    label: str | None  # None for a headline, which has no column of labels
+    text: str
+
+
+_BLANK = _Row(None, "")
 
 
 def print_verdict(verdict: Verdict, snapshot: Snapshot | None, file: IO[str]) -> None:
     accept_any_text(file)
     colour = file.isatty() and not os.environ.get("NO_COLOR")
-    click.echo("\n".join(_lines(verdict, snapshot)), file, color=colour)
+    lines = _lines(verdict, snapshot, _width_of(file), getattr(file, "encoding", None) or "utf-8")
+    click.echo("\n".join(lines), file, color=colour)
 
 
 def render(verdict: Verdict, snapshot: Snapshot | None) -> str:
-    return click.unstyle("\n".join(_lines(verdict, snapshot))) + "\n"
+    return click.unstyle("\n".join(_lines(verdict, snapshot, None, "utf-8"))) + "\n"
 
 
-def _lines(verdict: Verdict, snapshot: Snapshot | None) -> Iterator[str]:
-    status = verdict.status.upper()
-    if verdict.hung_seconds is not None:
-        status += f" for {verdict.hung_seconds:.0f} s"
-    status = click.style(f"{status}:", fg=COLOURS[verdict.status], bold=True)
-    yield f"{status} {click.style(_safe(verdict.summary), bold=True)}"
+def _width_of(file: IO[str]) -> int | None:
+    """None for a file or a pipe, where whole lines are easier to search."""
+    width = 0
+    with suppress(OSError, ValueError):
+        width = int(os.environ.get("COLUMNS") or os.get_terminal_size(file.fileno()).columns)
+    return max(width, _NARROWEST) if width > 0 else None
+
+
+def _lines(
+    verdict: Verdict, snapshot: Snapshot | None, width: int | None, encoding: str
+) -> Iterator[str]:
+    names = ShortNames(verdict)
+    for index, (label, text) in enumerate(_rows(verdict, snapshot or Snapshot())):
+        text = printable(cut(names.within(text[: 10 * _LONGEST_ROW]), _LONGEST_ROW))
+        hanging = "" if label is None else _hanging_indent(text)
+        text, hanging = encodable(text, encoding), encodable(hanging, encoding)
+        room = width and width - (0 if label is None else _LABEL_WIDTH)
+        for number, line in enumerate(_wrapped(text, room, hanging)):
+            if label is not None:
+                yield f"  {click.style(f'{label * (not number):12}', dim=True)} {line}"
+            elif index == number == 0:
+                status, colon, rest = line.partition(":")
+                status = click.style(status + colon, fg=COLOURS[verdict.status], bold=True)
+                yield status + click.style(rest, bold=True)
+            else:
+                yield line and click.style(line, bold=True)
+
+
+def _hanging_indent(text: str) -> str:
+    start = _ROW_START.match(text)
+    return re.sub("[^│]", " ", start[0].replace("├", "│")) if start else ""
+
+
+def _wrapped(text: str, width: int | None, hanging: str) -> list[str]:
+    if not width or len(text) * (1 if text.isascii() else 2) <= width:
+        return [text]
+    # rich knows which characters are two columns wide. It is slow to load, so only now.
+    from rich.console import Console
+    from rich.text import Text
+
+    indent = min(len(hanging), width // 2)
+    pieces = Text(text[indent:]).wrap(Console(), width - indent, overflow="fold")
+    starts = [text[:indent]] + [hanging[:indent]] * len(pieces)
+    return [(start + piece.plain).rstrip() for start, piece in zip(starts, pieces)]
+
+
+def _rows(verdict: Verdict, snapshot: Snapshot) -> Iterator[_Row]:
+    lasted = "" if verdict.hung_seconds is None else f" for {verdict.hung_seconds:.0f} s"
+    yield _Row(None, f"{verdict.status.upper()}{lasted}: {verdict.summary}")
     for index, finding in enumerate(verdict.findings[:_FULL_FINDINGS]):
         if index:
-            yield from ("", click.style(f"Also: {_safe(finding.summary)}", bold=True))
-        yield ""
+            yield from (_BLANK, _Row(None, f"Also: {finding.summary}"))
+        yield _BLANK
         yield from _finding(finding, verdict)
-    rest = verdict.findings[_FULL_FINDINGS:]
+    tree = merged_stacks(verdict, snapshot, brief=True) if verdict.status != "progressing" else []
     blocks = [
-        _block("Also", [f.summary + _at(f.location) for f in rest], _BRIEF_FINDINGS),
-        _block("Stacks", _tree(snapshot), _TREE_ROWS) if verdict.status != "progressing" else [],
-        _block("Not seen", _unseen(verdict), _ROWS),
+        _block("Also", list(map(_in_brief, verdict.findings[_FULL_FINDINGS:]))),
+        _block("Stacks", stack_lines(tree), _TREE_ROWS),
+        _block("Note", inferred_numbers(snapshot)),
+        _block("Not seen", _unseen(verdict)),
     ]
     for block in filter(None, blocks):
-        yield from ("", *block)
+        yield from (_BLANK, *block)
 
 
-def _finding(finding: Finding, verdict: Verdict) -> Iterator[str]:
+def _finding(finding: Finding, verdict: Verdict) -> Iterator[_Row]:
+    held_up = waiters(finding, verdict)
     if finding.sides:
         yield from _block("Waiting on", _sides(finding.sides), 2 * _ROWS)
-    elif finding.operations:
-        yield from _block("Waiting on", [some(finding.operations) + _submitted(finding, verdict)])
+        yield from _block("Held up", _waiters(held_up))
+        yield from _block("Last calls", _histories(finding.sides), _HISTORY_ROWS)
+    elif len(held_up) > 1:
+        yield from _block("Waiting on", _waiters(held_up))
+    elif operations := held_up[0].operations if held_up else in_order(finding.operations):
+        yield from _block(
+            "Waiting on", [some(operations) + _submitted(operations, finding, verdict)]
+        )
     state = [finding.doing] if finding.doing else []
     if finding.location and not finding.sides:
         state.append(_place(finding.location))
     subject = f"Rank {finding.ranks[0]} is" if len(finding.ranks) == 1 else "They are"
     yield from _block(subject if finding.doing else "Where", state)
-    # Evidence that no other row shows. A finding from a log has nothing else.
+    # The evidence mostly repeats the other rows. A finding from a log has nothing else.
     is_told = finding.doing or finding.sides or finding.clues or finding.differences
-    yield from _block("Evidence", finding.clues if is_told else finding.evidence, _ROWS)
+    yield from _block("Evidence", finding.clues if is_told else finding.evidence)
     differences = [describe_difference(difference) for difference in finding.differences]
-    yield from _block(
-        "It differs" if len(finding.ranks) == 1 else "They differ", differences, _ROWS
-    )
+    yield from _block("It differs" if len(finding.ranks) == 1 else "They differ", differences)
     if finding.confidence != "certain":
         yield from _block("Confidence", [finding.confidence])
-    yield from _block("Try", finding.advice, _ROWS)
+    yield from _block("Try", finding.advice)
 
 
-def _submitted(finding: Finding, verdict: Verdict) -> str:
-    ranks = {
-        r for wait in verdict.waits if finding.operations[0] in wait.operations for r in wait.ranks
-    }
-    if not ranks:
+def _submitted(operations: list[str], finding: Finding, verdict: Verdict) -> str:
+    ranks = RankSet.union(RankSet(w.ranks) for w in verdict.waits if operations[0] in w.operations)
+    if not ranks or not verdict.world_size:
         return ""
     done = "reached" if finding.kind == "never_joined" else "submitted"
     return f"     {done} by {len(ranks)} of {verdict.world_size} ranks"
 
 
+def _waiters(groups: list[Waiters]) -> list[str]:
+    return _by_ranks([(ranges(g.ranks), [some(g.operations) or "not known"]) for g in groups])
+
+
 def _sides(sides: list[Side]) -> list[str]:
-    width = max(len(ranges(side.ranks)) for side in sides[:_ROWS])
-    rows = []
-    for side in sides:
-        arguments = "".join(f"  {name} {value}" for name, value in side.arguments.items())
-        rows.append(f"{ranges(side.ranks):{width}}  {some(side.operations)}{arguments}")
-        if side.location:
-            rows.append(f"{'':{width}}  {_place(side.location)}")
-    return rows
+    return _by_ranks([(ranges(side.ranks), _side(side)) for side in sides[: 2 * _ROWS + 1]])
+
+
+def _side(side: Side) -> list[str]:
+    words = [some(in_order(side.operations)), *describe_arguments(side.arguments)]
+    words += [f"called by {side.caller}"] * bool(side.caller)
+    return ["  ".join(words)] + ([_place(side.location)] if side.location else [])
+
+
+def _histories(sides: list[Side]) -> list[str]:
+    """The last operation that all sides made alike, and then what each did after it."""
+    if all(len(side.history) < 2 for side in sides):
+        return []
+    recorded = [side for side in sides[:_ROWS] if side.history]
+    groups = [
+        (ranges(side.ranks), [describe_operation(each) for each in side.history if not each.shared])
+        for side in recorded
+    ]
+    if shared := [each for side in recorded for each in side.history if each.shared]:
+        everyone = RankSet.union(RankSet(side.ranks) for side in sides if side.history)
+        groups.insert(0, (ranges(everyone), [f"{describe_operation(shared[0])}  (the last alike)"]))
+    return _by_ranks(groups)
+
+
+def _by_ranks(groups: list[tuple[str, list[str]]]) -> list[str]:
+    """Two columns: some ranks, and the rows about them."""
+    width = max((len(ranks) for ranks, _ in groups[:_ROWS]), default=0)
+    return [
+        f"{'' if index else ranks:{width}}  {row}"
+        for ranks, rows in groups
+        for index, row in enumerate(rows)
+    ]
 
 
 def _place(location: Location) -> str:
-    place = f"{os.path.basename(location.file)}:{location.line} in {location.function}"
-    return f"{place}      {location.source}".rstrip()
+    return f"{file_and_line(location)} in {location.function}      {location.source}".rstrip()
 
 
-def _at(location: Location | None) -> str:
-    return f" ({os.path.basename(location.file)}:{location.line})" if location else ""
+def _in_brief(finding: Finding) -> str:
+    return finding.summary + (f" ({file_and_line(finding.location)})" if finding.location else "")
 
 
 def _unseen(verdict: Verdict) -> list[str]:
     alike: dict[tuple[str, str, str], list[str]] = {}
     for gap in verdict.unseen:
-        alike.setdefault(
-            (f" of {named(gap.ranks)}" if gap.ranks else "", gap.why, gap.remedy), []
-        ).append(gap.what)
+        whose = f" of {named(gap.ranks)}" if gap.ranks else ""
+        alike.setdefault((whose, gap.why, gap.remedy), []).append(gap.what)
     return [
-        f"{', '.join(what)}{ranks}: {why}. {remedy}".rstrip()
-        for (ranks, why, remedy), what in alike.items()
+        f"{', '.join(what)}{whose}: {why}. {remedy}".rstrip()
+        for (whose, why, remedy), what in alike.items()
     ]
 
 
-def _tree(snapshot: Snapshot | None) -> list[str]:
-    roots = merged_stacks(snapshot, brief=True) if snapshot else []
-    entries = {(root.frames[0].file, root.frames[0].function) for root in roots}
-    if len(roots) > 1 and len(entries) == 1:  # they part in the outermost frame, at different lines
-        ((file, function),) = entries
-        ranks = RankSet.union(root.ranks for root in roots)
-        return [
-            f"{ranges(ranks)}  {os.path.basename(file)} {function}",
-            *_branches(roots, "", file),
-        ]
-    return list(_branches(roots, "", None, is_top=len(roots) == 1))
-
-
-def _branches(
-    branches: list[Branch], indent: str, file: str | None, *, is_top: bool = False
-) -> Iterator[str]:
-    """Past the limit, the most usual branch stays and so do the rarest, where culprits are."""
-    hidden = max(len(branches) - _TREE_BRANCHES, 0)
-    shown = branches[:1] + branches[1 + hidden :]
-    width = max((len(ranges(branch.ranks)) for branch in shown), default=0)
-    for branch in shown:
-        is_last = branch is shown[-1] and not hidden
-        joint, below = ("", "") if is_top else ("└─ ", "   ") if is_last else ("├─ ", "│  ")
-        yield f"{indent}{joint}{ranges(branch.ranks):{width}}  {_frames(branch, file)}"
-        if len(indent) < 3 * _TREE_ROWS:
-            yield from _branches(branch.children, indent + below, branch.frames[-1].file)
-    if hidden:
-        yield f"{indent}└─ … {hidden} more"
-
-
-def _frames(branch: Branch, file: str | None) -> str:
-    frames = branch.frames[-_TREE_FRAMES:]
-    words = ["…"] if len(frames) < len(branch.frames) else []
-    last_own = innermost_own(frames)
-    for frame in frames:
-        words.append(_frame(frame, file, with_source=frame is last_own and not branch.children))
-        file = frame.file
-    return " → ".join(words)
-
-
-def _frame(frame: Frame, file_before: str | None, *, with_source: bool) -> str:
-    if not frame.own:
-        return f"{library_of(frame)} {frame.function}".strip()
-    name = frame.function if frame.file == file_before else os.path.basename(frame.file)
-    name = name.replace("<module>", "")
-    source = source_line(frame) if with_source else ""
-    return f"{name}:{frame.line} {source if len(source) <= 48 else source[:47] + '…'}".rstrip()
-
-
-def _block(label: str, rows: list[str], most: int | None = None) -> list[str]:
-    if most is not None and len(rows) > most:
-        rows = [*rows[:most], "… more with --json or --html"]
-    labels = [click.style(f"{label:12}", dim=True)] + [" " * 12] * len(rows)
-    return [f"  {left} {_safe(row)}" for left, row in zip(labels, rows)]
-
-
-def _safe(text: str) -> str:
-    return printable(text if len(text) <= _LONGEST else text[: _LONGEST - 1] + "…")
+def _block(label: str, texts: list[str], most: int = _ROWS) -> list[_Row]:
+    if len(texts) > most:
+        texts = [*texts[:most], "… more with --json or --html"]
+    return [_Row("" if index else label, text) for index, text in enumerate(texts)]

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 from ..ranks import RankSet, ranges
 from ..verdict import Finding, Verdict, Waiting
+from ..wording import in_order
+from .plain import cut
 from .rank_map import ROLES, Roles
+from .short_names import ShortNames
 
 MOST_GROUPS = 10
 _MOST_WAITS = 200
@@ -25,6 +28,13 @@ class Group:
     waits: tuple[int, ...]  # indexes into the graph's waits
     awaited_in: tuple[int, ...]
 
+    @property
+    def title(self) -> str:
+        text = ranges(self.ranks, most=3)
+        if len(text) > 26:
+            return f"Rank {self.ranks.first} and {len(self.ranks) - 1:,} more"
+        return f"Rank{'s' * (len(self.ranks) > 1)} {text}"
+
 
 @dataclass(frozen=True)
 class Operation:
@@ -37,6 +47,7 @@ class WaitGraph:
     waits: list[Waiting]
     groups: list[Group]
     is_partial: bool
+    short_names: ShortNames
 
     @property
     def height(self) -> int:
@@ -45,19 +56,13 @@ class WaitGraph:
     def top(self, row: int) -> int:
         return 2 + row * _STEP
 
-    def title(self, group: Group) -> str:
-        text = ranges(group.ranks, most=3)
-        if len(text) > 26:
-            return f"Rank {group.ranks.first} and {len(group.ranks) - 1:,} more"
-        return f"Rank{'s' * (len(group.ranks) > 1)} {text}"
-
     def caption(self, group: Group) -> str:
         """What the group waits on, or else its role, cut to fit its box."""
-        names = sorted({name for index in group.waits for name in self.waits[index].operations})
+        names = in_order({name for index in group.waits for name in self.waits[index].operations})
         if not names:
             return ROLES[group.role].lower()
         more = f" +{len(names) - 1}" if len(names) > 1 else ""
-        return f"in {names[0][:29]}{'…' * (len(names[0]) > 29)}{more}"
+        return f"in {cut(self.short_names.within(names[0][:1000]), 32)}{more}"
 
     def arrows(self) -> list[str]:
         """An SVG path from each group to each group that it waits for."""
@@ -78,7 +83,7 @@ class WaitGraph:
             for index in group.waits:
                 for name in self.waits[index].operations:
                     rows[name][column] = self.waits[index].seconds
-        return [Operation(name, rows[name]) for name in sorted(rows)]
+        return [Operation(name, rows[name]) for name in in_order(rows)]
 
     def _arrow(self, start: int, end: int) -> str:
         if end == start + 1:
@@ -97,11 +102,13 @@ def wait_graph(verdict: Verdict, roles: Roles) -> WaitGraph:
     groups = _groups(waits, roles)
     groups.sort(key=lambda g: (list(ROLES).index(g.role), not g.awaited_in, g.ranks.first))
     is_partial = len(waits) < len(every_wait) or len(groups) > MOST_GROUPS
-    return WaitGraph(waits, _in_waiting_order(groups[:MOST_GROUPS]), is_partial)
+    return WaitGraph(
+        waits, _in_waiting_order(groups[:MOST_GROUPS]), is_partial, ShortNames(verdict, 30)
+    )
 
 
 def _implied(finding: Finding) -> list[Waiting]:
-    """A log gives findings, and no waits of their own."""
+    """The waits that a finding implies, for a verdict from a log, which lists none."""
     if finding.sides:
         return [Waiting(side.ranks, side.waits_for, side.operations, 0) for side in finding.sides]
     if finding.waiting_ranks and finding.kind not in ("mismatch", "diverged"):

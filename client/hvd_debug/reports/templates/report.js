@@ -10,52 +10,82 @@ function holdsRank(ranges, rank) {
   });
 }
 
+const all = (selector) => [...document.querySelectorAll(selector)];
+// What rows do not show in full: all their operations and hosts, their paths and their errors.
+const searched = all("#searched p").map((text) => text.textContent.toLowerCase());
+const rows = all("#tables tbody tr");
+let chosen = null;
+
+function choose(cell) {
+  chosen?.classList.remove("chosen");
+  chosen = cell;
+  if (!cell) return;
+  cell.classList.add("chosen");
+  const role = document.querySelector(`.legend .${cell.classList[1]}`).dataset.role;
+  const host = cell.parentElement.dataset.host;
+  document.getElementById("readout").textContent =
+    `Rank ${cell.dataset.rank}${host ? ` on ${host}` : ""}: ${role}`;
+}
+
+function showRank(rank) {
+  const holds = (element) => holdsRank(element.dataset.ranks, rank);
+  // A row of ranks lists its own; an operation's row has a column for each group of ranks.
+  const column = all("#operations th[data-ranks]").find(holds);
+  for (const row of rows) {
+    row.hidden = row.dataset.ranks ? !holds(row) : !row.cells[column?.cellIndex]?.textContent;
+  }
+  choose(map?.querySelector(`[data-rank="${rank}"]`));
+  const host = all("#hosts p").find(holds);
+  return host ? `Rank ${rank} is on ${host.textContent} · ` : "";
+}
+
+function showText(query) {
+  const found = searched.map((text) => text.includes(query));
+  for (const row of rows) {
+    const inFull = row.dataset.texts?.split(" ").some((index) => found[index]);
+    row.hidden = !inFull && !row.textContent.toLowerCase().includes(query);
+  }
+  choose(null);
+  return "";
+}
+
 function filterRows() {
   const query = search.value.trim().toLowerCase();
   const rank = /^(?:rank\s*)?(\d+)$/.exec(query);
-  const rows = [...document.querySelectorAll("#tables tbody tr")];
-  const holds = (element) => holdsRank(element.dataset.ranks, Number(rank[1]));
-  // A row of ranks lists its own; an operation's row has a column for each group of ranks.
-  const column = rank && [...document.querySelectorAll("#operations th[data-ranks]")].find(holds);
-  for (const row of rows) {
-    if (!rank) row.hidden = !row.textContent.toLowerCase().includes(query);
-    else if (row.dataset.ranks) row.hidden = !holds(row);
-    else row.hidden = !row.cells[column?.cellIndex]?.textContent;
-  }
-  const shown = rows.filter((row) => !row.hidden).length;
-  document.getElementById("matches").textContent = query ? `${shown} of ${rows.length} rows` : "";
+  const answer = rank ? showRank(Number(rank[1])) : showText(query);
+  const count = `${rows.filter((row) => !row.hidden).length} of ${rows.length} rows`;
+  document.getElementById("matches").textContent = query ? answer + count : "";
+}
+
+function searchAndRemember() {
+  filterRows();
+  history.replaceState(search.value, "");
+}
+
+// Each entry of the history keeps its search. A link within the page carries the search along.
+function restoreSearch() {
+  search.value = history.state ?? search.value;
+  searchAndRemember();
 }
 
 function setUpMap() {
   const cells = [...map.querySelectorAll(".cell")];
-  const readout = document.getElementById("readout");
-  let chosen = null;
-
-  function choose(cell) {
-    if (!cell) return;
-    chosen?.classList.remove("chosen");
-    chosen = cell;
-    cell.classList.add("chosen");
-    const role = document.querySelector(`.legend .${cell.classList[1]}`).dataset.role;
-    const host = cell.parentElement.dataset.host;
-    readout.textContent = `Rank ${cell.dataset.rank}${host ? ` on ${host}` : ""}: ${role}`;
-  }
 
   function lookUp() {
     if (!search || !chosen) return;
     search.value = `rank ${chosen.dataset.rank}`;
-    filterRows();
+    searchAndRemember();
     search.focus();
   }
 
   map.tabIndex = 0;
-  readout.hidden = false;
+  document.getElementById("readout").hidden = false;
   map.addEventListener("focus", () => choose(chosen ?? map.querySelector(".cause") ?? cells[0]));
-  map.addEventListener("pointerover", (event) => choose(event.target.closest(".cell")));
+  map.addEventListener("pointerover", (event) => choose(event.target.closest(".cell") ?? chosen));
   map.addEventListener("click", (event) => event.target.closest(".cell") && lookUp());
   map.addEventListener("keydown", (event) => {
     const at = cells.indexOf(chosen);
-    const host = [...chosen.parentElement.children];
+    const host = [...chosen.parentElement.querySelectorAll(".cell")];
     const target = {
       ArrowRight: at + 1,
       ArrowLeft: at - 1,
@@ -66,7 +96,7 @@ function setUpMap() {
     }[event.key];
     if (event.key === "Enter") lookUp();
     else if (target === undefined || event.altKey || event.metaKey) return;
-    else choose(cells[target]);
+    else choose(cells[target] ?? chosen);
     event.preventDefault();
   });
 }
@@ -74,11 +104,14 @@ function setUpMap() {
 if (map) setUpMap();
 if (search) {
   search.hidden = false;
-  search.addEventListener("input", filterRows);
+  search.addEventListener("input", searchAndRemember);
+  window.addEventListener("popstate", restoreSearch);
+  if (history.state) restoreSearch();
   document.addEventListener("keydown", (event) => {
     if (event.key === "/" && event.target !== search) {
       event.preventDefault();
       search.focus();
+      search.select();
     }
   });
 }
