@@ -1,4 +1,4 @@
-"""Writes a file so that nobody ever sees a part of it."""
+"""Writes a file atomically, so that a reader never sees half of it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .errors import HvdDebugError
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """A file of mode 0600 that takes the name `path` once it is complete, and else vanishes."""
+    """Open a temporary file of mode 0600. It is renamed to `path` on success, or removed."""
     try:
         if path.exists() and not path.is_file():
             # A rename would replace a pipe, or /dev/null itself.

@@ -1,10 +1,13 @@
 """--anonymize replaces who and where, consistently, and keeps what a diagnosis needs."""
 
+from collections.abc import Mapping
 from ipaddress import ip_interface
 
 import pytest
+from google.protobuf.message import Message
 
-from hvd_debug.privacy import redact, redact_verdict
+from hvd_debug.errors import HvdDebugError
+from hvd_debug.privacy import identities, redact, redact_verdict, redaction
 from hvd_debug.verdict import Verdict
 from hvd_debug_proto.parts import add_variables
 from hvd_debug_proto.snapshot_pb2 import Snapshot
@@ -117,3 +120,43 @@ def test_a_verdict_from_a_log_is_anonymized():
     verdict = Verdict("failed", None, "rank 1 on node gpu7 died in /home/asmith/a.py; see gpu7")
     cleaned, _ = redact_verdict(verdict, anonymize=True)
     assert cleaned.summary == "rank 1 on node host-1 died in /home/user-1/a.py; see host-1"
+
+
+def test_too_many_names_are_an_error_and_not_left_in(monkeypatch):
+    monkeypatch.setattr(identities, "_MAX_NAME_CHARACTERS", 100)
+    with pytest.raises(HvdDebugError, match="too many host and user names"):
+        redact(job(hosts=[f"gpu{number}" for number in range(50)]), anonymize=True)
+
+
+def fill(message, text):
+    """Put `text` in every string of the schema, and return how many there are."""
+    count = 0
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if field.name in redaction._VOCABULARY:
+            continue
+        if isinstance(value, str):
+            setattr(message, field.name, text)
+        elif isinstance(value, Mapping):
+            key, inner = field.message_type.fields
+            if inner.type == field.TYPE_MESSAGE:
+                count += fill(value["key"], text)
+                continue
+            if inner.type != field.TYPE_STRING or key.type != field.TYPE_STRING:
+                continue
+            value["NAME"] = text
+        elif field.type == field.TYPE_STRING:
+            value.append(text)
+        else:
+            if field.type == field.TYPE_MESSAGE:
+                count += fill(value if isinstance(value, Message) else value.add(), text)
+            continue
+        count += 1
+    return count
+
+
+def test_every_string_of_the_schema_is_redacted_and_anonymized():
+    snapshot = Snapshot()
+    assert fill(snapshot, "token=q7Zp2mVx9Lk4 in /home/asmith on node gpu7") > 100
+    cleaned = str(redact(snapshot, anonymize=True).snapshot)
+    assert not [word for word in ("q7Zp2mVx9Lk4", "asmith", "gpu7") if word in cleaned]

@@ -306,7 +306,7 @@ def test_each_name_reads_a_bounded_part_of_what_follows(unit, monkeypatch):
 
 
 def test_more_secrets_than_can_be_searched_for_are_hidden_where_named_and_that_is_said(monkeypatch):
-    monkeypatch.setattr(secrets, "_MOST_COPY_CHARACTERS", 20)
+    monkeypatch.setattr(secrets, "_MAX_COPY_CHARACTERS", 20)
     redacted = redact(job({"A_TOKEN": "short-1", "B_TOKEN": "a-long-one-" * 3}))
     assert "a-long-one" not in str(redacted.snapshot)
     assert redacted.removed[-1].startswith("but not other copies")

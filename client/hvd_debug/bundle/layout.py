@@ -13,13 +13,22 @@ RANKS = "ranks.jsonl"
 PARTS = "parts.jsonl"
 
 MIB = 1 << 20
-MOST_FILES = 100
-MOST_UNPACKED_BYTES = 512 * MIB
-MOST_LINE_BYTES = 16 * MIB
+MAX_FILES = 100
+MAX_UNPACKED_BYTES = 512 * MIB
+MAX_LINE_BYTES = 16 * MIB
 # Reading costs time and memory by the value, and `{},` is only three bytes.
-MOST_LINES = 200_000
-MOST_OBJECTS = 3_000_000
-MOST_VALUES = 30_000_000
-MOST_NESTING = 32
+MAX_LINES = 200_000
+MAX_OBJECTS = 3_000_000
+MAX_STRINGS = 20_000_000
+MAX_VALUES = 30_000_000
+MAX_NESTING = 32
 # The diagnosis keeps a bit for each rank in each report and group.
-MOST_RANK_BITS = 1 << 33
+MAX_RANK_BITS = 1 << 33
+
+
+def share_of_limits(file_bytes: int) -> float:
+    """How much of the limits on bytes, lines, objects and strings a file of this size gets.
+
+    Repetitive data deflates a thousandfold, so a tiny file could otherwise fill gigabytes.
+    """
+    return min(max(file_bytes / MIB, 1 / 8), 1)

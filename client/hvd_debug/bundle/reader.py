@@ -1,4 +1,4 @@
-"""Reads a bundle from a stranger: nothing is unpacked to disk, and every step is bounded."""
+"""Reads an untrusted bundle: nothing is unpacked to disk, and every step is bounded."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import json
 import re
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +21,7 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..errors import HvdDebugError
 from . import layout
-from .checks import Unsound, check
+from .checks import InvalidData, check
 
 _M = TypeVar("_M", bound=Message)
 _DATA = (layout.SNAPSHOT, layout.RANKS, layout.PARTS)
@@ -38,10 +40,10 @@ def read_bundle(path: Path) -> Snapshot:
         with file, zipfile.ZipFile(file) as archive:
             _check_listing(archive)
             _check_format(archive, path)
-            _check_amount(archive)
+            _check_amount(archive, layout.share_of_limits(path.stat().st_size))
             snapshot = _snapshot(archive)
         check(snapshot)
-    except Unsound as error:
+    except InvalidData as error:
         raise HvdDebugError(
             f"{path} is not a usable bundle: {error}.",
             "Ask for the file just as `hvd-debug bundle` or `hvd-debug run` wrote it.",
@@ -55,35 +57,32 @@ def read_bundle(path: Path) -> Snapshot:
 
 
 class _SmallReads(io.BufferedReader):
-    """zipfile loads the whole list of files in one read, before its length can be checked."""
+    """Refuses a huge read: zipfile loads the whole list of files before we can count them."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         if size is not None and size > 2 * layout.MIB:
-            raise Unsound(f"it lists more than {layout.MOST_FILES} files")
+            raise InvalidData(f"it lists more than {layout.MAX_FILES} files")
         return super().read(size)
 
 
 def _check_listing(archive: zipfile.ZipFile) -> None:
     entries = archive.infolist()
-    if len(entries) > layout.MOST_FILES:
-        raise Unsound(f"it lists more than {layout.MOST_FILES} files")
+    if len(entries) > layout.MAX_FILES:
+        raise InvalidData(f"it lists more than {layout.MAX_FILES} files")
     for entry in entries:
         if re.search(r"^[/\\]|^\w:|(^|[/\\])\.\.($|[/\\])", entry.filename):
-            raise Unsound(f"the name {entry.filename[:80]!r} leads out of its folder")
+            raise InvalidData(f"the name {entry.filename[:80]!r} leads out of its folder")
         # zipfile puts no bound on what the other methods unpack in one step.
         if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise Unsound("it is not compressed with Deflate")
+            raise InvalidData("it is not compressed with Deflate")
     if len(set(archive.namelist())) < len(entries):
-        raise Unsound("it holds two files of the same name")
-    # zipfile never yields more than the size that is listed.
-    if sum(entry.file_size for entry in entries) > layout.MOST_UNPACKED_BYTES:
-        raise Unsound(f"it unpacks to more than {layout.MOST_UNPACKED_BYTES // layout.MIB} MiB")
+        raise InvalidData("it holds two files of the same name")
 
 
 def _check_format(archive: zipfile.ZipFile, path: Path) -> None:
     version = _object(_whole(archive, layout.MANIFEST), layout.MANIFEST).get("format")
     if type(version) is not int or not 0 < version < 1 << 31:
-        raise Unsound(f"{layout.MANIFEST} names no format")
+        raise InvalidData(f"{layout.MANIFEST} names no format")
     if version > layout.FORMAT:
         raise HvdDebugError(
             f"{path} is in bundle format {version}, which is newer than this hvd-debug reads.",
@@ -91,20 +90,25 @@ def _check_format(archive: zipfile.ZipFile, path: Path) -> None:
         )
 
 
-def _check_amount(archive: zipfile.ZipFile) -> None:
-    """Counts punctuation, which refuses in a moment what would take minutes to parse."""
-    lines = objects = values = 0
-    for name in _DATA:
-        for chunk in _chunks(archive, name):
-            lines += chunk.count(b"\n")
-            objects += chunk.count(b"{")
-            values += chunk.count(b",") + chunk.count(b"[")
-            if lines > layout.MOST_LINES:
-                raise Unsound(f"it holds more than {layout.MOST_LINES:,} lines")
-            if objects > layout.MOST_OBJECTS:
-                raise Unsound(f"it holds more than {layout.MOST_OBJECTS:,} objects")
-            if values > layout.MOST_VALUES:
-                raise Unsound(f"it holds more than {layout.MOST_VALUES:,} values")
+def _check_amount(archive: zipfile.ZipFile, share: float) -> None:
+    """Count punctuation, which refuses in a moment what would take minutes to parse."""
+    for_its_size = ", the limit for a file of its size" * (share < 1)
+    # zipfile never yields more than the size that is listed.
+    max_bytes = int(layout.MAX_UNPACKED_BYTES * share)
+    if sum(entry.file_size for entry in archive.infolist()) > max_bytes:
+        raise InvalidData(f"it unpacks to more than {max_bytes // layout.MIB} MiB{for_its_size}")
+    limits = [
+        ("lines", b"\n", 1, int(layout.MAX_LINES * share), for_its_size),
+        ("objects", b"{", 1, int(layout.MAX_OBJECTS * share), for_its_size),
+        ("strings", b'"', 2, int(layout.MAX_STRINGS * share), for_its_size),
+        ("values", b",[", 1, layout.MAX_VALUES, ""),
+    ]
+    counts: Counter[str] = Counter()
+    for chunk in chain.from_iterable(_chunks(archive, name) for name in _DATA):
+        for what, marks, marks_each, limit, note in limits:
+            counts[what] += sum(map(chunk.count, marks))
+            if counts[what] > limit * marks_each:
+                raise InvalidData(f"it holds more than {limit:,} {what}{note}")
 
 
 def _snapshot(archive: zipfile.ZipFile) -> Snapshot:
@@ -118,7 +122,7 @@ def _snapshot(archive: zipfile.ZipFile) -> Snapshot:
 
 def _chunks(archive: zipfile.ZipFile, name: str) -> Iterator[bytes]:
     if name not in archive.namelist():
-        raise Unsound(f"it has no {name}")
+        raise InvalidData(f"it has no {name}")
     with archive.open(name) as member:
         while chunk := member.read(layout.MIB):
             yield chunk
@@ -141,19 +145,19 @@ def _lines(archive: zipfile.ZipFile, name: str) -> Iterator[bytes]:
 
 
 def _check_length(length: int, what: str) -> None:
-    if length > layout.MOST_LINE_BYTES:
-        raise Unsound(f"{what} is longer than {layout.MOST_LINE_BYTES // layout.MIB} MiB")
+    if length > layout.MAX_LINE_BYTES:
+        raise InvalidData(f"{what} is longer than {layout.MAX_LINE_BYTES // layout.MIB} MiB")
 
 
 def _object(text: bytes, name: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except RecursionError:
-        raise Unsound(f"{name} is nested too deeply") from None
+        raise InvalidData(f"{name} is nested too deeply") from None
     except ValueError:
-        raise Unsound(f"{name} is not valid JSON") from None
+        raise InvalidData(f"{name} is not valid JSON") from None
     if not isinstance(value, dict):
-        raise Unsound(f"{name} does not hold a JSON object")
+        raise InvalidData(f"{name} does not hold a JSON object")
     return value
 
 
@@ -161,8 +165,10 @@ def _parse(text: bytes, name: str, message: _M) -> _M:
     fields = _object(text, name)
     try:
         return ParseDict(
-            fields, message, ignore_unknown_fields=True, max_recursion_depth=layout.MOST_NESTING
+            fields, message, ignore_unknown_fields=True, max_recursion_depth=layout.MAX_NESTING
         )
     # Which of these a wrong type raises depends on the version of protobuf.
     except (ParseError, TypeError, ValueError, OverflowError, SystemError) as error:
-        raise Unsound(f"{name} does not fit the format ({str(error)[:120].rstrip('.')})") from None
+        raise InvalidData(
+            f"{name} does not fit the format ({str(error)[:120].rstrip('.')})"
+        ) from None

@@ -1,4 +1,4 @@
-"""Takes secrets, and on request identities, out of what is shown or shared."""
+"""Removes secrets from snapshots and verdicts, and on request hosts, users and addresses."""
 
 from .redaction import Redacted, redact, redact_verdict
 

@@ -1,4 +1,4 @@
-"""Stand-ins for network addresses that keep neighbours together, as a network fault needs."""
+"""Replaces network addresses with stand-ins. Subnets are kept, since they explain many hangs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reaches every piece of text in a message, whatever fields its schema has."""
+"""Lists and rewrites every string in a protobuf message, whatever fields its schema has."""
 
 from __future__ import annotations
 

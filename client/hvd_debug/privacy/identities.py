@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import count
 
+from ..errors import HvdDebugError
 from .addresses import Addresses
 from .literals import COMMON_WORDS, WORD_END, WORD_START, any_of
 
@@ -43,24 +44,27 @@ _LOGIN = re.compile(
 _HOME = re.compile(rf"/(?:home\d?|homes|Users|users)/({_USER})")
 _PUBLIC = re.compile(r"(^|\.)(github\.com|pytorch\.org|tensorflow\.org|nvidia\.com|open-mpi\.org)$")
 _DOMAIN = r"(?:(?:\.[a-z][a-z0-9-]*){1,8}\.(?:[a-z]{2}|com|org|net|edu|gov|local|internal)\b)?"
+# The pattern that finds the names takes some 200 bytes of memory for each character.
+_MAX_NAME_CHARACTERS = 1 << 20
 _STAND_IN = re.compile(r"(host|user)-\d+")
 
 
 class Identities:
-    """Is shown everything first, through the `note` methods, and then replaces."""
+    """Call the `note` methods on all text first, and only then the `replace` methods."""
 
     def __init__(self) -> None:
         self._names: dict[str, dict[str, None]] = {"host": {}, "user": {}}
         self._homes: dict[str, None] = {}
         self._addresses = Addresses()
         self._homes_replaced = False
+        self._characters = 0
 
     def note_field(self, field: str, value: str) -> None:
         if field in self._names and value:
             self._note(field, value)
 
     def note_variable(self, name: str, value: str) -> None:
-        if name == "HOME" and re.fullmatch(r"(/[^/]+)+/?", value) and value != "/tmp":
+        if name == "HOME" and re.fullmatch(r"(/[^/]{1,255}){1,16}/?", value) and value != "/tmp":
             self._homes[value.rstrip("/")] = None
         elif _USER_VARIABLE.search(name) and re.fullmatch(r"[^\W\d][\w .-]+", value):
             self._note("user", value)
@@ -123,7 +127,12 @@ class Identities:
     def _note(self, kind: str, name: str) -> None:
         is_address = kind == "host" and re.fullmatch(r"[\d.]+|.*:.*", name)
         if not is_address and name.lower() not in ("localhost", "true", "false", "none"):
+            self._characters += len(name[:255]) * (name[:255] not in self._names[kind])
             self._names[kind][name[:255]] = None
+        if self._characters > _MAX_NAME_CHARACTERS:
+            raise HvdDebugError(
+                "There are too many host and user names to anonymize.", "Leave out --anonymize."
+            )
 
     def _note_host_list(self, value: str) -> None:
         if re.fullmatch(r"[\w.,:\[\] -]+", value) and "::" not in value:

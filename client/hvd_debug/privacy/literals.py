@@ -22,7 +22,7 @@ COMMON_WORDS = frozenset(
     """.split()  # noqa: SIM905
 )
 
-_MOST_NESTING = 24
+_MAX_NESTING = 24
 
 
 def any_of(literals: Iterable[str]) -> str:
@@ -32,7 +32,7 @@ def any_of(literals: Iterable[str]) -> str:
 
 
 def _branch(literals: list[str], depth: int) -> str:
-    if len(literals) == 1 or depth == _MOST_NESTING:
+    if len(literals) == 1 or depth == _MAX_NESTING:
         return "|".join(map(re.escape, reversed(literals)))
     shared = commonprefix(literals)  # noqa: RUF071
     rests = [literal[len(shared) :] for literal in literals]

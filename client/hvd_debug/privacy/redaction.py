@@ -19,7 +19,7 @@ from .secrets import Secrets, secrets_in
 
 # Fields that hold only our own words, which the diagnosis and the reports compare.
 _VOCABULARY = {"library", "started", "state", "what", "taken_at"}
-_VOCABULARY |= {"status", "kind", "activity", "confidence"}
+_VOCABULARY |= {"status", "kind", "activity", "confidence", "libraries", "backend"}
 
 
 @dataclass(frozen=True)

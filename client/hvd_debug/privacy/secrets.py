@@ -18,7 +18,7 @@ from .secret_names import Tie, is_secret
 _SHORTEST_COPY = 6
 _LONGEST_COPY = 4096
 # The pattern that finds copies takes some 200 bytes of memory for each character.
-_MOST_COPY_CHARACTERS = 1 << 18
+_MAX_COPY_CHARACTERS = 1 << 18
 # A text of this length may have been cut within a secret, of which this much must be left.
 _SHORTEST_CUT_TEXT, _SHORTEST_CUT = 100, 8
 
@@ -122,7 +122,7 @@ class Secrets:
     def _spellings_to_search(self) -> set[str]:
         values = sorted(self._values | self._suspected, key=lambda value: (len(value), value))
         sizes = accumulate(map(len, values))
-        kept = [value for value, size in zip(values, sizes) if size <= _MOST_COPY_CHARACTERS]
+        kept = [value for value, size in zip(values, sizes) if size <= _MAX_COPY_CHARACTERS]
         self._unsearched = len(values) - len(kept)
         return {
             spelling[:_LONGEST_COPY]

@@ -12,7 +12,7 @@ from ..verdict import Verdict
 from ..wording import describe_gpu
 from .stack_tree import frames_of
 
-_MOST_LINES = 300
+_MAX_LINES = 300
 
 
 def interfaces(verdict: Verdict, snapshot: Snapshot) -> list[str]:
@@ -38,7 +38,7 @@ def native_stacks(verdict: Verdict, snapshot: Snapshot) -> Iterator[tuple[str, l
     """A title and lines for each of two ranks. They are read for only a few."""
     read = [report for report in _causes_first(verdict, snapshot) if report.native_threads]
     for report in read[:2]:
-        lines = list(islice(_native_lines(report, snapshot), 10 * _MOST_LINES))
+        lines = list(islice(_native_lines(report, snapshot), 10 * _MAX_LINES))
         yield f"Native stacks of rank {report.identity.rank}", _cut(lines)
 
 
@@ -58,4 +58,4 @@ def _causes_first(verdict: Verdict, snapshot: Snapshot) -> list[RankReport]:
 
 
 def _cut(lines: list[str]) -> list[str]:
-    return lines[:_MOST_LINES] + ["… more in the bundle"] * (len(lines) > _MOST_LINES)
+    return lines[:_MAX_LINES] + ["… more in the bundle"] * (len(lines) > _MAX_LINES)

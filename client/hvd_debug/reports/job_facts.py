@@ -35,7 +35,7 @@ VERSION_FIELDS = {
 OTHER_LIBRARIES = r"accelerate|deepspeed|h5py|(pytorch-)?lightning|petsc4py|transformers"
 _TUNING = r"(HOROVOD|NCCL|GLOO|UCX|FI|I_MPI|MPICH|OMPI_MCA|OMP|KMP|MKL|CUDA|TF|TORCH|XLA)_\w+"
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
-_MOST_OUTPUT = 1 << 20
+_MAX_OUTPUT = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def inferred_numbers(snapshot: Snapshot) -> list[str]:
 
 def output_lines(output: str) -> list[str]:
     """The output as a terminal showed it: no colour codes, and each progress bar's last state."""
-    output = _COLOUR.sub("", output[-_MOST_OUTPUT:]).rstrip()
+    output = _COLOUR.sub("", output[-_MAX_OUTPUT:]).rstrip()
     lines = output.split("\n") if output else []
     return [line.rstrip("\r").rpartition("\r")[2].expandtabs() for line in lines]
 

@@ -20,7 +20,7 @@ from .plain import printable
 from .text import render
 
 # GitHub takes 65,536 characters. The rest is room for the reporter's own words.
-MOST_BYTES = 60_000
+MAX_BYTES = 60_000
 _VERDICT_BYTES = 16_000
 _SECTION_BYTES = 6_000
 _FIELD_BYTES = 300
@@ -45,7 +45,7 @@ def render_markdown(verdict: Verdict, snapshot: Snapshot | None) -> str:
         "<!-- Say what you expected, and how to make this happen again. -->",
         _fenced(render(verdict, snapshot).splitlines(), _VERDICT_BYTES),
     ]
-    room = MOST_BYTES - sum(_size(block) + 2 for block in blocks) - 200
+    room = MAX_BYTES - sum(_size(block) + 2 for block in blocks) - 200
     for title, lines in _sections(verdict, job):
         if lines and room > 2 * _LINE_BYTES:
             body = _fenced(lines, min(room - 200, _SECTION_BYTES), from_end=title == "Last output")

@@ -20,8 +20,8 @@ ROLES = {
     "running": "Not waiting",
     "unseen": "Not seen",
 }
-MOST_CELLS = 8192
-_MOST_NAMED_HOSTS = 16
+MAX_CELLS = 8192
+_MAX_NAMED_HOSTS = 16
 
 
 class Roles:
@@ -79,14 +79,14 @@ def rank_map(roles: Roles, snapshot: Snapshot) -> RankMap:
     if elsewhere := roles.everyone - RankSet.union(on_host.values()):
         on_host[""] = elsewhere
     blamed = [name for name, ranks in on_host.items() if ranks & roles.blamed]
-    is_few = len(on_host) <= _MOST_NAMED_HOSTS
-    all_fit = is_few and len(roles.everyone) <= MOST_CELLS
+    is_few = len(on_host) <= _MAX_NAMED_HOSTS
+    all_fit = is_few and len(roles.everyone) <= MAX_CELLS
 
-    hosts, room = [], MOST_CELLS
+    hosts, room = [], MAX_CELLS
     for name in on_host if all_fit else dict.fromkeys([*blamed, *on_host]):
         cells = ((r, role) for role, ranks in roles.ranks.items() for r in ranks & on_host[name])
         if drawn := sorted(islice(cells, room)):
             hosts.append(Host(name, drawn))
             room -= len(drawn)
-    named = len(hosts) if is_few else min(len(blamed), _MOST_NAMED_HOSTS)
-    return RankMap(hosts[:named], hosts[named:], len(roles.everyone) - (MOST_CELLS - room))
+    named = len(hosts) if is_few else min(len(blamed), _MAX_NAMED_HOSTS)
+    return RankMap(hosts[:named], hosts[named:], len(roles.everyone) - (MAX_CELLS - room))

@@ -13,8 +13,8 @@ from .finding_facts import waiters
 from .plain import cut, printable
 from .stack_tree import describe_ending
 
-MOST_ROWS = 5000
-_MOST_SEARCHED_CHARACTERS = 8_000_000
+MAX_ROWS = 5000
+_MAX_SEARCHED_CHARACTERS = 8_000_000
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ class RankTable:
         self._with_host = RankSet(self._hosts)
         self._findings = [(RankSet(f.ranks), f) for f in verdict.findings[:50]]
         self._orders: dict[tuple[str, ...], list[str]] = {}
-        self._room = _MOST_SEARCHED_CHARACTERS
+        self._room = _MAX_SEARCHED_CHARACTERS
         # Many rows share one long list of operations, so each text is written to the page once.
         self.texts: dict[str, int] = {}
         states = verdict.rank_states or _from_findings(verdict)
         self.size = len(states)
-        self.rows = [self._row(state) for state in states[:MOST_ROWS]]
+        self.rows = [self._row(state) for state in states[:MAX_ROWS]]
 
     def _row(self, state: RankState) -> Row:
         ranks, key = RankSet(state.ranks), tuple(state.operations)

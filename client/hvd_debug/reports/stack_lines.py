@@ -12,9 +12,9 @@ from ..ranks import RankSet, ranges
 from .plain import cut
 from .stack_tree import Branch, library_of
 
-_MOST_DEPTH = 10
-_MOST_BRANCHES = 4
-_MOST_FRAMES = 4
+_MAX_DEPTH = 10
+_MAX_BRANCHES = 4
+_MAX_FRAMES = 4
 
 
 def stack_lines(roots: list[Branch]) -> list[str]:
@@ -30,21 +30,21 @@ def _branches(
     branches: list[Branch], indent: str, file: str | None, *, is_top: bool = False
 ) -> Iterator[str]:
     """Over the limit, keep the commonest branch and the rarest ones, where culprits are."""
-    hidden = max(len(branches) - _MOST_BRANCHES, 0)
+    hidden = max(len(branches) - _MAX_BRANCHES, 0)
     shown = branches[:1] + branches[1 + hidden :]
     width = max((len(ranges(branch.ranks)) for branch in shown), default=0)
     for branch in shown:
         is_last = branch is shown[-1] and not hidden
         joint, below = ("", "") if is_top else ("└─ ", "   ") if is_last else ("├─ ", "│  ")
         yield f"{indent}{joint}{ranges(branch.ranks):{width}}  {_frames(branch, file)}"
-        if len(indent) < 3 * _MOST_DEPTH:
+        if len(indent) < 3 * _MAX_DEPTH:
             yield from _branches(branch.children, indent + below, branch.frames[-1].file)
     if hidden:
         yield f"{indent}└─ … {hidden} more"
 
 
 def _frames(branch: Branch, file: str | None) -> str:
-    frames = branch.frames[-_MOST_FRAMES:]
+    frames = branch.frames[-_MAX_FRAMES:]
     words = ["…"] if len(frames) < len(branch.frames) else []
     last_own = innermost_own(frames)
     for frame in frames:

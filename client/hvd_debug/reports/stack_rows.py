@@ -12,9 +12,9 @@ from ..ranks import RankSet
 from .rank_map import Roles
 from .stack_tree import ENDING, Branch, library_of
 
-_MOST_BRANCHES = 12  # at each fork
-_MOST_DEPTH = 16
-_MOST_FRAMES = 100
+_MAX_BRANCHES = 12  # at each fork
+_MAX_DEPTH = 16
+_MAX_FRAMES = 100
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,13 @@ class Fork:
 
 def stack_forks(branches: list[Branch], roles: Roles, depth: int = 0) -> list[Fork]:
     ordered = sorted(branches, key=lambda branch: not branch.ranks & roles.blamed)
-    shown = ordered[: _MOST_BRANCHES if depth < _MOST_DEPTH else 0]
+    shown = ordered[: _MAX_BRANCHES if depth < _MAX_DEPTH else 0]
     forks = [
         Fork(
             branch.ranks,
             roles.shared_by(branch.ranks),
-            _runs(branch.frames[-_MOST_FRAMES:]),
-            max(len(branch.frames) - _MOST_FRAMES, 0),
+            _runs(branch.frames[-_MAX_FRAMES:]),
+            max(len(branch.frames) - _MAX_FRAMES, 0),
             stack_forks(branch.children, roles, depth + 1),
         )
         for branch in shown

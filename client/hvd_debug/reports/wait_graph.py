@@ -12,9 +12,9 @@ from .plain import cut
 from .rank_map import ROLES, Roles
 from .short_names import ShortNames
 
-MOST_GROUPS = 10
-_MOST_WAITS = 200
-_MOST_SPLIT = 256  # groups that are kept while they are being told apart
+MAX_GROUPS = 10
+_MAX_WAITS = 200
+_MAX_SPLIT = 256  # groups that are kept while they are being told apart
 WIDTH, BOX_WIDTH, BOX_HEIGHT, _STEP = 440, 300, 52, 88
 LEFT = (WIDTH - BOX_WIDTH) // 2
 
@@ -98,12 +98,12 @@ class WaitGraph:
 
 def wait_graph(verdict: Verdict, roles: Roles) -> WaitGraph:
     every_wait = verdict.waits or [wait for each in verdict.findings for wait in _implied(each)]
-    waits = sorted(every_wait, key=lambda w: not roles.blamed & RankSet(w.waits_for))[:_MOST_WAITS]
+    waits = sorted(every_wait, key=lambda w: not roles.blamed & RankSet(w.waits_for))[:_MAX_WAITS]
     groups = _groups(waits, roles)
     groups.sort(key=lambda g: (list(ROLES).index(g.role), not g.awaited_in, g.ranks.first))
-    is_partial = len(waits) < len(every_wait) or len(groups) > MOST_GROUPS
+    is_partial = len(waits) < len(every_wait) or len(groups) > MAX_GROUPS
     return WaitGraph(
-        waits, _in_waiting_order(groups[:MOST_GROUPS]), is_partial, ShortNames(verdict, 30)
+        waits, _in_waiting_order(groups[:MAX_GROUPS]), is_partial, ShortNames(verdict, 30)
     )
 
 
@@ -129,7 +129,7 @@ def _groups(waits: list[Waiting], roles: Roles) -> list[Group]:
             for part, its in ((group.ranks & waiting, (index,)), (group.ranks - waiting, ()))
             for ranks, awaited_in in ((part & awaited, (index,)), (part - awaited, ()))
             if ranks
-        ][:_MOST_SPLIT]
+        ][:_MAX_SPLIT]
     return [group for group in groups if group.ranks]
 
 
