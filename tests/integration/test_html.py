@@ -8,7 +8,7 @@ from selenium.webdriver.support.wait import WebDriverWait
 from hvd_debug.commands import main
 from hvd_debug.diagnosis import diagnose
 from hvd_debug.reports.html import render_html
-from hvd_debug.verdict import Finding, Side, Stall, Verdict
+from hvd_debug.verdict import Finding, RankState, Side, Stall, Verdict
 from tests.browser import set_screen, start_browser
 from tests.unit import report_samples as samples
 from tests.unit.report_samples import hung_job
@@ -253,3 +253,11 @@ def test_a_narrow_screen_shows_every_cell_without_scrolling_sideways(browser, vi
     awaited = "document.querySelector('#operations .tag').parentElement"
     label = browser.execute_script(f"return getComputedStyle({awaited}, '::before').content")
     assert label == '"Rank 2"'
+
+
+def test_a_rank_that_may_be_waiting_is_not_drawn_as_not_waiting(browser, visit):
+    snapshot = hung_job(4)
+    parts = {"working": [0, 1, 2], "unknown": [3]}
+    states = [RankState(ranks, state, [], None, None) for state, ranks in parts.items()]
+    visit(snapshot, Verdict("unknown", 4, "nothing is seen", rank_states=states))
+    assert texts(browser, ".legend li") == ["Not known: 1 rank", "Not waiting: 3 ranks"]

@@ -1,4 +1,5 @@
 import io
+from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
@@ -125,6 +126,11 @@ def test_inferred_rank_numbers_are_said_to_be_so():
     for report in snapshot.reports[1:]:
         report.identity.inferred_from = "the order of their start"
     assert "numbers of ranks 1-3 were inferred from the order of their start." in text_of(snapshot)
+
+
+def test_a_job_of_unknown_size_is_not_given_one():
+    text = render(replace(diagnose(lagging_job()), world_size=None), None)
+    assert "allreduce.0.bias" in text and "submitted by" not in text
 
 
 def test_operations_are_in_the_order_of_their_numbers():

@@ -35,7 +35,7 @@ def render_html(verdict: Verdict, snapshot: Snapshot | None) -> str:
     return template.render(
         verdict=verdict,
         snapshot=job,
-        from_log=snapshot is None,
+        from_log=not job.HasField("job"),
         roles=roles,
         map=rank_map(roles, job),
         graph=wait_graph.wait_graph(verdict, roles),

@@ -51,13 +51,13 @@ def render_markdown(verdict: Verdict, snapshot: Snapshot | None) -> str:
             body = _fenced(lines, min(room - 200, _SECTION_BYTES), from_end=title == "Last output")
             blocks.append(f"<details><summary>{title}</summary>\n\n{body}\n\n</details>")
             room -= _size(blocks[-1]) + 2
-    source = "a snapshot of the job" if snapshot else "the job's output"
+    source = "a snapshot of the job" if job.HasField("job") else "the job's output"
     return "\n\n".join([*blocks, f"<sub>Written by hvd-debug from {source}.</sub>"])
 
 
 def _environment(verdict: Verdict, snapshot: Snapshot, versions: list[Setting]) -> str:
     """Only what was seen, for a job whose maintainers we do not know."""
-    hosts = {report.identity.host for report in snapshot.reports}
+    hosts = {report.identity.host for report in snapshot.reports} - {""}
     fields = {"Ranks": str(verdict.world_size or ""), "Hosts": str(len(hosts) or "")}
     wanted = {**job_facts.VERSION_FIELDS, "Other libraries": job_facts.OTHER_LIBRARIES}
     del wanted["Horovod version"]

@@ -12,11 +12,12 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 from ..ranks import RankSet
 from ..verdict import Verdict
 
-# Most telling first: a rank shows the first role that it has.
+# A rank is shown in the first of these roles that it has.
 ROLES = {
     "cause": "Cause",
     "suspect": "Possible cause",
     "waiting": "Waiting",
+    "unknown": "Not known",
     "running": "Not waiting",
     "unseen": "Not seen",
 }
@@ -37,6 +38,7 @@ class Roles:
                 *(wait.ranks for wait in verdict.waits),
                 *(each.ranks for each in verdict.rank_states if each.state == "waiting"),
             ],
+            "unknown": [each.ranks for each in verdict.rank_states if each.state == "unknown"],
             "running": [[report.identity.rank for report in snapshot.reports]],
             "unseen": [[a.rank for a in snapshot.absences], range(verdict.world_size or 0)],
         }
@@ -71,11 +73,12 @@ def ranks_by_host(snapshot: Snapshot) -> dict[str, list[int]]:
     on_host: dict[str, list[int]] = defaultdict(list)
     for rank in sorted(host_of):
         on_host[host_of[rank]].append(rank)
+    on_host.pop("", None)
     return on_host
 
 
 def rank_map(roles: Roles, snapshot: Snapshot) -> RankMap:
-    on_host = {name: RankSet(ranks) for name, ranks in ranks_by_host(snapshot).items() if name}
+    on_host = {name: RankSet(ranks) for name, ranks in ranks_by_host(snapshot).items()}
     if elsewhere := roles.everyone - RankSet.union(on_host.values()):
         on_host[""] = elsewhere
     blamed = [name for name, ranks in on_host.items() if ranks & roles.blamed]
