@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import groupby
 from os.path import commonprefix
 
-from ..verdict import Verdict
+from ..verdict import Finding, RankState, Side, Stall, Verdict, Waiting
 from .plain import cut
 
 _LONGEST = 1000
@@ -24,7 +24,8 @@ class ShortNames:
     def __init__(self, verdict: Verdict, width: int = 56) -> None:
         self._width = width
         sides = [side for finding in verdict.findings for side in finding.sides]
-        holders = (*verdict.findings, *sides, *verdict.stalls, *verdict.waits, *verdict.rank_states)
+        holders: list[Finding | Side | Stall | Waiting | RankState]
+        holders = [*verdict.findings, *sides, *verdict.stalls, *verdict.waits, *verdict.rank_states]
         names = {name for each in holders for name in each.operations}
         self._long = sorted({name[:_LONGEST] for name in names if len(name) > self._width})
         self._owners: dict[str, str] = {}
