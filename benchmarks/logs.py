@@ -1,4 +1,4 @@
-"""`hvd-debug logs` beside `grep -c`, on a file in the page cache: `logs [MEGABYTES [ROUNDS]]`."""
+"""`hvd-debug logs` beside `grep -c`, in CPU time: `logs [MEGABYTES [ROUNDS]]`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from benchmarks.common import spread
@@ -35,14 +34,13 @@ def training_megabyte() -> bytes:
 
 
 def run(command: list[str]) -> tuple[float, float]:
-    """Seconds and peak megabytes. The output goes to a pipe: grep stops early for /dev/null."""
-    start = time.perf_counter()
+    """CPU seconds and peak megabytes. The output goes to a pipe: grep stops early for /dev/null."""
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if os.waitstatus_to_exitcode(status) not in (0, 3):
         raise SystemExit(f"{command} failed")
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
 def compare(title: str, megabyte: bytes, megabytes: int, rounds: int) -> None:

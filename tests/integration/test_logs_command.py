@@ -45,6 +45,12 @@ def test_a_folder_tells_ranks_by_name(tmp_path):
     assert "code.zip" in verdict["unseen"][0]["why"]
 
 
+def test_a_file_whose_name_has_no_rank_is_named(tmp_path):
+    for pod, error in {"a": SHUT_DOWN, "b": "KeyError: 'label'"}.items():
+        (tmp_path / f"pod-{pod}.log").write_text(traceback(error))
+    assert b"pod-b.log raised KeyError" in logs(tmp_path, "--json").stdout
+
+
 def test_progress_in_another_file_does_not_end_a_stall(tmp_path):
     (tmp_path / "job.err").write_text(warning({2: "a"}))
     (tmp_path / "job.out").write_text(steps(0, 9))

@@ -188,6 +188,11 @@ def test_stacks_that_all_wait_do_not_clear_the_ranks_that_were_left_out(tmp_path
     assert verdict.summary == "ranks 0-1 wait in barrier, and no stack shows why"
 
 
+def test_a_backtrace_does_not_hide_the_crash_that_printed_it(tmp_path):
+    crash = "Program received signal SIGSEGV: Segmentation fault - invalid memory reference.\n"
+    assert judge(tmp_path, {"a": crash + gdb(1, False)}).summary == "a rank was killed by SIGSEGV"
+
+
 def test_stacks_from_before_further_training_show_no_hang(tmp_path):
     verdict = judge(tmp_path, {"a": py_spy(1, True) + py_spy(2, False) + steps(0, 9)})
     assert (verdict.status, verdict.findings) == ("unknown", [])

@@ -1,6 +1,7 @@
 """Time-outs, launchers and schedulers: the first failure is named, and its victims are not."""
 
 import pytest
+from google.protobuf.json_format import ParseDict
 
 from hvd_debug.diagnosis import diagnose
 from hvd_debug_proto.snapshot_pb2 import Snapshot
@@ -232,6 +233,20 @@ def test_the_output_explains_a_job_of_which_no_rank_was_read():
     snapshot = Snapshot(output=evidence_of(FAILURES["exception"][0]), job={"exit_status": 1})
     verdict = diagnose(snapshot)
     assert (verdict.status, verdict.summary) == ("failed", "rank 2 raised KeyError: 'label'")
+
+
+def test_the_output_in_a_format_1_bundle_is_still_judged():
+    """It has no kinds of error, no libraries and no work counts."""
+    expired = [{"operation": "ALLREDUCE", "sequence": 3}]
+    stall = {"source": "NCCL_WATCHDOG", "fatal": True, "expired": expired, "first": {"offset": 9}}
+    failures = [
+        {"kind": "RAISED", "ranks": [0], "message": "UnknownError: Graph execution error:"},
+        {"kind": "NOTICED", "ranks": [0], "message": "shut down", "place": {"offset": 1}},
+        {"kind": "RAISED", "ranks": [2], "message": "OSError: full", "place": {"offset": 2}},
+    ]
+    stored = {"job": {"exit_status": 1}, "output": {"stalls": [stall], "failures": failures}}
+    verdict = diagnose(ParseDict(stored, Snapshot()))
+    assert (verdict.status, verdict.summary) == ("hung", "rank 2 raised OSError: full")
 
 
 def test_a_watchdog_names_waiting_ranks_by_their_global_number():

@@ -3,8 +3,11 @@
 import json
 import random
 import tracemalloc
+from itertools import cycle
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from hvd_debug.logs import LogReader
 from hvd_debug.logs.journal import MAX_STALLS
@@ -24,10 +27,13 @@ from tests.job_output import (
 )
 from tests.unit.test_logs_failures import FAILURES, HANGS
 from tests.unit.test_logs_horovod import FORMS
+from tests.unit.test_logs_messages import CASES as MESSAGES
+from tests.unit.test_logs_watchdog import CASES as COUNTS
 
 SAMPLES = [
     *FORMS.values(),
     *(case[0] for case in (*HANGS.values(), *FAILURES.values())),
+    *(case[0] for case in (*MESSAGES.values(), *COUNTS.values())),
     ompi(0, warning({0: "metric", 1: GRADIENTS, 2: "metric"})),
     warning({1: "größe"}) + "settings\n" * 400 + steps(0, 900),
 ]
@@ -41,49 +47,56 @@ DAMAGE = [b"\n", b"\r", b"]", b"[", b", ", b": ", b"\xff", b"\x1b[", b"9" * 13, 
 DAMAGE += ["٣²".encode(), b"[1,2]<stderr>:", b"[3] ", b"[rank1]:", *map(str.encode, CUES)]
 
 
-def damaged(rng):
-    data = bytearray("".join(rng.choices(SAMPLES[:-2], k=rng.randint(1, 4))).encode())
-    for _ in range(rng.randint(0, 12)):
-        at = rng.randrange(len(data) + 1)
-        data[at : at + rng.choice([0, 0, 1, 30])] = rng.choice([b"", *DAMAGE])
+CHUNK_SIZES = st.lists(st.sampled_from([1, 7, 90, 2000]), min_size=1, max_size=6)
+INSERTS = st.sampled_from([b"", *DAMAGE])
+EDITS = st.tuples(st.integers(0, 4000), st.sampled_from([0, 1, 30]), INSERTS)
+
+
+@st.composite
+def damaged_logs(draw):
+    samples = draw(st.lists(st.sampled_from(SAMPLES[:-1]), min_size=1, max_size=3))
+    data = bytearray("".join(samples).encode()[:4000])
+    for at, length, damage in draw(st.lists(EDITS, max_size=12)):
+        start = at % (len(data) + 1)
+        data[start : start + length] = damage
     return bytes(data)
 
 
-def in_chunks(data, rng):
+def in_chunks(data, sizes):
+    """Feed chunks of these sizes in turn, and look at the evidence after a few of them."""
     reader, position = LogReader(), 0
-    while position < len(data):
-        size = rng.choice([1, 7, 90, 2000])
+    for count, size in enumerate(cycle(sizes)):
+        if position >= len(data):
+            break
         reader.feed(data[position : position + size])
         position += size
-        if rng.random() < 0.1:
+        if count in (2, 5, 40):
             reader.evidence()
     return reader.evidence()
 
 
-@pytest.mark.parametrize("decoration", DECORATIONS)
-def test_decoration_changes_nothing(decoration):
+def test_decoration_changes_nothing():
     for sample in SAMPLES:
-        assert verdict_of(DECORATIONS[decoration](sample)) == verdict_of(sample)
+        plain = verdict_of(sample)
+        for name, decorate in DECORATIONS.items():
+            assert verdict_of(decorate(sample)) == plain, name
 
 
 def test_chunks_and_early_looks_change_nothing():
-    rng = random.Random(0)
     for sample in SAMPLES:
-        assert in_chunks(sample.encode(), rng) == evidence_of(sample)
+        assert in_chunks(sample.encode(), [90, 1, 7, 200]) == evidence_of(sample)
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_damaged_logs(seed):
-    rng = random.Random(seed)
-    for _ in range(60):
-        data = damaged(rng)
-        evidence = evidence_of(data)
-        assert in_chunks(data, rng) == evidence
-        verdict = diagnose_output(evidence)
-        json.dumps(verdict.to_dict(), allow_nan=False)
-        for finding in verdict.findings:
-            assert all(0 <= rank < MAX_RANKS for rank in finding.ranks)
-            assert set(finding.ranks).isdisjoint(finding.waiting_ranks)
+@given(damaged_logs(), CHUNK_SIZES)
+def test_damaged_logs(data, sizes):
+    evidence = evidence_of(data)
+    assert in_chunks(data, sizes) == evidence
+    verdict = diagnose_output(evidence)
+    json.dumps(verdict.to_dict(), allow_nan=False)
+    assert bool(verdict.findings) or verdict.status != "hung"
+    for finding in verdict.findings:
+        assert all(0 <= rank < MAX_RANKS for rank in finding.ranks)
+        assert set(finding.ranks).isdisjoint(finding.waiting_ranks)
 
 
 def test_alarms_count_each_warning_as_soon_as_it_begins():

@@ -27,7 +27,7 @@ from .reader import MAX_LINE, LogReader
 
 STANDARD_INPUT = Path("-")
 MAX_FILES = 100_000
-MAX_DUMP_BYTES = 32 << 20
+MAX_DUMP_BYTES = 16 << 20
 MAX_STACKS_BYTES = 4 << 20  # stacks are looked for in so much of a file's end
 
 _log = logging.getLogger(__name__)

@@ -55,7 +55,7 @@ FailureKey = tuple[int, tuple[int, ...], str, int]
 
 
 class Journal:
-    """What the families of messages have found so far."""
+    """The stalls and failures that have been read so far."""
 
     def __init__(self) -> None:
         self.alarms = 0
@@ -192,7 +192,9 @@ class Journal:
             before = evidence.stalls[-1] if evidence.stalls else None
             if before and before.last.offset < since < stall.first.offset:
                 before = None
-            if before and (_echoes(before, stall) or (before.message and _repeats(before, stall))):
+            if before and (
+                _adds_nothing(before, stall) or (before.message and _repeats(before, stall))
+            ):
                 waiting = sorted({*before.waiting_ranks, *stall.waiting_ranks})
                 _fold(before, stall).waiting_ranks[:] = waiting
             else:
@@ -228,7 +230,7 @@ def quote(text: str) -> str:
 
 
 def _repeats(before: Stall, stall: Stall) -> bool:
-    """Each waiting rank reports the same stall."""
+    """Whether it is the same stall again, as each waiting rank reports it."""
     if before.passed or before.source != stall.source:
         return False
     if before.missing_ranks and stall.missing_ranks and stall.source != Stall.MONITORED_BARRIER:
@@ -238,8 +240,8 @@ def _repeats(before: Stall, stall: Stall) -> bool:
     return True
 
 
-def _echoes(before: Stall, stall: Stall) -> bool:
-    """A layer beneath the call times out too, and has nothing to add."""
+def _adds_nothing(before: Stall, stall: Stall) -> bool:
+    """Whether it only is a lower layer, such as Gloo, timing out in the same stall."""
     says_more = stall.operations or stall.missing_ranks or stall.expected
     return stall.fatal and not says_more and not before.passed
 

@@ -189,8 +189,8 @@ def kubectl_exit(match: LogMatch, journal: Journal) -> None:
     "Illegal instruction",
     "Killed",
     "(core dumped)",
-    opening=r"(?:^(?:\d{1,7}: )?|line \d{1,7}: +\d{1,9} |Signal: "
-    rf"|Caught signal \d\d? \()({'|'.join(SIGNALS)})(?=$|:| \(|  | python)",
+    opening=r"(?:^(?:\d{1,7}: )?|line \d{1,7}: +\d{1,9} |Signal: |signal SIG\w{3,4}: "
+    rf"|Caught signal \d\d? \()({'|'.join(SIGNALS)})(?=$|:| \(|  | - | python)",
 )
 def fatal_signal(match: LogMatch, journal: Journal) -> None:
     """From the shell, or from a handler in the dying process."""

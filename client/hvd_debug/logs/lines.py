@@ -53,7 +53,7 @@ class Line:
 
     @cached_property
     def time(self) -> float:
-        """Its first stamp. A collector that stamps one line stamps all, so they share a clock."""
+        """Its first time stamp: the collector's if there is one, so that all share a clock."""
         return next(iter(times_in(self.lead)), 0.0)
 
     def at(self, index: int) -> Line:
@@ -103,8 +103,8 @@ def split_line(raw: bytes, offset: int, file_rank: int | None, unfinished: bool)
     text, lead, source, tag, _ = unwrap(raw)
     lines = []
     for row in text.split("\n"):
-        for launcher_rank, share in _launcher_shares(row, as_rank(tag) if tag else file_rank):
-            for rank, part in _python_shares(share, launcher_rank):
+        for launcher_rank, tagged in _launcher_parts(row, as_rank(tag) if tag else file_rank):
+            for rank, part in _python_parts(tagged, launcher_rank):
                 for piece in _INNER_BREAK.split(part):
                     lines.append(Line(piece, offset, rank, lead, source=source))
                     offset += len(piece)
@@ -112,8 +112,8 @@ def split_line(raw: bytes, offset: int, file_rank: int | None, unfinished: bool)
     return lines
 
 
-def _launcher_shares(text: str, rank: int | None) -> Iterator[tuple[int | None, str]]:
-    """MPI launchers tag each write, not each line, so one rank's pieces are joined again."""
+def _launcher_parts(text: str, rank: int | None) -> Iterator[tuple[int | None, str]]:
+    """Split a line by rank. MPI launchers tag each write, so one rank's pieces are joined."""
     if "]<std" in text:
         tags = list(_STREAM_TAG.finditer(text))
     elif first := _HYDRA_TAG.match(text, _margin(text)):
@@ -141,15 +141,15 @@ def _margin(text: str) -> int:
 
 
 def _is_tag(number: re.Match[str]) -> bool:
-    """Between two words, as in `shape [3] does not fit`, it is part of a sentence."""
+    """Whether `[3] ` is a tag. Between two words, as in `shape [3] does not fit`, it is not."""
     text = number.string
     start, end = number.span()
     around = text[max(start - 2, 0) : start] + text[end : end + 1]
     return len(text) > PASTED_LENGTH or not re.fullmatch(r"[a-z] [a-z]", around)
 
 
-def _python_shares(text: str, rank: int | None) -> Iterator[tuple[int | None, str]]:
-    """These tags begin a line, and PyTorch knows the rank better than an outer launcher does."""
+def _python_parts(text: str, rank: int | None) -> Iterator[tuple[int | None, str]]:
+    """Split a line at tags such as `[rank3]:`, which override an outer launcher's number."""
     start = 0
     for tag in _PYTHON_TAG.finditer(text):
         before = text[start : tag.start()]

@@ -1,4 +1,4 @@
-"""How a family describes its messages, and the gathering of those that span lines."""
+"""Declares a message with `@message`, and joins the lines of one that has several."""
 
 from __future__ import annotations
 

@@ -69,7 +69,7 @@ class Progress:
         self._watches = [watch for watch in self._watches if watch.subject is not subject]
 
     def stop(self, stalls_only: bool = False) -> None:
-        """The job is ending. Old progress lines still come, as ranks flush their buffers."""
+        """Stop watching, as the job is ending. Later progress lines come from flushed buffers."""
         self._watches = [
             watch for watch in self._watches if stalls_only and not isinstance(watch.subject, Stall)
         ]

@@ -233,7 +233,7 @@ class _Listing:
 
 
 def _shape_of(prefix: str) -> re.Pattern[str] | None:
-    """Whatever stands before the heading also stands before each row, with another time in it."""
+    """A pattern for the rows' prefix, which is the heading's with another time in it."""
     prefix = prefix.strip()
     if not prefix or len(prefix) > 200:
         return None

@@ -84,7 +84,10 @@ def _from_stacks(evidence: Evidence, finding: Finding) -> Finding:
 def _output_knows_better(evidence: Evidence, live: Verdict, logged: Verdict) -> bool:
     if not evidence.snapshot.HasField("job"):
         if not live.findings or not logged.findings:
-            return not live.findings and logged.status != "unknown"
+            output = evidence.snapshot.output
+            return not live.findings and bool(
+                output.failures or output.stalls or output.unread_error
+            )
         return _weight(logged.findings[0]) >= _weight(live.findings[0])
     if not logged.findings:
         return False

@@ -11,6 +11,7 @@ from hvd_debug_proto.output_pb2 import Error, LoggedFailure, LogPlace, OutputEvi
 
 from ...ranks import RankSet, named
 from ...verdict import Location
+from ..error_kinds import classify
 from ..timeline import is_before, main_stall
 from .failure import NOBODY, Failure, advice_for, was_killed_by
 
@@ -107,12 +108,13 @@ class FailureLog:
         return not is_before(failure.place, stall.first)
 
     def _own(self, failure: LoggedFailure) -> bool:
-        """A victim often fails a second time as it cleans up."""
+        """Whether the failure is the rank's own. A victim often fails again as it cleans up."""
         if failure.signal == signal.SIGKILL and failure.ranks and self._a_rank_exited_first:
             return False  # torchrun kills the ranks that outlast its SIGTERM
         ranks: Iterable[int | None] = failure.ranks or [None]
         noticed = [self._victim_since[rank] for rank in ranks if rank in self._victim_since]
-        if noticed and failure.error_kind == Error.WRAPPER:
+        # Classified here, as format-1 bundles have no `error_kind`.
+        if noticed and classify(failure.message) == Error.WRAPPER:
             return False
         return not (failure.ranks and any(is_before(place, failure.place) for place in noticed))
 
@@ -162,7 +164,7 @@ class FailureLog:
         )
 
     def _first_to_exit(self) -> LoggedFailure | None:
-        """A launcher's word counts only if no victim can have exited before the culprit."""
+        """The first exit that a launcher reports, unless a victim can have exited before it."""
         exits = [failure for failure in self._causes(LoggedFailure.EXITED) if failure.ranks]
         exited = max(exits, key=lambda failure: failure.first_to_end, default=None)
         if exited is None or any(not is_before(exited.place, f.place) for f in self._victims):

@@ -14,7 +14,7 @@ from .frames import python_frame
 MAX_FRAMES = 1000
 MAX_THREADS = 1000
 
-_CUE = re.compile(rb"Thread \w+ \((?:active|idle)|most recent call first|#0 +\w")
+_CUES = (b" (active", b" (idle)", b"(most recent call first)", b"#0  ")
 _HEADING = re.compile(r"\W{0,40}(?:on |global )?rank[ :=_#]{0,3}(\d{1,15})\b.{0,60}", re.I)
 _PROCESS = re.compile(r"Process (\d{1,9}): |Timeout \([\d:.]{7,20}\)!|(Fatal Python error)")
 _THREAD = re.compile(
@@ -27,7 +27,7 @@ _PYTHON_FRAMES = (
     re.compile(r'File "(?P<file>[^"]{1,500})", line (?P<line>\d{1,9}) in (?P<function>\S{1,300})'),
 )
 _PY_SPY_NATIVE = re.compile(r"(\S.{0,500}) \(([^() ]{1,300}?\.(?:so[.\d]*|[ch]\w*))(?::\d+)?\)")
-_GDB_FRAME = re.compile(r"#(\d{1,4}) +(?:0x\w{1,16} in )?([^ (]{1,500})")
+_GDB_FRAME = re.compile(r"#(\d{1,4}) +(?:0x\w{1,16} in |(?=\S+ \())([^ (]{1,500})")
 _GDB_PLACE = re.compile(r" (?:at (\S{1,500}):(\d{1,9})|from (\S{1,500}))$")
 _SYSTEM_SOURCE = re.compile(r"^/usr/|\b(?:sysdeps|csu|nptl|Python|Objects|Modules|Include)/")
 _MAIN_FUNCTIONS = ("<module>", "_run_module_as_main", "main", "MAIN__", "_start")
@@ -55,12 +55,12 @@ class DumpedProcess:
 
 def read_stacks(data: bytes, file_rank: int | None) -> list[DumpedProcess]:
     """The processes whose stacks are in this text, unless training went on after them."""
-    cue = _CUE.search(data)
-    if not cue:
+    cues = [at for at in map(data.find, _CUES) if at >= 0]
+    if not cues:
         return []
     parser = _Parser()
     # A process's heading and command line come before its first thread.
-    for raw in data[max(cue.start() - 16_384, 0) :].split(b"\n"):
+    for raw in data[max(min(cues) - 16_384, 0) :].split(b"\n"):
         for line in split_line(raw[:4096], 0, file_rank, unfinished=False):
             parser.read(line)
     for process in parser.processes:
