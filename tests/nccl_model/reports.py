@@ -57,7 +57,7 @@ class GpuJob(Job):
                 call.step = StackCall.DEVICE_SYNC
                 report.stack_call.CopyFrom(call)
             if source != "stacks alone":
-                self._add_calls(number, is_flown=source == "Flight Recorder")
+                self._add_calls(number, in_flight_recorder=source == "Flight Recorder")
 
     def verdict(self, *, may_pause=True):
         """Look again with native stacks where the diagnosis asks, as the controller does."""
@@ -79,18 +79,18 @@ class GpuJob(Job):
             process.threads.add(tid=tid, stack=stack, state=state, burst=burst, system_call=call)
             self._native.setdefault(rank, []).append((tid, function))
 
-    def _add_calls(self, rank, *, is_flown):
+    def _add_calls(self, rank, *, in_flight_recorder):
         report, steps = self.reports[rank], self._program.ranks[rank].enqueued
-        recording = report.flight_recorder if is_flown else report.recording
+        recording = report.flight_recorder if in_flight_recorder else report.recording
         for name, members in self._program.groups.items():
             made = [step for step in steps if step.stream == (name, None)]
             if rank in members:
                 key = add_members(self.parts, members)
                 group = recording.groups.add(id=name, members=key, collectives=len(made))
-                if is_flown:
+                if in_flight_recorder:
                     group.backend, group.completed = "nccl", sum(step.done for step in made)
         for index, step in enumerate(steps):
-            is_open = is_flown and not step.done
+            is_open = in_flight_recorder and not step.done
             if not is_open and index < len(steps) - _HISTORY:
                 continue
             name = "i" * (step.is_async and step.peer is not None) + step.name
@@ -100,11 +100,11 @@ class GpuJob(Job):
                 kind={"send": SEND, "recv": RECEIVE}.get(step.name, COLLECTIVE),
                 group=step.group,
                 # Flight Recorder counts all of a rank's messages together.
-                sequence=index + 1 if is_flown and step.peer is not None else step.number,
+                sequence=index + 1 if in_flight_recorder and step.peer is not None else step.number,
                 peer=step.peer,
                 age_s=self.age_s + (len(steps) - index) / 1000,
                 site=own(step.line, source=f"dist.{name}(x)"),
-                started=is_flown and self._has_timing and step.started,
+                started=in_flight_recorder and self._has_timing and step.started,
             )
             call.arguments.device = "cuda"
             if step.peer is None:

@@ -33,7 +33,7 @@ def test_the_culprit_of_a_generated_program_is_found(fault, source, rng):
     assert trial(rng, fault, source, complete=True).is_found
 
 
-class FlownJob(Job):
+class TorchJob(Job):
     """A PyTorch job that was started without us, and whose Flight Recorder is read."""
 
     def __init__(self, size, backend="nccl", **groups):
@@ -75,28 +75,28 @@ class FlownJob(Job):
 
 
 def test_a_laggard_is_found_behind_gloos_functional_collectives():
-    job = FlownJob(3, "gloo").enqueues([0, 2], "all_gather").sleeps_in_gloo([0, 2]).lags([1])
+    job = TorchJob(3, "gloo").enqueues([0, 2], "all_gather").sleeps_in_gloo([0, 2]).lags([1])
     assert job.findings() == [("lagging", [1], "certain")]
 
 
 def test_work_that_nobody_waits_for_yet_is_no_hang():
-    assert FlownJob(2, "gloo").enqueues([0], "all_reduce").lags([0, 1]).findings() == []
+    assert TorchJob(2, "gloo").enqueues([0], "all_reduce").lags([0, 1]).findings() == []
 
 
 def test_a_rank_that_never_used_a_gloo_subgroup_is_only_suspected():
-    job = FlownJob(3, "gloo", pair=[0]).enqueues([0], "all_reduce", "pair").sleeps_in_gloo([0, 2])
+    job = TorchJob(3, "gloo", pair=[0]).enqueues([0], "all_reduce", "pair").sleeps_in_gloo([0, 2])
     assert job.lags([1]).findings() == [("lagging", [1], "possible")]
 
 
 def test_a_pipeline_is_followed_to_its_first_stage():
-    job = FlownJob(4, data=[2, 3]).enqueues([1], "recv", kind=RECEIVE, peer=0)
+    job = TorchJob(4, data=[2, 3]).enqueues([1], "recv", kind=RECEIVE, peer=0)
     job.enqueues([2], "recv", kind=RECEIVE, peer=1).enqueues([2, 3], "all_reduce", "data")
     (finding,) = diagnose(job.syncs([1, 2, 3]).lags([0]).snapshot).findings
     assert (finding.kind, finding.ranks, finding.waiting_ranks) == ("lagging", [0], [1, 2, 3])
 
 
 def test_two_ranks_that_both_send_first_are_in_a_deadlock():
-    job = FlownJob(2).syncs([0, 1])
+    job = TorchJob(2).syncs([0, 1])
     for rank in (0, 1):
         job.enqueues([rank], "send", kind=SEND, peer=1 - rank, source="dist.send(x, peer)")
         job.enqueues([rank], "recv", kind=RECEIVE, peer=1 - rank, source="dist.recv(y, peer)")
@@ -104,14 +104,14 @@ def test_two_ranks_that_both_send_first_are_in_a_deadlock():
 
 
 def test_the_rank_whose_gpu_alone_does_not_finish_is_suspected():
-    job = FlownJob(3).enqueues([0, 2], "all_reduce", done=True).enqueues([1], "all_reduce")
+    job = TorchJob(3).enqueues([0, 2], "all_reduce", done=True).enqueues([1], "all_reduce")
     job.enqueues(range(3), "broadcast").syncs(range(3))
     assert job.findings() == [("transport", [1], "possible")]
     assert "the GPU of rank 1" in diagnose(job.snapshot).summary
 
 
 def test_a_rank_stuck_in_its_own_kernel_is_suspected_and_a_long_kernel_on_all_is_no_hang():
-    job = FlownJob(3).enqueues(range(3), "all_reduce", done=True).syncs(range(3))
+    job = TorchJob(3).enqueues(range(3), "all_reduce", done=True).syncs(range(3))
     assert job.findings() == []
     assert job.enqueues([0, 2], "all_reduce").findings() == [("transport", [1], "possible")]
 
@@ -137,7 +137,7 @@ def test_a_rank_stuck_in_a_backward_hook_is_late_though_its_backward_is_recorded
 
 
 def test_the_watchdogs_abort_marks_a_victim():
-    job = FlownJob(3).enqueues([0, 2], "all_reduce").syncs([0, 2]).lags([1])
+    job = TorchJob(3).enqueues([0, 2], "all_reduce").syncs([0, 2]).lags([1])
     for report, number in zip(job.reports, (signal.SIGABRT, signal.SIGTERM, signal.SIGTERM)):
         report.ending.gone, report.ending.signal = True, number
         report.ending.age_s = 3 if number == signal.SIGABRT else 2
@@ -146,7 +146,7 @@ def test_the_watchdogs_abort_marks_a_victim():
 
 def test_a_divergence_shows_each_sides_operations_back_to_the_last_shared_one():
     """Rank 1 has skipped a backward pass. Its next all_gather happened to match the others'."""
-    job = FlownJob(3, "gloo").enqueues(range(3), "broadcast", line=5, done=True)
+    job = TorchJob(3, "gloo").enqueues(range(3), "broadcast", line=5, done=True)
     job.enqueues(range(3), "all_gather", line=20, done=True)
     job.enqueues([0, 2], "all_gather", line=22, done=True)
     job.enqueues([1], "all_gather", line=20, done=True)

@@ -62,6 +62,13 @@ def test_ranks_in_a_librarys_mpi_call_are_victims():
     assert ["MPI_File_open"] in [wait.operations for wait in verdict.waits]
 
 
+def test_every_rank_is_listed_with_its_state():
+    job = Job(4, sets=[[0, 1]]).waits([0], "a", process_set=1).lags([1])
+    states = diagnose(job.lags([2, 3], burst=SPINNING).works([3]).snapshot).rank_states
+    expected = [([1], "lagging"), ([0], "waiting"), ([2], "unknown"), ([3], "working")]
+    assert [(each.ranks, each.state) for each in states] == expected
+
+
 def test_a_slow_collective_write_is_no_proof_of_a_divergence():
     job = in_barrier(without_horovod(Job(3)), 2).lags([0, 1], burst=SPINNING)
     job.in_native_code([0, 1], "PMPI_File_write_at_all")
@@ -93,6 +100,18 @@ def test_a_rank_that_evaluates_on_its_gpu_is_late_though_seen_in_a_sync():
     job = Job(3).waits([1, 2], "a").syncs([0])
     job.reports[0].process.threads[0].burst.CopyFrom(MOVING)
     assert findings(job) == [("lagging", [0], "certain")]
+
+
+def test_an_upload_in_the_background_does_not_make_a_victim_late():
+    job = Job(2).waits([0], "a").syncs([1])
+    job.reports[1].work.bytes_per_s = 1e7
+    assert findings(job) == [("transport", [], "likely")]
+
+
+def test_a_heartbeat_thread_does_not_excuse_a_late_rank():
+    job = in_barrier(Job(2).waits([0], "a").lags([1]), 1)
+    job.reports[1].stack_call.background = True
+    assert findings(job) == [("lagging", [1], "certain")]
 
 
 def test_asynchronous_completion_accuses_nobody():

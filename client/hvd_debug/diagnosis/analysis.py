@@ -12,7 +12,7 @@ from ..ranks import RankSet
 from .evidence import Evidence
 from .failures import first_failures, timed_out
 from .stalls import stalled_waits
-from .states import State, ThreadStates
+from .states import ThreadStates
 from .waits.asynchronous.waits import with_asynchronous_waits
 from .waits.graph import Wait, WaitGraph
 from .waits.horovod import horovod_waits
@@ -76,9 +76,6 @@ class Analysis:
             for rank, call in calls.items()
             if call and call.step == StackCall.DEVICE_SYNC and call.frozen
         )
-
-    def state_of(self, rank: int) -> State:
-        return State.WAITING if self.graph.of(rank) else self.threads.of(rank).state
 
     def undecided_s(self, watched_s: float) -> float | None:
         """How long until a wait would count as stalled, if one has lasted through our watch."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ..verdict import Finding, Location, RankState
 from .analysis import Analysis
 from .evidence import location_of
+from .states import has_moved
 from .threads import main_location
 from .waits.graph import Wait
 from .wording import operations_of
@@ -16,9 +17,10 @@ def rank_states(analysis: Analysis, findings: Sequence[Finding]) -> list[RankSta
     """Cover every rank of the job. Those that a finding names come first."""
     kinds = {rank: finding.kind for finding in reversed(findings) for rank in finding.ranks}
     alike: dict[tuple[str, Location | None, tuple[Wait, ...]], list[int]] = {}
+    lines: dict[tuple[str, ...], Location | None] = {}
     for rank in analysis.evidence.world:
         state = kinds.get(rank) or _state(analysis, rank)
-        key = (state, _location(analysis, rank), tuple(analysis.graph.of(rank)))
+        key = (state, _location(analysis, rank, lines), tuple(analysis.graph.of(rank)))
         alike.setdefault(key, []).append(rank)
     states = [
         RankState(
@@ -41,12 +43,25 @@ def _state(analysis: Analysis, rank: int) -> str:
         return "unseen"
     if report.ending.gone:
         return "ended"
-    return "stopped" if report.process.stopped_by else analysis.state_of(rank).value
+    if report.process.stopped_by:
+        return "stopped"
+    # A rank that gets on with the job is working, wherever this snapshot happened to catch it.
+    has_worked = report.progress.seen and report.progress.idle_s < analysis.evidence.threshold_s
+    if has_worked or has_moved(analysis.evidence, report):
+        return "working"
+    return analysis.threads.of(rank).state.value
 
 
-def _location(analysis: Analysis, rank: int) -> Location | None:
-    """The line that raised or exited, if the rank has; otherwise the line that it is on."""
+def _location(
+    analysis: Analysis, rank: int, known: dict[tuple[str, ...], Location | None]
+) -> Location | None:
+    """Return the line that raised or exited, or else the line that the rank is on."""
     report = analysis.evidence.reports.get(rank)
     if report is None:
         return None
-    return location_of(report.ending.frames) or main_location(analysis.evidence, rank)
+    if report.ending.frames and (raised_at := location_of(report.ending.frames)):
+        return raised_at
+    stacks = tuple(thread.stack for thread in report.process.threads)
+    if stacks not in known:
+        known[stacks] = main_location(analysis.evidence, rank)
+    return known[stacks]

@@ -67,5 +67,6 @@ def _may_work(evidence: Evidence, waits: Sequence[Wait], queued: Sequence[Wait])
         lambda r: r.progress.seen and r.progress.idle_s + r.progress.slack_s + _SKEW_S < threshold_s
     )
     stuck = RankSet.union(wait.ranks for wait in waits if wait.age_s >= threshold_s)
+    stuck &= evidence.where(lambda report: report.HasField("recording"))
     idle = (unable_to_complete(evidence, queued) - just_worked) | only_seem_to_work(evidence, stuck)
     return evidence.where(lambda report: report.progress.idle_s < threshold_s) - idle

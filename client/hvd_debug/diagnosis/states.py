@@ -79,7 +79,7 @@ class ThreadStates:
         thread = explaining_thread(self._evidence, report.identity.rank)
         if report.stack_call.step in (StackCall.COMPUTING, StackCall.LOADING):
             return WORKING
-        if thread and (thread.is_child or thread.activity == "moving" or _is_on_a_file(thread)):
+        if thread and (thread.is_child or thread.own_activity == "moving" or _is_on_a_file(thread)):
             return WORKING
         call = (
             self._native_call(report, thread)
@@ -87,7 +87,8 @@ class ThreadStates:
             or _horovod_call(thread)
         )
         if call is None:
-            doubt = self._doubt(report, thread)
+            # Its other threads or its children may move data while it waits, so this comes second.
+            doubt = "" if thread and thread.activity == "moving" else self._doubt(report, thread)
             return _unknown(doubt) if doubt else WORKING
         is_measured = report.native_threads or (thread and thread.activity)
         if has_moved(self._evidence, report) and not (is_measured or report.stack_call.frozen):

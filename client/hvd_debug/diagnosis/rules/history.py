@@ -15,8 +15,8 @@ _SHOWN = 8
 
 def operations_up_to(report: RankReport, wait: Wait) -> list[Operation]:
     """Return the rank's recorded operations, oldest first, ending in the one of this wait."""
-    is_flown = any(group.id == wait.group for group in report.flight_recorder.groups)
-    recording = report.flight_recorder if is_flown else report.recording
+    in_flight_recorder = any(group.id == wait.group for group in report.flight_recorder.groups)
+    recording = report.flight_recorder if in_flight_recorder else report.recording
     calls = sorted((*recording.recent, *recording.open), key=lambda call: -call.age_s)
     calls = [call for call in calls if call.kind != STARTUP]
     ends = [index for index, call in enumerate(calls) if _is_the_call_of(wait, call)]

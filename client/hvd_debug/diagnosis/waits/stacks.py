@@ -18,17 +18,18 @@ _NO_WAIT = (StackCall.COMPUTING, StackCall.LOADING, StackCall.DEVICE_SYNC)
 
 def stack_calls(evidence: Evidence, states: ThreadStates, ranks: RankSet) -> dict[int, StackCall]:
     """Return the call that each of these ranks waits in, for those whose stacks show one."""
+    # A call on a second thread is only a heartbeat, unless no rank shows one on its main thread.
+    on_main = evidence.where(lambda r: r.stack_call.library and not r.stack_call.background)
     calls = {}
     for rank in ranks & evidence.reported:
         report = evidence.reports[rank]
         call = report.stack_call if _is_believed(report) else states.of(rank).call
-        if call is None or call.kind == STARTUP:
+        if call is None or call.kind == STARTUP or (call.background and on_main):
             continue
         # With no operation unfinished, a rank that waits for its GPU waits for no other rank.
         if call.step != StackCall.DEVICE_SYNC or not follows_nccl(report):
             calls[rank] = call
-    # A call on a second thread is only a heartbeat, unless no rank shows any other.
-    return {rank: call for rank, call in calls.items() if not call.background} or calls
+    return calls
 
 
 def _is_believed(report: RankReport) -> bool:
@@ -103,7 +104,8 @@ def stack_waits(
             kind=call.kind,
             unsure=unsure,
             confidence=confidence,
-            tentative=is_native,  # a library's MPI call, such as a write, may only be slow
+            # A library's MPI call, and any collective read or write, may only be slow.
+            tentative=is_native or call.name.startswith("MPI_File"),
         )
 
 

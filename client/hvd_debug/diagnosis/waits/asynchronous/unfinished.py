@@ -70,6 +70,8 @@ def _lacks_its_counterpart(job: RecordedJob, rank: int, call: Call) -> bool:
 def have_completed(job: RecordedJob, group: str, number: int) -> RankSet:
     return RankSet(
         rank
-        for rank, recording in job.recordings.items()
-        if any(one.id == group and one.completed >= number for one in recording.groups)
+        for rank in job.members[group]
+        if rank in job.recordings
+        for one in job.recordings[rank].groups
+        if one.id == group and one.completed >= number
     )

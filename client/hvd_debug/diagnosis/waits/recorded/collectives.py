@@ -120,7 +120,7 @@ def first_unmatched(job: RecordedJob, group: str) -> int:
 
 def _history(job: RecordedJob, group: str) -> dict[int, _Calls]:
     history: dict[int, _Calls] = {}
-    for rank in job.members[group] & RankSet(job.recordings):
+    for rank in filter(job.recordings.__contains__, job.members[group]):
         for call in (*job.recordings[rank].recent, *job.recordings[rank].open):
             if call.group == group and call.kind == COLLECTIVE:
                 history.setdefault(call.sequence, {})[rank] = call
