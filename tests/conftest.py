@@ -9,7 +9,7 @@ import hypothesis
 import pytest
 
 from tests.cluster import two_hosts
-from tests.harness import HOROVOD, HVD_DEBUG, JOBS, ROOT, Job
+from tests.harness import HOROVOD, HVD_DEBUG, JOBS, ROOT, RUN_MARK, Job, end_processes
 
 # The same examples on every run, and no test fails because the machine is slow.
 hypothesis.settings.register_profile(
@@ -32,6 +32,12 @@ def pytest_configure():
     for number in (signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)  # unlike SIG_IGN, a handler ends at exec
+
+
+def pytest_unconfigure(config):
+    """After Ctrl-C, xdist kills its workers before they can end their jobs."""
+    if not hasattr(config, "workerinput"):
+        end_processes(RUN_MARK)
 
 
 @pytest.hookimpl(tryfirst=True)

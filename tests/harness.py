@@ -22,6 +22,8 @@ HOROVOD = ROOT / ".envs" / "horovod"  # Python 3.9, MPICH, mpi4py, Horovod, PyTo
 TORCH_ENV = ROOT / ".envs" / "torch"  # Python 3.13, the newest PyTorch, Lightning
 PYTHON = str(HOROVOD / "bin" / "python")
 PATIENCE_S = 180
+# Begins the mark of every job of this test run. xdist's workers inherit it.
+RUN_MARK = os.environ.setdefault("TEST_RUN_MARK", uuid.uuid4().hex)
 # By default, waiting ranks nap and Horovod negotiates less often, which leaves the cores to the
 # tests that run alongside. `env=SPINNING` gives a job the libraries' own defaults.
 NAPPING = {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1", "HOROVOD_CYCLE_TIME": "10"}
@@ -104,12 +106,29 @@ def causes(verdict):
     return [(finding["kind"], finding["ranks"]) for finding in verdict["findings"]]
 
 
+def _marked(mark):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("TEST_JOB_MARK", "").startswith(mark):
+                found.append(process)
+    return found
+
+
+def end_processes(mark):
+    while processes := _marked(mark):
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.05)
+
+
 class Job:
     """A command in a folder of its own. A job creates the file `armed` as its fault begins."""
 
     def __init__(self, command, folder, env=None, **options):
         self.folder = folder
-        self._mark = uuid.uuid4().hex
+        self._mark = RUN_MARK + uuid.uuid4().hex
         folder.mkdir(exist_ok=True)
         self.env = {
             **os.environ,
@@ -182,12 +201,7 @@ class Job:
         return verdict_of("show", self.bundles[0])
 
     def processes(self):
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get("TEST_JOB_MARK") == self._mark:
-                    found.append(process)
-        return found
+        return _marked(self._mark)
 
     def supervisor(self):
         """That of a job under `run`, which starts it before its other children."""
@@ -202,10 +216,6 @@ class Job:
         return [process for process in found if process.parent() not in found]
 
     def end(self):
-        while processes := self.processes():
-            for process in processes:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-            time.sleep(0.05)
+        end_processes(self._mark)
         self.process.wait()
         print(f"output in {self.folder}:", self.output[-3000:])
