@@ -1,9 +1,12 @@
 """Who may import whom: the table in docs/architecture.md."""
 
 import ast
+import functools
+import graphlib
 import subprocess
 import sys
 import sysconfig
+from collections import defaultdict
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
@@ -13,21 +16,52 @@ from tests.harness import ROOT
 
 # Nothing that touches a file, a process, the network or a clock.
 PURE = {"__future__", "collections", "dataclasses", "enum", "functools", "ipaddress", "itertools"}
-PURE |= {"re", "signal", "typing", "hvd_debug_proto"}
+PURE |= {"re", "signal", "typing", "weakref", "hvd_debug_proto"}
+PACKAGES = sorted(
+    str(file.parent.relative_to(ROOT))
+    for source in ("client", "daemon", "proto")
+    for file in (ROOT / source).rglob("__init__.py")
+)
+
+
+def dotted(path):
+    return ".".join(path.relative_to(ROOT).parts[1:])
+
+
+@functools.cache
+def imports_of(file):
+    """(absolute name, is relative) for each import, even one inside a function."""
+    found = []
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            found += [(alias.name, False) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), dotted(file.parent))
+            found += [(f"{module}.{alias.name}", node.level > 0) for alias in node.names]
+    return found
 
 
 def imports(folder):
-    """(file, absolute module name, is relative) for each import in the package at `folder`."""
+    """(file within `folder`, absolute name, is relative) for each import in that package."""
     files = sorted((ROOT / folder).rglob("*.py"))
     assert files
-    for file in files:
-        package = ".".join(file.relative_to(ROOT).parts[1:-1])
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((file.name, alias.name, False) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                module = resolve_name("." * node.level + (node.module or ""), package)
-                yield from ((file.name, f"{module}.{a.name}", node.level > 0) for a in node.names)
+    return [(file.relative_to(ROOT / folder), *one) for file in files for one in imports_of(file)]
+
+
+def cycle_in(folder):
+    """A cycle of imports among the modules and subpackages directly in `folder`, or []."""
+    prefix = dotted(ROOT / folder) + "."
+    children = {path.stem for path in (ROOT / folder).iterdir()}
+    uses = defaultdict(set)
+    for file, name, _ in imports(folder):
+        if name.startswith(prefix):
+            user, used = Path(file.parts[0]).stem, name.removeprefix(prefix).partition(".")[0]
+            uses[user] |= {used if used in children else "__init__"} - {user}
+    try:
+        graphlib.TopologicalSorter(uses).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1][::-1]
+    return []
 
 
 def is_standard(name):
@@ -45,6 +79,16 @@ def is_standard(name):
 )
 def test_lower_packages_do_not_import_higher_ones(folder, forbidden):
     assert [(f, name) for f, name, _ in imports(folder) if name.split(".")[0] in forbidden] == []
+
+
+@pytest.mark.parametrize("folder", PACKAGES)
+def test_a_package_has_no_import_cycle(folder):
+    assert cycle_in(folder) == []
+
+
+def test_reports_decide_nothing_so_they_import_none_of_the_diagnosis():
+    found = imports("client/hvd_debug/reports")
+    assert [(file, name) for file, name, _ in found if name.startswith("hvd_debug.diagnosis")] == []
 
 
 def test_code_in_the_jobs_python_uses_the_standard_library_alone():
