@@ -27,6 +27,7 @@ class Surroundings(google.protobuf.message.Message):
     CGROUP_MEMORY_FIELD_NUMBER: builtins.int
     GPUS_FIELD_NUMBER: builtins.int
     CONNECTIONS_FIELD_NUMBER: builtins.int
+    NCCL_FIELD_NUMBER: builtins.int
     cpus: builtins.int
     """The CPUs that the host has online."""
     affinity: builtins.str
@@ -45,6 +46,9 @@ class Surroundings(google.protobuf.message.Message):
     @property
     def connections(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Connection]:
         """TCP connections of a waiting rank that are still being made, or have bytes queued."""
+    @property
+    def nccl(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NcclCommunicator]:
+        """With --nccl-ras only: the NCCL communicators that the rank belongs to."""
     def __init__(
         self,
         *,
@@ -55,9 +59,10 @@ class Surroundings(google.protobuf.message.Message):
         cgroup_memory: global___Usage | None = ...,
         gpus: collections.abc.Iterable[global___Gpu] | None = ...,
         connections: collections.abc.Iterable[global___Connection] | None = ...,
+        nccl: collections.abc.Iterable[global___NcclCommunicator] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["cgroup_memory", b"cgroup_memory", "shared_memory", b"shared_memory"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["affinity", b"affinity", "cgroup_memory", b"cgroup_memory", "connections", b"connections", "cpus", b"cpus", "gpus", b"gpus", "interfaces", b"interfaces", "shared_memory", b"shared_memory"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["affinity", b"affinity", "cgroup_memory", b"cgroup_memory", "connections", b"connections", "cpus", b"cpus", "gpus", b"gpus", "interfaces", b"interfaces", "nccl", b"nccl", "shared_memory", b"shared_memory"]) -> None: ...
 
 global___Surroundings = Surroundings
 
@@ -108,6 +113,7 @@ class Gpu(google.protobuf.message.Message):
     MEMORY_FIELD_NUMBER: builtins.int
     RANK_BYTES_FIELD_NUMBER: builtins.int
     ERRORS_FIELD_NUMBER: builtins.int
+    INFERRED_FIELD_NUMBER: builtins.int
     index: builtins.int
     name: builtins.str
     uuid: builtins.str
@@ -117,7 +123,10 @@ class Gpu(google.protobuf.message.Message):
     rank_bytes: builtins.int
     """What this rank holds of it; 0 when the driver does not say."""
     @property
-    def errors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def errors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Failed queries, uncorrected memory errors and Xid events."""
+    inferred: builtins.bool
+    """NVML does not list the rank, as in a container, and this is one of several GPUs it may use."""
     def __init__(
         self,
         *,
@@ -128,12 +137,57 @@ class Gpu(google.protobuf.message.Message):
         memory: global___Usage | None = ...,
         rank_bytes: builtins.int = ...,
         errors: collections.abc.Iterable[builtins.str] | None = ...,
+        inferred: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["_busy_percent", b"_busy_percent", "busy_percent", b"busy_percent", "memory", b"memory"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_busy_percent", b"_busy_percent", "busy_percent", b"busy_percent", "errors", b"errors", "index", b"index", "memory", b"memory", "name", b"name", "rank_bytes", b"rank_bytes", "uuid", b"uuid"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_busy_percent", b"_busy_percent", "busy_percent", b"busy_percent", "errors", b"errors", "index", b"index", "inferred", b"inferred", "memory", b"memory", "name", b"name", "rank_bytes", b"rank_bytes", "uuid", b"uuid"]) -> None: ...
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_busy_percent", b"_busy_percent"]) -> typing_extensions.Literal["busy_percent"] | None: ...
 
 global___Gpu = Gpu
+
+@typing_extensions.final
+class NcclCommunicator(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing_extensions.final
+    class LaunchedEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    ID_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    LAUNCHED_FIELD_NUMBER: builtins.int
+    STUCK_APART_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """The same on every member."""
+    size: builtins.int
+    @property
+    def launched(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """How many collectives of each kind this rank has launched. NCCL does not count completions."""
+    stuck_apart: builtins.bool
+    """The members' counts differ, and a second query found every one unchanged."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        size: builtins.int = ...,
+        launched: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        stuck_apart: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["id", b"id", "launched", b"launched", "size", b"size", "stuck_apart", b"stuck_apart"]) -> None: ...
+
+global___NcclCommunicator = NcclCommunicator
 
 @typing_extensions.final
 class Connection(google.protobuf.message.Message):

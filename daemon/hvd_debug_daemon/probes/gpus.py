@@ -1,20 +1,78 @@
-"""The GPUs that a process uses, through NVIDIA's NVML. Without a driver there are none."""
+"""The GPUs that a process uses and their errors, through NVIDIA's NVML."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+import logging
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Any
 
 from hvd_debug_proto.surroundings_pb2 import Gpu, Usage
 
+from . import memory, xids
 from .errors import Unreadable
 
-T = TypeVar("T")
+_log = logging.getLogger(__name__)
+
+_DRIVER = re.compile(r"^/dev/nvidia|/libcuda\.so")
+_DEVICE_FILE = re.compile(r"/dev/nvidia(\d+)")
+# Other errors come from the driver's age, our permissions or the model, and say nothing of health.
+_FAULTS = ("GPU_IS_LOST", "RESET_REQUIRED", "IRQ_ISSUE", "INSUFFICIENT_POWER", "UNKNOWN")
+_MAX_EVENTS = 256  # at one read
 
 
-def read(pid: int, mapped_files: Iterable[str]) -> list[Gpu]:
-    if not any(path.startswith("/dev/nvidia") for path in mapped_files):
-        return []  # it has no CUDA context, and NVML need not even be loaded
+class XidListener:
+    """Collects Xid events from NVML, which delivers only those that come after it is asked."""
+
+    def __init__(self) -> None:
+        self._has_tried = False
+        self._sets: dict[int, Any] = {}  # by the device's index
+        self._seen: dict[int, dict[int, None]] = {}
+
+    def is_due(self, mapped_files: Collection[str]) -> bool:
+        """Whether to start, which is once, when the process has loaded the driver."""
+        return not self._has_tried and any(map(_DRIVER.search, mapped_files))
+
+    def start(self) -> None:
+        """NVML stays open from now on."""
+        self._has_tried = True
+        import pynvml
+
+        try:
+            pynvml.nvmlInit()
+            count = pynvml.nvmlDeviceGetCount()
+        except pynvml.NVMLError as error:
+            _log.info("NVML does not start, so no Xid events are collected: %s", error)
+            return
+        for index in range(count):
+            try:
+                handle, events = (
+                    pynvml.nvmlDeviceGetHandleByIndex(index),
+                    pynvml.nvmlEventSetCreate(),
+                )
+                pynvml.nvmlDeviceRegisterEvents(
+                    handle, pynvml.nvmlEventTypeXidCriticalError, events
+                )
+                self._sets[index] = events
+            except pynvml.NVMLError as error:
+                _log.info("GPU %d gives no Xid events: %s", index, error)
+
+    def events(self, nvml: Any, index: int) -> list[int]:
+        seen = self._seen.setdefault(index, {})
+        with suppress(nvml.NVMLError):  # a time-out says that there are no more
+            for _ in range(_MAX_EVENTS if index in self._sets else 0):
+                seen[nvml.nvmlEventSetWait_v2(self._sets[index], 0).eventData] = None
+        return list(seen)
+
+
+def read(pid: int, mapped_files: Collection[str], listener: XidListener | None = None) -> list[Gpu]:
+    if not any(map(_DRIVER.search, mapped_files)):
+        return []
+    # A CUDA context may be newer than the caller's list of files.
+    files = [path for path in {*mapped_files, *memory.mapped_files(pid)} if _DRIVER.match(path)]
+    if not any(path.startswith("/dev/") for path in files):
+        return []
     import pynvml
 
     try:
@@ -22,46 +80,74 @@ def read(pid: int, mapped_files: Iterable[str]) -> list[Gpu]:
     except pynvml.NVMLError as error:
         raise Unreadable(f"NVML does not start ({error})", "Try `nvidia-smi` there.") from None
     try:
-        devices = [_device(pynvml, index, pid) for index in range(pynvml.nvmlDeviceGetCount())]
+        devices = [_Device(pynvml, index) for index in range(pynvml.nvmlDeviceGetCount())]
+        used = _used_by(pid, files, devices)
+        logged = xids.from_kernel_log(pid)
+        for device in used:
+            device.describe(logged, listener or XidListener())
+    except pynvml.NVMLError as error:
+        raise Unreadable(f"NVML lists no GPUs ({error})", "Try `nvidia-smi` there.") from None
     finally:
         pynvml.nvmlShutdown()
-    found = [gpu for gpu, is_ours in devices if is_ours or gpu.errors]
-    if not found:
-        raise Unreadable(
-            "NVML does not list the rank on any GPU, as happens in a container",
-            "Run `nvidia-smi` on the host.",
-        )
-    return found
+    return [device.gpu for device in used]
 
 
-def _device(nvml: Any, index: int, pid: int) -> tuple[Gpu, bool]:
-    """A device that has failed cannot say who uses it, and is reported for every rank."""
-    gpu = Gpu(index=index)
-    harmless = (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_NO_PERMISSION)
+def _used_by(pid: int, files: list[str], devices: list[_Device]) -> list[_Device]:
+    """In a container NVML lists the host's pids, so the mapped device files must tell instead."""
+    if listed := [device for device in devices if device.lists(pid)]:
+        return listed
+    minors = {int(found[1]) for path in files if (found := _DEVICE_FILE.fullmatch(path))}
+    # A GPU that has failed cannot give its number, so it is among the rest.
+    possible = [device for device in devices if device.minor() in minors] or devices
+    for device in possible:
+        device.gpu.inferred = len(possible) > 1
+    return possible
 
-    def ask(query: Callable[..., T], *arguments: object) -> T | None:
+
+class _Device:
+    def __init__(self, nvml: Any, index: int) -> None:
+        self._nvml, self.gpu = nvml, Gpu(index=index)
+        self._handle = self._call(nvml.nvmlDeviceGetHandleByIndex, index)
+
+    def lists(self, pid: int) -> bool:
+        # The name without a version raises an error of another class on an old driver.
+        users = self._ask(self._nvml.nvmlDeviceGetComputeRunningProcesses_v3) or []
+        ours = [user for user in users if user.pid == pid]
+        self.gpu.rank_bytes = sum(user.usedGpuMemory or 0 for user in ours)
+        return bool(ours)
+
+    def minor(self) -> int | None:
+        """The N of its /dev/nvidiaN."""
+        number: int | None = self._ask(self._nvml.nvmlDeviceGetMinorNumber)
+        return number
+
+    def describe(self, logged: dict[xids.Slot, list[int]], listener: XidListener) -> None:
+        nvml, gpu = self._nvml, self.gpu
+        gpu.name = self._ask(nvml.nvmlDeviceGetName) or ""
+        if not gpu.inferred:  # the diagnosis takes these as the rank's own
+            gpu.uuid = self._ask(nvml.nvmlDeviceGetUUID) or ""
+            if rates := self._ask(nvml.nvmlDeviceGetUtilizationRates):
+                gpu.busy_percent = rates.gpu
+        if usage := self._ask(nvml.nvmlDeviceGetMemoryInfo):
+            gpu.memory.CopyFrom(Usage(used_bytes=usage.used, limit_bytes=usage.total))
+        uncorrected = (nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC)
+        if count := self._ask(nvml.nvmlDeviceGetTotalEccErrors, *uncorrected):
+            gpu.errors.append(f"{count} uncorrected memory errors")
+        numbers = listener.events(nvml, gpu.index)
+        if pci := self._ask(nvml.nvmlDeviceGetPciInfo):
+            numbers += logged.get((pci.domain, pci.bus, pci.device), [])
+        gpu.errors.extend(xids.describe(numbers))
+
+    def _ask(self, query: Callable[..., Any], *arguments: object) -> Any:
+        return None if self._handle is None else self._call(query, self._handle, *arguments)
+
+    def _call(self, query: Callable[..., Any], *arguments: object) -> Any:
+        """Returns None if the query fails, and notes a failure that the GPU is to blame for."""
         try:
             return query(*arguments)
-        except nvml.NVMLError as error:
-            if error.value not in harmless and str(error) not in gpu.errors:
-                gpu.errors.append(str(error))
+        except self._nvml.NVMLError as error:
+            _log.debug("%s of GPU %d: %s", query.__name__, self.gpu.index, error)
+            is_fault = error.value in (getattr(self._nvml, f"NVML_ERROR_{n}") for n in _FAULTS)
+            if is_fault and str(error) not in self.gpu.errors:
+                self.gpu.errors.append(str(error))
             return None
-
-    handle = ask(nvml.nvmlDeviceGetHandleByIndex, index)
-    if handle is None:
-        return gpu, False
-    users = ask(nvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
-    ours = [user for user in users if user.pid == pid]
-    if not ours:
-        return gpu, False
-    gpu.rank_bytes = ours[0].usedGpuMemory or 0
-    gpu.name = ask(nvml.nvmlDeviceGetName, handle) or ""
-    gpu.uuid = ask(nvml.nvmlDeviceGetUUID, handle) or ""
-    if rates := ask(nvml.nvmlDeviceGetUtilizationRates, handle):
-        gpu.busy_percent = rates.gpu
-    if memory := ask(nvml.nvmlDeviceGetMemoryInfo, handle):
-        gpu.memory.CopyFrom(Usage(used_bytes=memory.used, limit_bytes=memory.total))
-    uncorrected = (nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC)
-    if count := ask(nvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected):
-        gpu.errors.append(f"{count} uncorrected memory errors")
-    return gpu, True

@@ -1,0 +1,109 @@
+"""The GPU probe, through the real NVML bindings and a stand-in for the driver's library."""
+
+import ctypes
+import os
+import time
+
+import pynvml
+import pytest
+
+from hvd_debug_daemon.probes import gpus, xids
+from hvd_debug_daemon.probes.errors import Unreadable
+from tests import stand_ins
+
+PID = os.getpid()
+CONTEXT_ON_GPU_1 = ["/usr/lib/libcuda.so.1", "/dev/nvidiactl", "/dev/nvidia4"]
+
+
+@pytest.fixture(scope="module")
+def libraries(tmp_path_factory):
+    return {
+        age: ctypes.CDLL(stand_ins.build("nvml", tmp_path_factory.mktemp(age), *flags))
+        for age, flags in {"new": [], "old": ["-DOLD_DRIVER"]}.items()
+    }
+
+
+@pytest.fixture
+def driver(libraries, monkeypatch, tmp_path):
+    """`driver(NVML_ECC=2)` sets the stand-in up. By default it lists a pid of the host's."""
+
+    def install(age="new", **settings):
+        monkeypatch.setattr(pynvml, "nvmlLib", libraries[age])
+        monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+        monkeypatch.setattr(xids, "KERNEL_LOG", tmp_path / "kmsg")
+        for name, value in {"NVML_PID": PID + 1, **settings}.items():
+            monkeypatch.setenv(name, str(value))
+
+    return install
+
+
+def errors(found):
+    return {gpu.index: list(gpu.errors) for gpu in found}
+
+
+def test_a_process_without_a_context_has_no_gpu(driver):
+    driver(NVML_PID=PID)
+    assert gpus.read(PID, []) == gpus.read(PID, ["/usr/lib/libcuda.so.1"]) == []
+
+
+def test_the_gpu_that_lists_the_rank_is_described(driver):
+    driver(NVML_PID=PID)
+    (gpu,) = gpus.read(PID, ["/dev/nvidiactl"])
+    assert (gpu.index, gpu.name, gpu.uuid, gpu.busy_percent) == (1, "Stand-in", "GPU-1", 100)
+    assert (gpu.rank_bytes, gpu.memory.used_bytes, gpu.memory.limit_bytes) == (
+        7 << 20,
+        30 << 20,
+        80 << 20,
+    )
+    assert not gpu.errors and not gpu.inferred
+
+
+def test_in_a_container_the_device_file_names_the_gpu_and_its_errors_are_read(driver):
+    driver(NVML_ECC=2, NVML_XID=79)
+    listener = gpus.XidListener()
+    assert listener.is_due(CONTEXT_ON_GPU_1) and not listener.is_due(["/usr/lib/libc.so.6"])
+    listener.start()
+    assert not listener.is_due(CONTEXT_ON_GPU_1)
+    expected = {1: ["2 uncorrected memory errors", "Xid 79 (the GPU has fallen off the bus)"]}
+    for _ in range(2):  # NVML delivers an event only once
+        found = gpus.read(PID, CONTEXT_ON_GPU_1, listener)
+        assert errors(found) == expected and not found[0].inferred
+
+
+def test_where_nothing_names_the_gpu_none_is_taken_as_the_ranks_own(driver):
+    driver(NVML_ECC=2)
+    found = gpus.read(PID, ["/dev/nvidiactl"])
+    assert errors(found) == {0: [], 1: ["2 uncorrected memory errors"]}
+    assert all(gpu.inferred and not gpu.uuid and not gpu.HasField("busy_percent") for gpu in found)
+
+
+def test_the_kernels_log_gives_this_gpus_events_since_the_rank_started(driver):
+    driver()
+    now_us = int(time.clock_gettime(time.CLOCK_BOOTTIME) * 1e6)
+    xids.KERNEL_LOG.write_text(
+        "4,1,5,-;NVRM: Xid (PCI:0000:3b:00): 48, pid=7, before the job\n"
+        f"4,2,{now_us},-;NVRM: Xid (PCI:0000:3a:00): 74, pid=7, another GPU\n"
+        f"4,3,{now_us},-;NVRM: Xid (PCI:0000:3b:00): 45, pid=7, a process was killed\n"
+        f"4,4,{now_us},-;NVRM: Xid (PCI:0000:3b:00): 62, pid=7\n"
+    )
+    assert errors(gpus.read(PID, CONTEXT_ON_GPU_1)) == {1: ["Xid 62"]}
+
+
+def test_functions_that_an_old_driver_lacks_are_no_errors(driver):
+    driver("old")
+    listener = gpus.XidListener()
+    listener.start()
+    assert errors(gpus.read(PID, CONTEXT_ON_GPU_1, listener)) == {1: []}
+
+
+def test_a_lost_gpu_is_reported_unless_the_rank_is_known_to_use_another(driver):
+    driver(NVML_LOST=1)
+    assert errors(gpus.read(PID, CONTEXT_ON_GPU_1)) == {0: [], 1: ["GPU is lost"]}
+    assert errors(gpus.read(PID, ["/dev/nvidia5"])) == {0: []}
+
+
+def test_a_driver_that_does_not_start_is_a_gap(driver):
+    driver(NVML_INIT_ERROR=pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+    gpus.XidListener().start()
+    with pytest.raises(Unreadable, match="Driver Not Loaded"):
+        gpus.read(PID, CONTEXT_ON_GPU_1)
