@@ -1,30 +1,31 @@
-"""The memory reader, on seeded corruption of structures laid out in this process."""
+"""The memory reader, on corrupted structures that are laid out in this process."""
 
 import contextlib
 import ctypes
 import os
-import random
 import struct
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from hvd_debug_daemon.probes.memory import Invalid, Memory
+from hvd_debug_daemon.probes.horovod_queues import Tables
+from hvd_debug_daemon.probes.memory import MAX_ITEMS, Invalid, Memory
 
 NAMES = ["allreduce.a", "allreduce.layer.weight", "join.noname"]
 NODE = 128
 
 
-def string_map():
-    """A libstdc++ unordered_map with NAMES as its keys, and its address."""
-    buffer = ctypes.create_string_buffer(NODE * (len(NAMES) + 1))
+def string_map(names=NAMES):
+    """A libstdc++ unordered_map from `names` to their positions, and its address."""
+    buffer = ctypes.create_string_buffer(NODE * (len(names) + 1))
     base = ctypes.addressof(buffer)
-    struct.pack_into("<4Qf", buffer, 0, base, 13, base + NODE, len(NAMES), 1.0)
-    for index, name in enumerate(NAMES, 1):
-        following = base + NODE * (index + 1) if index < len(NAMES) else 0
+    struct.pack_into("<4Qf", buffer, 0, base, len(names) + 10, base + NODE, len(names), 1.0)
+    for index, name in enumerate(names, 1):
+        following = base + NODE * (index + 1) if index < len(names) else 0
         text = base + NODE * index + 64
-        struct.pack_into(
-            "<3Q40x32s", buffer, NODE * index, following, text, len(name), name.encode()
-        )
+        fields = following, text, len(name), index, name.encode()
+        struct.pack_into("<3Q16xQ16x32s", buffer, NODE * index, *fields)
     return buffer, base
 
 
@@ -46,18 +47,48 @@ def test_a_loop_of_nodes_ends_at_once():
         keys(base)
 
 
-def test_corruption_gives_a_bounded_result_or_invalid_and_nothing_else():
-    rng, refused = random.Random(1), 0
-    for _ in range(3000):
-        buffer, base = string_map()
-        for _ in range(rng.randint(1, 4)):
-            junk = [0, 1, 2**64 - 1, 2**63, rng.getrandbits(64), base + rng.randrange(len(buffer))]
-            at = NODE * rng.randrange(len(NAMES) + 1) + 8 * rng.randrange(5)
-            struct.pack_into("<Q", buffer, at, rng.choice(junk))
-        try:
-            assert len(keys(base)) <= len(NAMES)
-        except Invalid:
-            refused += 1
-        with Memory(os.getpid()) as memory, contextlib.suppress(Invalid):
-            assert len(memory.numbers(base + NODE, "i")) <= 1 << 20
-    assert 1000 < refused < 3000
+def test_a_large_table_is_read_once_and_then_only_sampled():
+    buffer, base = string_map([f"tensor.{n}" for n in range(3000)])
+    tables, reads = Tables(), []
+    with Memory(os.getpid()) as memory:
+
+        def value(item):
+            reads.append(item)
+            return memory.word(item.value)
+
+        assert tables.read(memory, base, value)["tensor.2999"] == 3000
+        reads.clear()
+        assert len(tables.read(memory, base, value)) == 3000 and len(reads) <= 256
+        for index in range(1, 3001):  # the same names again, at the same addresses
+            struct.pack_into("<Q", buffer, NODE * index + 40, 7)
+        assert set(tables.read(memory, base, value).values()) == {7}
+
+
+def test_one_vector_that_grows_in_a_large_table_is_noticed():
+    buffer, base = string_map([f"tensor.{n}" for n in range(3000)])
+    tables = Tables()
+    with Memory(os.getpid()) as memory:
+        for end in (104, 208):
+            struct.pack_into("<Q", buffer, NODE * 2 + 48, end)
+            ends = tables.read(memory, base, lambda item: memory.word(item.value + 8), vectors=True)
+            assert ends["tensor.1"] == end
+
+
+# A word to overwrite, by node and position, with a number or with an address in the buffer.
+DAMAGE = st.tuples(
+    st.integers(0, len(NAMES)), st.integers(0, 5), st.integers(0, 2**64 - 1), st.booleans()
+)
+
+
+@given(st.lists(DAMAGE, min_size=1, max_size=4))
+def test_corruption_gives_a_bounded_result_or_invalid_and_nothing_else(damage):
+    buffer, base = string_map()
+    for node, position, junk, is_address in damage:
+        word = base + junk % len(buffer) if is_address else junk
+        struct.pack_into("<Q", buffer, NODE * node + 8 * position, word)
+    with contextlib.suppress(Invalid):
+        assert len(keys(base)) <= len(NAMES)
+    with Memory(os.getpid()) as memory:
+        for read in (lambda: memory.numbers(base + NODE, "i"), lambda: memory.tree(base)):
+            with contextlib.suppress(Invalid):
+                assert len(read()) <= MAX_ITEMS

@@ -26,6 +26,7 @@ class Counters:
         self._pid, self._identity, self._on_completion = pid, identity, on_completion
         self._code_size = ""
         self._extensions: list[int] = []
+        self._memos: dict[int, horovod.Memo] = {}
         self._pulse: recording.Pulse | None = None
         self.files: dict[str, int] = {}
         self.frameworks: list[ModuleType] = []
@@ -51,13 +52,13 @@ class Counters:
                 return
             self._extensions = [at for path, at in files.items() if horovod.EXTENSION.search(path)]
             self.files, self.frameworks = files, frameworks.loaded(files)
-            self._code_size = code_size
+            self._code_size, self._memos = code_size, {}
         if not self._extensions:
             self.queues = QueueHistory()
             return
         try:
             with Memory(self._pid) as memory:
-                state = horovod.read(memory, self._extensions, requests=requests)
+                state = horovod.read(memory, self._extensions, requests=requests, memos=self._memos)
         except horovod.Busy:
             self._on_completion(time.monotonic(), 0.0)
             return

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache, partial
+
 from hvd_debug_proto.parts import add_members, add_names
 from hvd_debug_proto.report_pb2 import (
     Arguments,
@@ -22,16 +25,21 @@ class QueueHistory:
         self.state: horovod_state.State | None = None
         self.read_at = 0.0
         self._phase_since = 0.0
+        self._on_device_since: float | None = None
         self._starts: dict[int, dict[str, float]] = {}
         self._unchanged_since: dict[int, float] = {}
 
     def update(self, state: horovod_state.State, now: float) -> bool:
-        """Whether an operation has completed since the read before."""
+        """Takes a new read, and returns whether an operation has completed since the last."""
         if state.phase == Horovod.SHUT_DOWN and self.waiting_s() > _A_REAL_WAIT_S:
             return False  # a shutdown empties the queue, and what it held is the evidence
         before, self.state, self.read_at = self.state, state, now
         if before is None or before.phase != state.phase:
             self._phase_since = now
+        if not (state.on_device and state.on_device.operations):
+            self._on_device_since = None
+        elif self._on_device_since is None or _device_advanced(before, state):
+            self._on_device_since = now
         old_sets = before.sets if before else {}
         completed = before is not None and _completed(before, state)
         self._starts = {
@@ -45,10 +53,10 @@ class QueueHistory:
         return completed
 
     def waiting_s(self) -> float:
-        """The age of the oldest thing that the rank waits for, or as coordinator sees waiting."""
+        """The age of the rank's oldest wait. A coordinator also counts the waits of others."""
         if self.state is None:
             return 0.0
-        moments = [self.state.cycle_started or self.read_at]
+        moments = [self.state.cycle_started or self.read_at, self._on_device_since or self.read_at]
         if self.state.phase == Horovod.STARTING:
             moments.append(self._phase_since)
         for number, current in self.state.sets.items():
@@ -59,7 +67,9 @@ class QueueHistory:
         return self._age(min(moments))
 
     def awaits_a_peer(self) -> bool:
-        """Negotiation with all ranks has gone on during the wait, so the links carry data."""
+        """Whether negotiation has gone on during the wait, which shows that the links work."""
+        if self._on_device_since is not None:  # NCCL has links of its own
+            return False
         cycle_started = self.state and self.state.cycle_started
         return bool(cycle_started) and self._age(cycle_started) < self.waiting_s() / 2
 
@@ -70,11 +80,15 @@ class QueueHistory:
             phase=self.state.phase,
             phase_s=self._age(self._phase_since),
             cycle_s=self._age(self.state.cycle_started),
+            on_device=self.state.on_device.operations if self.state.on_device else 0,
+            on_device_s=self._age(self._on_device_since),
             process_sets=[self._set(*item, parts) for item in sorted(self.state.sets.items())],
         )
 
     def _set(self, number: int, current: horovod_state.ProcessSet, parts: Parts) -> ProcessSet:
         names = sorted(current.pending)
+        # Thousands of tensors have the same few sets of ranks.
+        members = cache(partial(add_members, parts))
         return ProcessSet(
             id=number,
             members=add_members(parts, current.members),
@@ -85,8 +99,8 @@ class QueueHistory:
                 Negotiation(
                     name=name,
                     age_s=self._age(negotiation.started),
-                    ready=add_members(parts, sorted(negotiation.requests)),
-                    submissions=_submissions(negotiation, parts),
+                    ready=members(tuple(sorted(negotiation.requests))),
+                    submissions=_submissions(negotiation, members),
                 )
                 for name, negotiation in sorted(current.negotiations.items())
             ],
@@ -96,12 +110,14 @@ class QueueHistory:
         return 0.0 if moment is None else max(round(self.read_at - moment, 2), 0.0)
 
 
-def _submissions(negotiation: horovod_state.Negotiation, parts: Parts) -> list[Submission]:
+def _submissions(
+    negotiation: horovod_state.Negotiation, members: Callable[[tuple[int, ...]], str]
+) -> list[Submission]:
     alike: dict[horovod_state.Request, list[int]] = {}
     for rank, request in sorted(negotiation.requests.items()):
         alike.setdefault(request, []).append(rank)
     return [
-        Submission(ranks=add_members(parts, ranks), arguments=Arguments(**request._asdict()))
+        Submission(ranks=members(tuple(ranks)), arguments=Arguments(**request._asdict()))
         for request, ranks in alike.items()
     ]
 
@@ -112,8 +128,11 @@ def _starts(
     known: dict[str, float],
     now: float,
 ) -> dict[str, float]:
-    """When a cached operation outlasts the warning time, the inspector evicts it from the cache
-    and forgets its start. We remember."""
+    """When each pending operation began, where that is known.
+
+    The inspector forgets the start of a cached operation that outlasts its warning time, so the
+    start from an earlier read is kept.
+    """
     starts = {}
     for name, entry in current.pending.items():
         if entry.started is not None:
@@ -130,9 +149,16 @@ def _same_submission(old: horovod_state.Entry, new: horovod_state.Entry | None) 
     return old.started is None or new.started is None or old.started == new.started
 
 
+def _device_advanced(before: horovod_state.State | None, after: horovod_state.State) -> bool:
+    old, new = before and before.on_device, after.on_device
+    return bool(old and new and (old.position != new.position or new.operations < old.operations))
+
+
 def _completed(before: horovod_state.State, after: horovod_state.State) -> bool:
     if before.phase != after.phase:
         return after.phase == Horovod.RUNNING
+    if _device_advanced(before, after):
+        return True
     submitted = 0
     for number, old in before.sets.items():
         new = after.sets.get(number)

@@ -35,7 +35,7 @@ class Cache(NamedTuple):
     size_at: int
 
     def was_used_since(self, before: Cache) -> bool:
-        """The head also changes, on every rank, when the inspector evicts a stalled tensor."""
+        """A new head with a smaller size is no use: the inspector has evicted a stalled tensor."""
         return self.head != before.head and self.size >= before.size
 
 
@@ -48,8 +48,16 @@ class ProcessSet(NamedTuple):
     cache: Cache
 
 
+class OnDevice(NamedTuple):
+    """The operations that have been launched on the GPU and have not finished."""
+
+    operations: int
+    position: tuple[int, int]  # changes whenever one is taken up
+
+
 class State(NamedTuple):
     phase: Horovod.Phase.ValueType
     sets: Mapping[int, ProcessSet] = {}
     cycle_started: float | None = None
     handles: int | None = None  # grows with each PyTorch operation that is submitted
+    on_device: OnDevice | None = None

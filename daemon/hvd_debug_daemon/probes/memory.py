@@ -21,6 +21,7 @@ STRING, OLD_STRING = 32, 8
 _OLD_STRING_HEADER = 24  # length, capacity and reference count lie before the text
 _DEFAULT_LOAD_FACTOR = struct.pack("<f", 1.0)
 _LOAD_FACTOR_AT = 32
+_TWO_WORDS = struct.Struct("<QQ")
 
 
 class Invalid(Exception):
@@ -46,9 +47,10 @@ def mapped_files(pid: int) -> dict[str, int]:
 
 
 class Memory:
-    """Read-only. The open file stays with this program: after exit or exec, reads are invalid."""
+    """A process's memory, read-only. After its exit or exec, every read is invalid."""
 
     def __init__(self, pid: int) -> None:
+        self.pid = pid
         self._file = open(f"/proc/{pid}/mem", "rb", buffering=0)  # noqa: SIM115
 
     def __enter__(self) -> Memory:
@@ -70,7 +72,7 @@ class Memory:
         return struct.unpack("<" + layout, self.read(address, struct.calcsize("<" + layout)))
 
     def word(self, address: int) -> int:
-        return self.unpack("Q", address)[0]
+        return int.from_bytes(self.read(address, 8), "little")
 
     def image(self, start: int) -> Image:
         if self.read(start, 5) != b"\x7fELF\x02":
@@ -96,8 +98,11 @@ class Memory:
         return STRING if self.word(key + 8) <= MAX_STRING else OLD_STRING
 
     def string(self, address: int, string_size: int = STRING) -> str:
-        data = self.word(address)
-        size = self.word(address + 8 if string_size == STRING else data - _OLD_STRING_HEADER)
+        if string_size == STRING:
+            data, size = _TWO_WORDS.unpack(self.read(address, 16))
+        else:
+            data = self.word(address)
+            size = self.word(data - _OLD_STRING_HEADER)
         if size > MAX_STRING:
             raise Invalid
         text = self.read(data, size + 1)
@@ -154,7 +159,7 @@ class Memory:
         return keys
 
     def is_deque(self, address: int) -> bool:
-        """Its first block is listed in its table of blocks."""
+        """Whether this is a std::deque, whose table of blocks lists its first block."""
         table, blocks, first, node = self.unpack("QQ8xQ8xQ", address)
         return table <= node < table + 8 * min(blocks, MAX_ITEMS) and self.word(node) == first
 

@@ -1,0 +1,192 @@
+"""The tables of one Horovod process set: its pending tensors, and the coordinator's requests."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+from .horovod_state import Cache, Entry, Negotiation, ProcessSet, Request
+from .memory import MAP_SIZE, Invalid, Memory
+
+T = TypeVar("T")
+
+# From StallInspector, which the controller's message table follows:
+_STALL_WARNING_TIME = 12
+_CACHED_TENSORS = 24
+_UNCACHED_TENSORS = 80
+RESPONSE_CACHE_REFERENCE = 136
+_MESSAGE_TABLE = 144
+# In Request, the name and then the shape. Later releases add scale factors and a reduction.
+_REQUEST_NAME = 24
+_REQUEST_TAILS = (48, 40, 24)  # from the shape to the end
+
+_ATTEMPTS = 5
+_SAMPLED_ITEMS = 256
+_LARGE_TABLE = 2000
+_DTYPES = "uint8 int8 uint16 int16 int32 int64 float16 float32 float64 bool".split()  # noqa: SIM905
+_ALLREDUCE, _BROADCAST, _ADASUM, _REDUCESCATTER = 0, 2, 4, 7
+
+
+class Busy(Exception):
+    """The queue changed during every attempt to read it, so operations are flowing."""
+
+
+class _Item(NamedTuple):
+    """An item of a map with string keys."""
+
+    name: str
+    value: int  # its address
+    string_size: int
+
+
+class _Table(NamedTuple):
+    header: bytes
+    sample: list[_Item]
+    ends: dict[int, int]  # where each value is a vector: its end, by the address of that pointer
+    values: dict[str, Any]
+
+
+class Tables:
+    """Reads maps with string keys, which the rank may be changing.
+
+    A read is accepted once a second look finds the same header and items. Of a large map, that
+    look takes only a sample, so reading 20,000 stalled tensors again costs almost nothing.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[int, _Table] = {}
+
+    def read(
+        self, memory: Memory, address: int, value: Callable[[_Item], T], *, vectors: bool = False
+    ) -> dict[str, T]:
+        """With `vectors`, any one value may grow, so the second look checks the end of each."""
+        headers = set()
+        table = self._known.pop(address, None)
+        has_read = False
+        for attempt in range(_ATTEMPTS):
+            header = memory.read(address, MAP_SIZE)
+            headers.add(header)
+            if table and table.header == header and _still_holds(memory, table, value):
+                if len(table.values) > _LARGE_TABLE:
+                    self._known[address] = table
+                return table.values
+            try:
+                items = _items(memory, address)
+                if not items:
+                    return {}
+                step = -(-len(items) // _SAMPLED_ITEMS)
+                ends = {i.value + 8: memory.word(i.value + 8) for i in items} if vectors else {}
+                values = {item.name: value(item) for item in items}
+                table = _Table(header, items[::step], ends, values)
+                has_read = True
+            except Invalid:
+                time.sleep(0.002 * attempt)  # the writer may have lost its CPU in mid-change
+        raise Busy if len(headers) > 1 or has_read else Invalid
+
+
+def _still_holds(memory: Memory, table: _Table, value: Callable[[_Item], object]) -> bool:
+    try:
+        return all(
+            memory.string(item.value - item.string_size, item.string_size) == item.name
+            and value(item) == table.values[item.name]
+            for item in table.sample
+        ) and all(memory.word(at) == end for at, end in table.ends.items())
+    except Invalid:
+        return False
+
+
+def read(
+    memory: Memory,
+    tables: Tables,
+    queue: int,
+    inspector: int,
+    rank: int,
+    members: tuple[int, ...],
+    requests: bool,
+) -> ProcessSet:
+    """`queue` and `inspector` are the addresses of the set's TensorQueue and StallInspector."""
+
+    def entry(item: _Item) -> tuple[int, ...]:
+        if not item.name or item.name != memory.string(item.value, item.string_size):
+            raise Invalid
+        buffers = memory.unpack("Q8xQ8xQ", item.value + item.string_size)  # context, input, output
+        return (item.value, *buffers)
+
+    def start(item: _Item) -> float:
+        return moment(memory.unpack("q", item.value)[0])
+
+    def submitted(item: _Item) -> dict[int, Request]:
+        shape = _REQUEST_NAME + item.string_size
+        return dict(_request(memory, at, at + shape, members) for at in _requests(memory, item))
+
+    entries = tables.read(memory, queue, entry)
+    starts = tables.read(memory, inspector + _CACHED_TENSORS, start)
+    uncached = tables.read(memory, inspector + _UNCACHED_TENSORS, start)
+    message_table = inspector + _MESSAGE_TABLE
+    given = tables.read(memory, message_table, submitted, vectors=True) if requests else {}
+    cache = memory.word(inspector + RESPONSE_CACHE_REFERENCE)
+    return ProcessSet(
+        members[rank],
+        members,
+        {name: Entry(instance, starts.get(name)) for name, instance in entries.items()},
+        {name: Negotiation(started, given.get(name, {})) for name, started in uncached.items()},
+        memory.unpack("i", inspector + _STALL_WARNING_TIME)[0],
+        _find_cache(memory, cache),
+    )
+
+
+def _find_cache(memory: Memory, cache: int) -> Cache:
+    """Finds the response cache's fields. An old std::list has no size, so the map's is used."""
+    names = next(memory.maps_between(cache, cache + 2 * MAP_SIZE), None)
+    if names is None:
+        raise Invalid
+    return read_cache(memory, cache + 8, names + 24)
+
+
+def read_cache(memory: Memory, head_at: int, size_at: int) -> Cache:
+    return Cache(memory.word(head_at), memory.word(size_at), head_at, size_at)
+
+
+def _requests(memory: Memory, item: _Item) -> range:
+    """The address of each request. Their size is the one at which the first two have its name."""
+    for tail in _REQUEST_TAILS:
+        with suppress(Invalid):
+            found = memory.vector(item.value, _REQUEST_NAME + item.string_size + tail)
+            if all(
+                memory.string(at + _REQUEST_NAME, item.string_size) == item.name for at in found[:2]
+            ):
+                return found
+    raise Invalid
+
+
+def _request(
+    memory: Memory, address: int, shape_at: int, members: tuple[int, ...]
+) -> tuple[int, Request]:
+    rank, kind, dtype, root, device = memory.unpack("5i", address)
+    if not (0 <= rank < len(members) and 0 <= dtype < len(_DTYPES)):
+        raise Invalid
+    if kind == _BROADCAST and not 0 <= root < len(members):
+        raise Invalid
+    shapes_must_agree = kind in (_ALLREDUCE, _BROADCAST, _ADASUM, _REDUCESCATTER)
+    shape = str(list(memory.numbers(shape_at, "q")[:32]))
+    return members[rank], Request(
+        shape if shapes_must_agree else "",
+        _DTYPES[dtype],
+        "cpu" if device < 0 else "gpu",
+        members[root] if kind == _BROADCAST else None,
+    )
+
+
+def _items(memory: Memory, address: int) -> list[_Item]:
+    keys = memory.nodes(address)
+    size = memory.string_size(keys[0]) if keys else 0
+    return [_Item(memory.string(key, size), key + size, size) for key in keys]
+
+
+def moment(nanoseconds: int) -> float:
+    """A steady_clock time, which on Linux is time.monotonic()."""
+    if not 0 < nanoseconds <= time.monotonic_ns():
+        raise Invalid
+    return nanoseconds / 1e9
