@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,10 +12,11 @@ from hvd_debug_proto import flight
 from hvd_debug_proto.frames import innermost_own
 from hvd_debug_proto.report_pb2 import Frame, Identity, Parts, RankReport
 
-from ..probes import flight_recorder, flight_support, python_code, source, threads
+from ..probes import flight_recorder, flight_support, process, python_code, source
 from ..probes.errors import Unreadable
 from ..probes.flight_search import Recorder, Search
 from ..probes.memory import Invalid, Memory
+from ..probes.recording import add_source_lines
 
 _log = logging.getLogger(__name__)
 
@@ -162,12 +162,7 @@ class FlightHistory:
         self._check_numbers(traces)
         parts = Parts()
         recording = flight.recording(traces, self._identity.world_size, parts)
-        sites = [call.site for call in (*recording.open, *recording.recent)]
-        threads.add_source(self._pid, sites)
-        for frame in sites:  # calls are many, so each keeps one line
-            if frame.context:
-                index = frame.line - frame.context_start
-                frame.context_start, frame.context[:] = frame.line, frame.context[index : index + 1]
+        add_source_lines(self._pid, recording)
         self._report = RankReport(flight_recorder=recording, parts=parts)
         self._read_at = time.monotonic()
 
@@ -186,7 +181,7 @@ class FlightHistory:
         if minor is None:
             return None
         code = python_code.CodeReader(memory, minor)
-        folder = os.readlink(f"/proc/{self._pid}/cwd".encode()).decode(errors="replace")
+        folder = process.link(self._pid, "cwd")
 
         @cache
         def site(traceback: tuple[tuple[int, int], ...]) -> Frame | None:

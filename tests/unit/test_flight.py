@@ -1,0 +1,147 @@
+"""From Flight Recorder's entries to calls and counts; call sites; and when it is switched on."""
+
+import dis
+import os
+import subprocess
+
+import pytest
+
+from hvd_debug_daemon.inrank import flight_switch
+from hvd_debug_daemon.probes import python_code
+from hvd_debug_daemon.probes.memory import Memory, mapped_files
+from hvd_debug_proto import flight
+from hvd_debug_proto.report_pb2 import RECEIVE, SEND, Parts
+
+
+def row(name, collective, p2p=0, *, state="completed", group=(0, "0", "default_pg"), **more):
+    return {
+        "pg_id": group[0],
+        "process_group": group[1:],
+        "profiling_name": name,
+        "collective_seq_id": collective,
+        "p2p_seq_id": p2p,
+        "is_p2p": "-" in name,
+        "input_sizes": [[2, 3]],
+        "input_dtypes": ["BFloat16"],
+        "output_sizes": [],
+        "state": state,
+        "retired": state == "completed",
+        "time_created_ns": 10**9,
+        **more,
+    }
+
+
+def read(rows, members=None, statuses=None):
+    keys = [f"last_{key}_collective" for key in flight.Status._fields]
+    dump = {
+        "entries": rows,
+        "pg_config": {name: {"ranks": str(ranks)} for name, ranks in (members or {}).items()},
+        "pg_status": {str(n): dict(zip(keys, status)) for n, status in (statuses or {}).items()},
+    }
+    parts = Parts()
+    recording = flight.recording([flight.from_dump(dump, 8 * 10**9)], 4, parts)
+    return recording, {g.id: list(parts.members[g.members].ranks) for g in recording.groups}
+
+
+def test_a_rank_that_ran_ahead_has_several_open_calls():
+    states = ["completed", "started", "scheduled"]
+    recording, members = read([row("nccl:all_reduce", n, state=s) for n, s in enumerate(states, 1)])
+    (group,) = recording.groups
+    assert (group.collectives, group.started, group.completed) == (3, 2, 1)
+    assert members == {"nccl:0": [0, 1, 2, 3]}
+    assert [(call.sequence, call.started) for call in recording.open] == [(2, True), (3, False)]
+    call = recording.open[0]
+    assert (call.name, call.age_s, call.inputs) == ("all_reduce", 7, ["bfloat16[2, 3]"])
+    assert (call.arguments.shape, call.arguments.device) == ("[2, 3]", "cuda")
+
+
+@pytest.mark.parametrize("state", ["completed", "scheduled"])
+def test_the_messages_of_a_batch_share_the_state_of_its_last_entry(state):
+    group = (1, "5", "mesh_pp")
+    rows = [
+        row("nccl:send 0->1", 0, 1, state="scheduled", group=group),
+        row("nccl:recv 0<-1", 0, 1, state="scheduled", group=group),
+        row("nccl:coalesced", 0, 1, state=state, group=group, is_p2p=True),
+    ]
+    recording, _ = read(rows, {"5": [2, 3]})
+    calls = recording.recent if state == "completed" else recording.open
+    assert [(call.kind, call.peer) for call in calls] == [(SEND, 3), (RECEIVE, 3)]
+    assert len(recording.open) + len(recording.recent) == 2
+
+
+def test_with_blocking_waits_no_call_is_taken_as_unfinished():
+    recording, _ = read([row("nccl:all_reduce", 1, state="scheduled")], statuses={0: (-1, -1, -1)})
+    assert not recording.open and len(recording.recent) == 1
+    assert not recording.groups[0].HasField("completed")
+
+
+def test_a_collective_that_raised_is_not_waited_for_but_an_early_receive_is():
+    rows = [
+        row("gloo:all_reduce", 1, state="scheduled"),
+        row("gloo:recv 0<-1", 1, 1, state="scheduled"),
+        row("gloo:all_reduce", 2, 1),
+    ]
+    assert [call.name for call in read(rows)[0].open] == ["recv"]
+
+
+def test_gloos_threads_may_finish_out_of_order():
+    rows = [row("gloo:all_reduce", n, state="scheduled", retired=n == 2) for n in (1, 2)]
+    assert [call.sequence for call in read(rows)[0].open] == [1]
+
+
+def test_shapes_that_may_differ_between_ranks_are_no_arguments():
+    (call,) = read([row("nccl:all_to_all", 1)])[0].recent
+    assert call.inputs and not call.arguments.shape
+
+
+def test_groups_with_one_name_have_different_ids():
+    rows = [row("nccl:all_reduce", 1, group=(1, "2", "split"))]
+    assert read(rows, {"2": [0, 1]})[1].keys().isdisjoint(read(rows, {"2": [2, 3]})[1])
+    again = [row("nccl:all_reduce", 500), row("nccl:all_reduce", 1, group=(1, "0", "default_pg"))]
+    assert len(read(again)[1]) == 2
+
+
+def test_gloos_nameless_members_are_given_to_no_subgroup():
+    rows = [row("gloo:barrier", 1, group=(1, "1", "undefined"))]
+    assert read(rows, {"": [0, 1]})[1] == {"gloo:1": []}
+
+
+def test_what_the_limits_cut_off_is_counted():
+    rows = [row("nccl:all_reduce", n, state="scheduled") for n in range(11, 211)]
+    statuses = {0: (210, -1, 4), 1: (9, -1, 9)}
+    recording, _ = read(rows, {"0": [0, 1], "7": [0, 1]}, statuses)
+    busy, forgotten = recording.groups
+    assert len(recording.open) + busy.omitted == 210 - 4
+    assert forgotten.at_least and not busy.at_least
+
+
+def test_every_instruction_of_real_code_has_the_line_that_python_gives_it():
+    code = subprocess.Popen._execute_child.__code__
+    with Memory(os.getpid()) as memory:
+        reader = python_code.CodeReader(
+            memory, python_code.minor_version(mapped_files(os.getpid()))
+        )
+        for offset, line in dis.findlinestarts(code):
+            if line is not None:
+                assert reader.frame(id(code), offset) == (code.co_filename, line, code.co_name)
+
+
+@pytest.mark.parametrize(
+    ("version", "own_setting", "expected"),
+    [
+        ("2.6.0+cu124", None, {"TORCH_NCCL_TRACE_BUFFER_SIZE": "2000"}),
+        ("2.10.0a0", None, {"TORCH_FR_BUFFER_SIZE": "2000"}),
+        ("2.9.1", "TORCH_NCCL_TRACE_BUFFER_SIZE", {}),
+        ("2.11.0", None, {}),
+        ("2.1.2", None, {}),
+        ("unknown", None, {}),
+    ],
+)
+def test_it_is_switched_on_only_where_it_is_off_and_the_user_has_not_chosen(
+    monkeypatch, version, own_setting, expected
+):
+    changed = {}
+    monkeypatch.setattr(os, "environ", {own_setting: "0"} if own_setting else {})
+    monkeypatch.setattr(os, "putenv", changed.__setitem__)
+    flight_switch.switch_on(version)
+    assert changed == expected
