@@ -19,7 +19,7 @@ from hvd_debug_proto.report_pb2 import Identity, RankReport
 from hvd_debug_proto.service_pb2 import Hello, SidecarMessage
 
 from ... import network
-from ...bundle.checks import Unsound, check_report
+from ...bundle.checks import InvalidData, check_report
 
 MAX_MESSAGE_BYTES = 16 << 20  # 20,000 pending TensorFlow names take 6.5 MB on the coordinator
 MAX_RANKS = 1 << 16
@@ -101,7 +101,7 @@ def validate(message: SidecarMessage, known_parts: Collection[str] = ()) -> None
         _key_by_content(report)
         try:
             check_report(report, known_parts if body == "report" else ())
-        except Unsound as error:
+        except InvalidData as error:
             raise Refused(str(error)) from None
 
 
