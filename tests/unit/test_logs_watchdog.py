@@ -2,7 +2,10 @@
 
 import pytest
 
-from tests.job_output import answer, verdict_of, watchdog, work_counts
+from hvd_debug.diagnosis import diagnose
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+from tests.builders import Job, own
+from tests.job_output import answer, evidence_of, verdict_of, watchdog, work_counts
 
 SIZE = "n1:7:8 [0] NCCL INFO comm 0x55 rank 0 nranks {} cudaDev 0 busId 1000 - Init COMPLETE\n"
 ECC = (
@@ -97,3 +100,22 @@ def test_the_counts_and_the_silent_ranks_are_shown():
     assert "in process group 0, rank 2 enqueued work 11 and completed 11" in finding.evidence
     assert "rank 2 printed no time-out" in verdict_of(CASES["one is silent"][0]).summary
     assert "printed no" not in verdict_of(waits([64, 65])).summary
+
+
+@pytest.mark.parametrize(("printed", "named"), [("", []), (ECC, [5])], ids=["time-out", "ECC"])
+def test_an_aborted_rank_is_a_victim_unless_its_output_shows_an_error(printed, named):
+    job = Job(6)
+    for report in job.reports:
+        report.ClearField("horovod")
+        report.surroundings.gpus.add(busy_percent=100)
+        report.ending.gone = True
+        report.ending.age_s, report.ending.signal = (3, 6) if report.identity.rank == 5 else (2, 15)
+    job.at(range(6), own(40, source="total += loss.item()"))
+    job.snapshot.output.CopyFrom(evidence_of(printed + waits([0])))
+    (finding,) = diagnose(job.snapshot).findings
+    assert finding.ranks == named
+
+
+def test_a_time_out_that_names_nobody_is_no_verdict_on_a_running_job():
+    snapshot = Snapshot(job={"world_size": 2}, output=evidence_of(waits([0])))
+    assert diagnose(snapshot).status == "unknown"

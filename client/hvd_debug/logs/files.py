@@ -182,7 +182,7 @@ def _name(path: Path) -> str:
 
 def _rank_of_dump(path: Path) -> int | None:
     """PyTorch appends the rank to a prefix of the user's choice."""
-    found = re.search(r"(\d+)(?:\.[a-z]+)*$", path.name)
+    found = re.search(r"(\d+)(?:\.[A-Za-z]+)*$", path.name)
     return as_rank(found[1]) if found else _rank_of(path)
 
 

@@ -11,6 +11,7 @@ from .wrappers import unwrap
 # A log may print a word such as `error:` on every line, as a metric. Then the search is given up.
 MAX_CANDIDATES = 2000
 
+_LONG_PREFIX = 200
 _WORDS = [b"ERROR", b"FATAL", b"CRITICAL", b"rror: ", b"rror in ", b"atal ", b"failed with"]
 _WORDS += [b"Assertion", b"Aborted", b"panic"]
 _SEARCH = BytesAhoCorasick(_WORDS, matchkind=MatchKind.LeftmostFirst)
@@ -42,5 +43,7 @@ class FirstErrorLine:
             text = f"{line.text} {line.level}"
             found = _ERROR.search(text)
             if found and not _HARMLESS.search(text):
-                self.text = line.text[max(found.start() - 150, 0) :]
+                # A cut elsewhere could part a secret from the name by which it is redacted.
+                is_far = _LONG_PREFIX < found.start() < len(line.text)
+                self.text = line.text[found.start() if is_far else 0 :]
                 return

@@ -53,7 +53,7 @@ def unwrap(raw: bytes) -> Unwrapped:
 
 
 def _plain(text: str) -> str:
-    text = _COLOUR.sub("", text.rstrip("\r\n"))
+    text = _COLOUR.sub("", text.rstrip("\r\n")).replace("\xa0", " ")
     for character in _INVISIBLE:
         text = text.replace(character, "")
     return text

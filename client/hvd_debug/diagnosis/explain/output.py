@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from dataclasses import replace
 
 from ...ranks import RankSet, named, verb
@@ -85,20 +86,19 @@ def _output_knows_better(evidence: Evidence, live: Verdict, logged: Verdict) -> 
     if not evidence.snapshot.HasField("job"):
         if not live.findings or not logged.findings:
             output = evidence.snapshot.output
-            return not live.findings and bool(
-                output.failures or output.stalls or output.unread_error
-            )
+            shows_trouble = bool(output.failures or output.stalls or output.unread_error)
+            return shows_trouble and not live.findings
         return _weight(logged.findings[0]) >= _weight(live.findings[0])
     if not logged.findings:
         return False
-    if not evidence.reports or (live.status == "failed" and not live.findings):
+    if live.status == "failed" and not live.findings:
         return True
     if any(f.kind in ("crashed", "stopped", "never_joined", "lagging") for f in live.findings):
         return False
     first = logged.findings[0]
     # The watchdog aborts a rank that met a CUDA error just as it does one that waited too long.
-    ended = evidence.where(lambda report: report.ending.gone)
-    if first.kind == "crashed" and first.confidence != "possible" and RankSet(first.ranks) & ended:
+    aborted = evidence.where(lambda report: report.ending.signal == signal.SIGABRT)
+    if _is_death(first) and RankSet(first.ranks) & aborted:
         return True
     # Without a readable queue, the stall warning is the only word on who submitted what.
     has_counters = evidence.where(lambda r: r.HasField("horovod") or r.recording.groups)
@@ -108,11 +108,14 @@ def _output_knows_better(evidence: Evidence, live: Verdict, logged: Verdict) -> 
     return logged.status == "hung" and bool(first.ranks) and not is_refuted
 
 
+def _is_death(finding: Finding) -> bool:
+    return finding.kind == "crashed" and finding.confidence != "possible"
+
+
 def _weight(finding: Finding) -> tuple[bool, bool, int]:
     """A death explains a wait, and a finding that names a rank says more than one that does not."""
-    is_death = finding.kind == "crashed" and finding.confidence != "possible"
     names_a_rank = bool(finding.ranks) and finding.kind != "unreachable"
-    return is_death, names_a_rank, -CONFIDENCES.index(finding.confidence)
+    return _is_death(finding), names_a_rank, -CONFIDENCES.index(finding.confidence)
 
 
 def _locate(evidence: Evidence, finding: Finding) -> Finding:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..evidence import Evidence
+from ..timeline import is_output_only
 from ..waits.graph import Wait
 from .endings import ending_failures, timed_out
 from .failure import Failure
@@ -14,7 +15,7 @@ __all__ = ["Failure", "first_failures", "timed_out"]
 
 
 def first_failures(evidence: Evidence, recorded: Sequence[Wait] = ()) -> list[Failure]:
-    """`recorded` are the waits that the recorder shows. The output counts if no rank was read."""
-    if evidence.reports:
-        return ending_failures(evidence, recorded)
-    return output_failures(evidence.snapshot.output)
+    """`recorded` are the waits that the recorder shows."""
+    if is_output_only(evidence.snapshot):
+        return output_failures(evidence.snapshot.output)
+    return ending_failures(evidence, recorded)

@@ -10,7 +10,7 @@ from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP
 
 from ...ranks import RankSet
 from ..evidence import Evidence
-from ..timeline import current_warnings, main_stall
+from ..timeline import current_warnings, is_output_only, main_stall
 from .graph import NOBODY, Wait
 from .stall_warnings import warning_waits
 from .watchdog import watchdog_waits
@@ -19,9 +19,9 @@ _START_UP_BARRIERS = ("Connect", "WaitForAllTasks", "Init", "Register")
 
 
 def output_waits(evidence: Evidence, failed: Sequence[RankSet]) -> list[Wait]:
-    """The output counts if no rank was read. `failed` are the ranks of each first failure."""
+    """`failed` are the ranks of each first failure."""
     output = evidence.snapshot.output
-    stall = None if evidence.reports else main_stall(output)
+    stall = main_stall(output) if is_output_only(evidence.snapshot) else None
     if stall is None:
         return []
     if warnings := current_warnings(output):

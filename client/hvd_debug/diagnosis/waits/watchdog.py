@@ -37,8 +37,13 @@ def watchdog_waits(output: OutputEvidence, timeout: Wait) -> list[Wait]:
         for wait in _group_waits(replace(timeout, group=name), members, output.world_size)
     ]
     # A rank that is behind in one group may be waiting in another, whose state is not printed.
-    in_doubt = len(groups) > 1 or not all(work.HasField("rank") for work in output.work)
-    waits = [replace(wait, confidence="possible") if in_doubt else wait for wait in waits]
+    is_tagged = all(work.HasField("rank") for work in output.work)
+    waits = [
+        wait
+        if is_tagged and (wait.members or len(groups) == 1)
+        else replace(wait, confidence="possible")
+        for wait in waits
+    ]
     rest = timeout.ranks - RankSet.union(wait.ranks for wait in waits)
     return [*waits, replace(timeout, ranks=rest)] if rest or not waits else waits
 
