@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import stat
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -139,3 +140,22 @@ def test_it_leaves_when_a_limit_on_threads_comes_near_and_the_rank_goes_on(start
     assert socket.parent.exists() and not socket.exists()
     job.release()
     assert job.wait() == 0
+
+
+def test_a_recorded_wait_does_not_age_while_the_whole_job_is_suspended(start, runtime_dir):
+    waits = "from mpi4py import MPI; request = MPI.COMM_WORLD.irecv(source=0)"
+    job = start(mpirun(1, RANK, waits, wrap=SIDECAR)).armed()
+    (socket,) = sockets(runtime_dir, 1)
+    until(lambda: report_from(socket).recording.open[0].age_s > 1, "the sidecar's first ticks")
+    asked_at, suspended_s = time.monotonic(), 4
+    before_s = report_from(socket).recording.open[0].age_s
+    everyone = job.processes()
+    for process in everyone:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.suspend()
+    time.sleep(suspended_s)
+    for process in everyone:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
+    age_s = report_from(socket).recording.open[0].age_s
+    assert age_s - before_s < time.monotonic() - asked_at - suspended_s + 0.1

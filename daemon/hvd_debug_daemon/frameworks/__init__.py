@@ -41,7 +41,6 @@ class Site(NamedTuple):
 
     source: str  # the user's line; empty if it cannot be read
     frames: Sequence[Frame]  # the library frames below it, outermost first
-    above: str = ""  # the line before the user's
     system_call: str = ""  # the one that the thread sleeps in
     loaded: Sequence[str] = ()  # the process's frameworks, by the names of their modules here
     inner_source: str = ""  # the innermost line that says what it calls, in whoever's code
@@ -79,9 +78,9 @@ def loaded(mapped_files: Iterable[str]) -> list[ModuleType]:
 def recognise(thread: Sample, frameworks: list[ModuleType], on_gpu: bool) -> StackCall | None:
     own = innermost_own(thread.frames) or Frame()
     names = [module.__name__.rpartition(".")[2] for module in frameworks]
-    below, above = below_own_code(thread.frames), source_line(own, -1)
+    below = below_own_code(thread.frames)
     polls = next((frame.polls for frame in reversed(thread.frames) if frame.polls), "")
-    site = Site(source_line(own), below, above, thread.call_name, names, thread.inner_source, polls)
+    site = Site(source_line(own), below, thread.call_name, names, thread.inner_source, polls)
     # A pure communication call is surer evidence than a step, so those frameworks come first.
     calls = (module.recognise(site) for module in sorted(frameworks, key=numbers_itself))
     call = next(filter(None, calls), None)
