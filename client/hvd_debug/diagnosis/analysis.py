@@ -16,6 +16,7 @@ from .states import ThreadStates
 from .waits.asynchronous.waits import with_asynchronous_waits
 from .waits.graph import Wait, WaitGraph
 from .waits.horovod import horovod_waits
+from .waits.nccl_counts import nccl_waits
 from .waits.output import output_waits
 from .waits.recorded.waits import recorded_waits
 from .waits.stacks import device_waits, stack_calls, stack_waits
@@ -31,6 +32,7 @@ class Analysis:
         queued = horovod_waits(evidence)
         recorded = with_asynchronous_waits(evidence, self.threads, list(recorded_waits(evidence)))
         waits = [*queued, *recorded, *startup_waits(evidence)]
+        waits += nccl_waits(evidence, RankSet.union(wait.ranks for wait in waits))
         explained = RankSet.union(wait.ranks for wait in waits)
         calls = stack_calls(evidence, self.threads, evidence.reported - explained)
 

@@ -11,6 +11,7 @@ from ...ranks import RankSet
 from ...verdict import Difference, Finding
 from ...wording import describe_difference, describe_gpu
 from ..evidence import Evidence
+from ..waits.nccl_counts import describe_counts
 from .differences import Differences
 from .native import in_flight
 from .risks import risks
@@ -31,6 +32,7 @@ def _explained(evidence: Evidence, finding: Finding, differences: list[Differenc
     clues = [*in_flight(evidence, ranks)[:_ROWS], *list(_gpus(evidence, ranks))[:_ROWS]]
     if finding.kind == "transport":
         clues = list(_connections(evidence, ranks))[:_ROWS] + clues
+    clues += list(describe_counts(evidence, ranks))[:_ROWS]
     clues += _restarts(evidence, ranks)
     fitting = list(risks(evidence, finding))
     advice = [f"{seen}. {risk.advice}" for seen, risk in fitting]
