@@ -105,6 +105,7 @@ class Supervisor:
         elif event == link.ENDED and not self._is_ending:
             if number == 0:
                 self._watchdog.job_succeeded()
+                self._job.tell_first_failure(has_succeeded=True)
             elif not self._watchdog.is_hung:
                 self._report_failure()
 
@@ -129,8 +130,8 @@ class Supervisor:
 
     def _on_notice(self, notice: ReportRequest) -> None:
         """Called on the event loop, once for each of our ranks, by the `run` that leads."""
-        meeting = self._job.peers.meeting
-        leader = f"the `hvd-debug run` on {meeting and meeting.host}"
+        endpoint = self._job.peers.endpoint
+        leader = f"the `hvd-debug run` on {endpoint and endpoint.host}"
         if notice.reported:
             self._leader_reported.set()
             say_once("verdict", f"{leader} has printed the verdict and written the bundle")
