@@ -57,7 +57,7 @@ test-gpu:
 	  $(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)
 
 bench: $(DEV)/.done $(HOROVOD)/.done
-	for name in snapshot latency overhead polling diagnosis relay logs; do \
+	for name in snapshot latency overhead polling diagnosis relay logs pauses; do \
 	  $(DEV)/bin/python -m benchmarks.$$name || exit; done
 	$(HOROVOD)/bin/python benchmarks/recorder.py
 

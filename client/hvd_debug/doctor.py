@@ -55,6 +55,7 @@ def checks(python: str | None) -> Iterator[Check]:
     if sidecar:
         yield sidecar
     yield _without_a_sidecar(has_another_way=sidecar is not None and sidecar.result == "ok")
+    yield _native_stacks()
     yield _horovod(python or shutil.which("python") or sys.executable)
 
 
@@ -79,6 +80,15 @@ def _without_a_sidecar(*, has_another_way: bool) -> Check:
     if gap is None:
         return Check(name, "ok", "read the stack of a test process")
     return Check(name, "limited" if has_another_way else "failed", gap.why, gap.remedy)
+
+
+def _native_stacks() -> Check:
+    name = "A compiled program"
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as child:
+        gap = _gap(_read(child.pid, STACKS), "stacks")
+    if gap is None:
+        return Check(name, "ok", "read the native stack of a test process")
+    return Check(name, "limited", gap.why, gap.remedy)
 
 
 def _through_a_sidecar() -> Check:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import time
 
 import psutil
@@ -12,10 +11,8 @@ import pytest
 
 from hvd_debug_daemon.collect.rank import Rank
 from hvd_debug_daemon.inrank.procfs import stat
-from hvd_debug_daemon.probes import horovod, native, process
-from hvd_debug_daemon.probes.errors import Unreadable
+from hvd_debug_daemon.probes import horovod, native
 from hvd_debug_daemon.probes.memory import Memory, mapped_files
-from hvd_debug_daemon.probes.native_protocol import READER
 from hvd_debug_proto.report_pb2 import Identity
 from hvd_debug_proto.service_pb2 import ACTIVITY, STACKS
 from tests.cluster import need
@@ -116,28 +113,11 @@ def test_py_spy_struck_in_mid_read_leaves_the_rank_running(start, plain_mpi, blo
     assert watching.returncode == 0
 
 
-def test_the_native_reader_struck_in_mid_read_releases_the_rank(start, plain_horovod):
-    job = start(training("horovod", "until_released")).armed()
-    pid = rank_pid(job)
-    for blow in BLOWS:
-        with subprocess.Popen([sys.executable, "-m", READER, str(pid)]) as reader:
-            catch(lambda: stat(pid).state == "t")
-            reader.send_signal(blow)
-            assert process.stopped_by(pid) == ""
-        assert reader.returncode == -signal.SIGKILL
-    job.release()
-    assert outcome(job) == plain_horovod
-
-
 def test_native_stacks_show_horovods_background_thread_in_mpi(start, plain_horovod):
     job = start(training("horovod", "stopped"))
     job.hang()
-
-    def symbols():
-        with contextlib.suppress(Unreadable):  # on a crowded machine the guard may end the read
-            return [" ".join(f.function for f in t.frames) for t in native.read(rank_pid(job))]
-
-    assert any("BackgroundThreadLoop" in text and "MPI_" in text for text in until(symbols))
+    stacks = [" ".join(f.function for f in t.frames) for t in native.read(rank_pid(job))]
+    assert any("BackgroundThreadLoop" in text and "MPI_" in text for text in stacks)
     os.kill(rank_pid(job, 1), signal.SIGCONT)
     assert outcome(job) == plain_horovod
 
@@ -145,8 +125,7 @@ def test_native_stacks_show_horovods_background_thread_in_mpi(start, plain_horov
 def test_a_rank_in_state_d_is_diagnosed_and_never_paused(run, plain_mpi):
     job = run(training("mpi", "uninterruptible"), on_hang="report").says("hvd-debug: wrote")
     assert "blocked uninterruptibly" in job.output
-    with pytest.raises(Unreadable, match="uninterruptible"):
-        native.read(rank_pid(job, 1))
+    assert native.read(rank_pid(job, 1))[0].frames  # a pause would never begin, and time out
     (job.folder / "gate").write_text("")
     assert outcome(job) == plain_mpi
 

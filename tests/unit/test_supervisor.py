@@ -24,7 +24,8 @@ class Supervised(ScriptedJob):
     def __init__(self, out, **settings):
         super().__init__()
         self.description, self.output, self.link = Job(id="0badc0de"), Output([]), link.Link()
-        self.peers = SimpleNamespace(step=bool, finish=bool, is_following=False, meeting=None)
+        self.peers = SimpleNamespace(step=bool, finish=bool, is_following=False, endpoint=None)
+        self.tell_first_failure = dict
         self.refresh = self.expects_last_reports = self.silent_hosts = list
         self.doubt_about_abort = self.working_here = lambda: self.doubt
         self.notices, self._out = [], out

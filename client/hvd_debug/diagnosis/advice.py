@@ -44,6 +44,7 @@ ADVICE: dict[str, str | dict[str, str]] = {
     "forked_worker": "A forked worker can inherit a held lock: give the DataLoader "
     'multiprocessing_context="spawn", or try num_workers=0.',
     "late": "Check why this rank is on this line while the others have gone on.",
+    "debug_information": "Build the program with -g to see the source line in place of an address.",
     "start_first": "Call {operation} on every rank before anything that can block.",
     # Ranks that wait for each other
     "send_first": {

@@ -18,7 +18,17 @@ from hvd_debug_proto.service_pb2 import ACTIVITY, NATIVE, STACKS, Depth
 
 from ..background import in_background
 from ..clock import Clock
-from ..probes import activity, finalizing, interpreter, native, process, recording, threads
+from ..frameworks import mpi
+from ..probes import (
+    activity,
+    compiled,
+    finalizing,
+    interpreter,
+    native,
+    process,
+    recording,
+    threads,
+)
 from ..probes.deadline import Prober
 from ..probes.death import is_alive
 from ..probes.errors import Unreadable
@@ -200,7 +210,9 @@ class RankReader:
 
     def _read_stacks(self) -> None:
         before = {one.tid: process.thread_usage(self.pid, one.tid) for one in self._threads}
-        samples = threads.from_python(self.pid)
+        loaded, files = self._counters.frameworks, self._counters.files
+        is_compiled = compiled.is_compiled(files)
+        samples = compiled.read_threads(self.pid) if is_compiled else threads.from_python(self.pid)
         # One that ran during the read may have fallen asleep elsewhere than its stack shows.
         self._were_still = all(before.get(one.tid) == one.usage for one in samples)
         if not samples:
@@ -209,8 +221,11 @@ class RankReader:
         now = self._clock.monotonic()
         threads.date_sleep(self._threads, samples, now)
         self._threads = samples
-        loaded, files = self._counters.frameworks, self._counters.files
-        digest = interpreter.digest(self.pid, files)
+        if is_compiled:
+            loaded = [mpi]  # even if it is linked statically, and so is not seen to be loaded
+        elif self._stacks.may_be_in_compiled_mpi(samples[0], loaded, files):
+            self._probe("MPI call", lambda: compiled.add_mpi_call(self.pid, samples[0]), _PY_SPY_S)
+        digest = (compiled.digest if is_compiled else interpreter.digest)(self.pid, files)
         completed = self._stacks.update(samples, loaded, files, digest, now)
         self._threads = [*samples, *filter(None, [self._stacks.step_thread])]
         # A readable queue is the better evidence: Horovod's calls also return when they fail.

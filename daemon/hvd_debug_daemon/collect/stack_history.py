@@ -13,6 +13,7 @@ from hvd_debug_proto.frames import below_own_code, innermost_own
 from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, RankReport, StackCall
 
 from .. import frameworks
+from ..frameworks import horovod, mpi
 from ..probes import steps, syscalls
 from ..probes.threads import Sample
 
@@ -70,6 +71,18 @@ class StackHistory:
         self._call, self._caller, self._digest = call, caller, digest
         self._main, self.place, self.read_at = main, place, now
         return returned and not is_minor
+
+    def may_be_in_compiled_mpi(
+        self, main: Sample, loaded: list[ModuleType], files: Collection[str]
+    ) -> bool:
+        """Whether a native stack is needed: the main thread polls below one unrecognised line.
+
+        Horovod calls MPI on a thread of its own, and its queue says more.
+        """
+        if mpi not in loaded or horovod in loaded or main.asleep_since <= (self.read_at or 0.0):
+            return False
+        is_in_place = self._main is not None and _place(self._main) == _place(main)
+        return is_in_place and not frameworks.recognise(main, loaded, steps.uses_a_gpu(files))
 
     def forget_call(self) -> None:
         """Drops the call that was seen, because an operation has completed since."""
@@ -130,6 +143,8 @@ class StackHistory:
             return True
         if call.kind == STARTUP:  # happens once, and may poll in Python
             return False
+        if caller.callers != self._caller.callers:
+            return True
         # Python code ran. It was this thread's if there is no other, or if this one woke up.
         woke = caller.call_name == "futex" and caller.asleep_since > self._caller.asleep_since
         return ran and (alone or woke)

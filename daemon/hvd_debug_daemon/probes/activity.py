@@ -5,11 +5,12 @@ from __future__ import annotations
 import time
 from collections import Counter
 from concurrent.futures import wait
+from functools import partial
 
 from hvd_debug_proto.report_pb2 import Burst
 
 from ..background import in_background
-from . import process, pyspy, source
+from . import compiled, process, pyspy, source
 from .threads import Sample
 
 _LONG_SLEEP_S = 1.0
@@ -29,7 +30,9 @@ def measure(pid: int, threads: list[Sample], now: float) -> None:
         return
     # On a crowded host a busy thread gets little CPU, so count how often it wants some.
     states: dict[int, list[process.Usage]] = {thread.tid: [] for thread in threads}
-    start, recording = time.monotonic(), in_background(lambda: pyspy.record(pid))
+    is_compiled = not any(thread.pthread for thread in threads)
+    record = partial(compiled.record, tids=list(states)) if is_compiled else pyspy.record
+    start, recording = time.monotonic(), in_background(lambda: record(pid))
     while True:
         for tid, usages in states.items():
             usages.extend(filter(None, [process.thread_usage(pid, tid)]))

@@ -1,6 +1,24 @@
-"""What `native_reader`, a process of its own, and those who start or meet it agree on."""
+"""What `native_reader`, a process of its own, and its callers agree on."""
+
+from typing import NamedTuple
 
 READER = "hvd_debug_daemon.probes.native_reader"
 PAUSE_LIMIT_S = 1.8
+SAMPLE_PERIOD_S = 0.04
 EXIT_TRACED = 10
 EXIT_DENIED = 11
+
+
+class Request(NamedTuple):
+    tids: tuple[int, ...] = ()  # empty for every thread
+    with_source: bool = False
+    samples: int = 1
+
+
+class RawFrame(NamedTuple):
+    module: str  # the program or shared library
+    offset: int  # of the instruction, as addr2line takes it
+    function: str  # empty if the module is stripped
+    file: str = ""  # of the source; empty without debug information
+    line: int = 0
+    checksum: int = 0  # of the frame's local variables

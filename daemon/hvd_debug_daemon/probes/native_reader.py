@@ -1,80 +1,64 @@
-"""`python -m hvd_debug_daemon.probes.native_reader PID` prints a process's native stacks as JSON.
+"""`python -m hvd_debug_daemon.probes.native_reader PID [REQUEST]` prints native stacks.
 
-This is the only code that pauses a rank, and the kernel itself ends that pause:
+REQUEST is a `Request` as JSON. So is the output: for each sample of a thread, its id, the seconds
+for which it was paused, and its frames.
 
-- The threads are held with PTRACE_SEIZE, which sends no SIGSTOP. However this process ends, they
-  run on. (pystack's own PTRACE_ATTACH does send one, and a killed reader leaves it behind.)
-- A kernel timer sends this process SIGKILL, which works even if it has been stopped and whatever
-  has become of its parent.
-- A thread has one tracer at most, so there is one reader at a time.
+This is a process of its own so that the guard of `native_capture` can kill it, and so that a
+damaged ELF file can crash nothing else.
 """
 
 from __future__ import annotations
 
-import ctypes
-import errno
 import json
 import os
-import signal
-import struct
+import re
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 
-from pystack.engine import NativeReportingMode, get_process_threads
+from . import native_capture
+from .demangle import demangle
+from .libdw import Unwinder
+from .native_protocol import EXIT_DENIED, SAMPLE_PERIOD_S, RawFrame, Request
 
-from .native_protocol import EXIT_DENIED, EXIT_TRACED, PAUSE_LIMIT_S
-
-_PTRACE_DETACH, _PTRACE_SEIZE, _PTRACE_INTERRUPT = 17, 0x4206, 0x4207
-_WAIT_ALL = 0x40000000  # __WALL: threads too
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.ptrace.argtypes = [ctypes.c_long] * 4
+_LIBC = re.compile(r"/(libc|libpthread|ld-musl)[-.][^/]*$")
 
 
-@contextmanager
-def _guard() -> Iterator[None]:
-    timers = ctypes.CDLL("librt.so.1")
-    event = struct.pack("@Qii48x", 0, signal.SIGKILL, 0)  # sigevent with SIGEV_SIGNAL
-    expiry = struct.pack("@4l", 0, 0, *divmod(int(PAUSE_LIMIT_S * 1e9), 10**9))
-    timer = ctypes.c_void_p()
-    if timers.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(timer)):
-        sys.exit("cannot create the guard's timer")
-    if timers.timer_settime(timer, 0, expiry, None):
-        sys.exit("cannot set the guard's timer")
-    yield
-    timers.timer_delete(timer)
+def read_thread(
+    unwinder: Unwinder, pid: int, tid: int, memory: int
+) -> tuple[float, list[RawFrame]]:
+    """Pauses the thread only if it is running, or if its stack cannot be unwound otherwise."""
+    capture, may_pause = native_capture.while_asleep(pid, tid, memory)
+    frames = unwinder.unwind(tid, capture) if capture else []
+    if _is_whole(frames) or not may_pause:
+        return 0.0, frames
+    capture = native_capture.with_a_pause(pid, tid, memory)
+    return capture.paused_s, unwinder.unwind(tid, capture)
 
 
-def _hold(pid: int) -> dict[int, int]:
-    """Each held thread, with the signal that it was about to take and must still get."""
-    seized = []
-    for tid in sorted(map(int, os.listdir(f"/proc/{pid}/task"))):
-        if _libc.ptrace(_PTRACE_SEIZE, tid, 0, 0) == 0:
-            _libc.ptrace(_PTRACE_INTERRUPT, tid, 0, 0)
-            seized.append(tid)
-        elif ctypes.get_errno() != errno.ESRCH:
-            with open(f"/proc/{pid}/task/{tid}/status") as status:
-                sys.exit(EXIT_DENIED if "TracerPid:\t0\n" in status.read() else EXIT_TRACED)
-    held = {}
-    for tid in seized:
-        stop = os.waitpid(tid, _WAIT_ALL)[1]
-        if os.WIFSTOPPED(stop):
-            held[tid] = 0 if stop >> 16 else os.WSTOPSIG(stop)
-    return held
+def _is_whole(frames: list[RawFrame]) -> bool:
+    """It goes back to where the C library has started the program or the thread."""
+    in_libc = [bool(_LIBC.search(frame.module)) for frame in frames]
+    is_main = any(frame.function.startswith("__libc_start") for frame in frames)
+    return is_main or (in_libc[:2] == [True, True] and not all(in_libc))
 
 
-def main(pid: int) -> None:
-    with _guard():
-        held = _hold(pid)
-        try:
-            threads = list(get_process_threads(pid, False, NativeReportingMode.ALL))
-        finally:
-            for tid, pending in held.items():
-                _libc.ptrace(_PTRACE_DETACH, tid, 0, pending)
-    stacks = {t.tid: [(f.library, f.symbol) for f in t.native_frames] for t in threads}
-    json.dump(stacks, sys.stdout)
+def main(pid: int, request: Request) -> None:
+    memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
+    unwinder = Unwinder(pid, memory, with_source=request.with_source)
+    samples = []
+    for count in range(request.samples):
+        time.sleep(SAMPLE_PERIOD_S if count else 0)
+        for tid in request.tids or sorted(map(int, os.listdir(f"/proc/{pid}/task"))):
+            with suppress(OSError):  # the thread has ended
+                paused_s, frames = read_thread(unwinder, pid, tid, memory)
+                frames = [f._replace(function=demangle(f.function, f.file)) for f in frames]
+                samples.append((tid, paused_s, frames))
+    json.dump(samples, sys.stdout)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    try:
+        main(int(sys.argv[1]), Request(*json.loads("".join(sys.argv[2:]) or "[]")))
+    except PermissionError:
+        sys.exit(EXIT_DENIED)

@@ -20,6 +20,7 @@ _NOBODYS = re.compile(
 )
 _ENTRY_POINT = re.compile(r"/bin/[^/.]+$")
 _LIBRARIES = frozenset({"horovod", "jax", "keras", "mpi4py", "numpy", "ray", "tensorflow", "torch"})
+_SOURCE = re.compile(r"\.(py|[ch](c|h|pp|xx|\+\+)?|cuh?|f(or|\d\d)?)$", re.I)
 _CONTEXT_LINES = 4
 _MAX_LINE = 240
 _MAX_FILE = 4 << 20
@@ -82,10 +83,10 @@ def checksums(pid: int, files: Iterable[str]) -> dict[str, str]:
 
 
 def _lines(path: str) -> list[str]:
-    """Reads only a regular `.py` file, since the process chose this name and we may be root."""
+    """Reads only a regular source file, since the process chose this name and we may be root."""
     try:
         status = os.lstat(path)
-        if not (path.endswith(".py") and stat.S_ISREG(status.st_mode)):
+        if not (_SOURCE.search(path) and stat.S_ISREG(status.st_mode)):
             return []
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             return file.read(_MAX_FILE).split("\n")

@@ -27,6 +27,7 @@ class Sample:
     frames: list[Frame] = field(default_factory=list)
     burst: Burst | None = None
     inner_source: str = ""  # the innermost line that says what it calls, in whoever's code
+    callers: int | None = None  # of a native stack: a checksum of its frames' variables
     asleep_since: float = math.inf  # since when it has been seen asleep without waking
 
     @property

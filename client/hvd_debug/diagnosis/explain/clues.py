@@ -10,6 +10,7 @@ from hvd_debug_proto.surroundings_pb2 import Connection
 from ...ranks import RankSet
 from ...verdict import Difference, Finding
 from ...wording import describe_difference, describe_gpu
+from ..advice import advise
 from ..evidence import Evidence
 from ..waits.nccl_counts import describe_counts
 from .differences import Differences
@@ -39,6 +40,9 @@ def _explained(evidence: Evidence, finding: Finding, differences: list[Differenc
     advice += [
         f"Give every rank the same {one.name}." for one in differences[:1] if one.what != "host"
     ]
+    places = [finding.location, *(side.location for side in finding.sides)]
+    if any(place and not place.line and not place.file.endswith(".py") for place in places):
+        advice += advise(evidence, "debug_information")
     return replace(
         finding,
         differences=differences,

@@ -1,0 +1,28 @@
+"""MPI calls that compiled code makes, which probes/compiled.py puts at the end of a stack."""
+
+from __future__ import annotations
+
+import re
+
+from hvd_debug_proto.native_calls import NativeCall, native_call
+from hvd_debug_proto.report_pb2 import StackCall
+
+from ..probes.compiled import MPI_LIBRARY
+from . import Site
+
+LIBRARY = MPI_LIBRARY
+_ON_THE_LINE = re.compile(r"\bmpi_(\w+) *\(", re.I)
+
+
+def recognise(site: Site) -> StackCall | None:
+    if not site.frames:
+        return None
+    call = native_call(site.frames[-1:])
+    # An MPI function that ends in a jump to a hidden one leaves no name on the stack.
+    is_unnamed = LIBRARY.search(site.frames[-1].file) and not site.frames[-1].function
+    if is_unnamed:
+        written = _ON_THE_LINE.search(site.source)
+        call = NativeCall("MPI", f"MPI_{written[1].capitalize()}" if written else "an MPI call")
+    if call is None or call.library != "MPI":
+        return None
+    return StackCall(library="mpi", name=call.name, kind=call.kind)

@@ -1,0 +1,124 @@
+"""Reads the threads of a compiled program, and the MPI calls that compiled code makes for Python.
+
+A stack ends at its outermost MPI call. What MPI does below that differs from moment to moment, and
+is not the user's concern.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import zlib
+from collections import Counter
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+
+from hvd_debug_proto.native_calls import native_call
+from hvd_debug_proto.report_pb2 import Frame
+
+from . import native, process, pyspy, threads
+from .interpreter import INTERPRETER
+from .memory import Invalid, Memory
+from .native_protocol import SAMPLE_PERIOD_S, RawFrame, Request
+
+MPI_LIBRARY = re.compile(r"/lib(mpi|mpich|mpifort|mpi_[a-z_\d]+)\.so[\d.]*$")
+_SYSTEM_SOURCE = ("/usr/include/", "/usr/lib", "/usr/src/debug/")
+_STARTS_THE_THREAD = re.compile(r"/(libc|libpthread|libstdc\+\+|ld-musl)[-.][^/]*$")
+_MAX_THREADS = 16
+_MAX_GLOBALS = 16 << 20
+
+
+def is_compiled(files: Collection[str]) -> bool:
+    """Whether the process that maps these files has no Python in it."""
+    return bool(files) and not any(map(INTERPRETER.search, files))
+
+
+def read_threads(pid: int) -> list[threads.Sample]:
+    """The main thread, and the others that are in the user's code."""
+    program = process.link(pid, "exe")
+    samples = []
+    for tid, raw in native.read_raw(pid, Request(_first_threads(pid), with_source=True)):
+        sample = threads.from_kernel(pid, tid)
+        sample.frames, sample.callers = _stack(pid, program, raw)
+        if tid == pid or any(frame.own for frame in sample.frames):
+            samples.append(sample)
+    return samples
+
+
+def digest(pid: int, files: Mapping[str, int]) -> int | None:
+    """A checksum of the program's global variables, where Fortran keeps many a loop's counter."""
+    with suppress(Invalid, KeyError), Memory(pid) as memory:
+        image = memory.image(files[process.link(pid, "exe")])
+        return zlib.crc32(memory.read(image.data, min(image.end - image.data, _MAX_GLOBALS)))
+    return None
+
+
+def add_mpi_call(pid: int, thread: threads.Sample) -> None:
+    """Extends a Python thread's stack by the native frames that lead to an MPI call, if any."""
+    for _, raw in native.read_raw(pid, Request((thread.tid,))):
+        python = [i for i, frame in enumerate(raw) if INTERPRETER.search(frame.module)]
+        start = python[-1] + 1 if python else 0
+        frames, callers = _stack(pid, "", raw[start:])
+        if frames and _is_in_mpi(frames[-1]):
+            # The first named frame of each library says enough, as in H5Fcreate.
+            entries = {frame.file: frame for frame in reversed(frames[:-1]) if frame.function}
+            thread.frames += [*reversed(entries.values()), frames[-1]]
+            thread.callers = callers
+
+
+def record(pid: int, tids: list[int]) -> dict[int, Counter[pyspy.RawStack]]:
+    """Samples the threads for one second, as `pyspy.record` does. Keeps only the user's frames."""
+    program = process.link(pid, "exe")
+    stacks: dict[int, Counter[pyspy.RawStack]] = {tid: Counter() for tid in tids}
+    for tid, raw in native.read_raw(pid, Request(tuple(tids), True, round(1 / SAMPLE_PERIOD_S))):
+        own = (frame for frame in _stack(pid, program, raw)[0] if frame.own)
+        stacks[tid][tuple(pyspy.RawFrame(f.file, f.line, f.function) for f in own)] += 1
+    return stacks
+
+
+def _first_threads(pid: int) -> tuple[int, ...]:
+    others = sorted(set(map(int, os.listdir(f"/proc/{pid}/task"))) - {pid})
+    return (pid, *others[: _MAX_THREADS - 1])
+
+
+def _stack(pid: int, program: str, raw: list[RawFrame]) -> tuple[list[Frame], int]:
+    """The frames down to the outermost MPI call, and a checksum of its callers' variables."""
+    starters = [i for i, frame in enumerate(raw[:3]) if _STARTS_THE_THREAD.search(frame.module)]
+    is_whole = len(starters) >= 2 and starters[-1] + 1 < len(raw)
+    frames: list[Frame] = []
+    checksum = 0
+    raw = raw[starters[-1] + 1 :] if is_whole else raw
+    for index, one in enumerate(raw):
+        frame = _library_frame(one)
+        if _is_users_source(pid, program, one):
+            frame.file, frame.line, frame.own = os.path.normpath(one.file), one.line, True
+        elif _is_in_mpi(frame):
+            # Open MPI's Fortran binding goes by another name, and calls the C function.
+            call = native_call([_library_frame(inner) for inner in raw[index:]])
+            frame.function = call.name if call and frame.function else frame.function
+            return [*frames, frame], checksum
+        elif one.module == program and not one.line:  # built without -g
+            frame.function = " at ".join(filter(None, [frame.function, f"{one.offset:#x}"]))
+            frame.own = True
+        frames.append(frame)
+        checksum = zlib.crc32(b"%d %d" % (one.offset, one.checksum), checksum)
+    return frames, checksum
+
+
+def _library_frame(raw: RawFrame) -> Frame:
+    return Frame(file=raw.module, function=raw.function[: native.MAX_SYMBOL])
+
+
+def _is_in_mpi(frame: Frame) -> bool:
+    """The name tells where MPI is linked statically."""
+    call = native_call([frame])
+    return bool(MPI_LIBRARY.search(frame.file)) or (call is not None and call.library == "MPI")
+
+
+def _is_users_source(pid: int, program: str, frame: RawFrame) -> bool:
+    """The source of a program may be gone, but a library's is the user's only if it is there."""
+    if not frame.line or frame.file.startswith(_SYSTEM_SOURCE) or "/include/c++/" in frame.file:
+        return False
+    if MPI_LIBRARY.search(frame.module) or frame.function.startswith(("PMPI_", "pmpi_")):
+        return False
+    return frame.module == program or os.path.isfile(f"/proc/{pid}/root{frame.file}")

@@ -1,0 +1,102 @@
+"""MPI calls that C and Fortran make, in programs of their own and below Python."""
+
+import os
+import signal
+
+import pytest
+
+from tests.compiled import MPICC, MPIFORT, build, culprit
+from tests.harness import HVD_DEBUG, SPINNING, causes, hvd_debug, until
+
+CALLS_A_LIBRARY = """
+import ctypes, sys, time
+from mpi4py import MPI
+library = ctypes.CDLL(sys.argv[1])
+if MPI.COMM_WORLD.rank == 1:
+    open("armed", "w").close()
+    time.sleep(1000)
+library.synchronize()
+"""
+
+
+@pytest.fixture
+def solver(tmp_path):
+    return build(MPICC, "solver.c", tmp_path / "solver", "-g", "-O1")
+
+
+def place(finding):
+    return finding["location"]["file"], finding["location"]["line"]
+
+
+@pytest.mark.parametrize(
+    ("case", "size", "kind", "ranks", "activity", "operation"),
+    [
+        ("blocked", 2, "lagging", [1], "blocked", "MPI_Barrier"),
+        ("spinning", 2, "lagging", [1], "spinning", "MPI_Barrier"),
+        ("both_receive", 2, "deadlock", [0, 1], None, "MPI_Recv"),
+        ("diverged", 3, "diverged", [2], None, "MPI_Barrier"),
+        ("never_joins", 2, "never_joined", [1], None, "MPI_Init"),
+    ],
+)
+def test_run_notices_a_hang_in_c(run, solver, case, size, kind, ranks, activity, operation):
+    job = run(["mpirun", "-np", size, solver, case], stall_after=4)
+    verdict = job.verdict()
+    assert (job.wait(), causes(verdict), verdict["unseen"]) == (3, [(kind, ranks)], [])
+    (finding,) = verdict["findings"]
+    assert (place(finding), finding["activity"]) == (culprit("solver.c", case), activity)
+    assert "CULPRIT" in finding["location"]["source"]
+    assert operation in finding["operations"]
+    assert finding["confidence"] != "certain"  # stacks show no groups or peers
+
+
+def test_an_unprepared_fortran_job_and_a_stopped_rank(start, tmp_path):
+    job = start(["mpirun", "-np", 2, build(MPIFORT, "halo.f90", tmp_path / "halo", "-g")])
+    (finding,) = job.hang()["findings"]
+    assert (finding["kind"], finding["ranks"]) == ("lagging", [1])
+    assert finding["operations"] == ["MPI_Recv"]
+    assert place(finding) == culprit("halo.f90", "halo")
+    assert finding["location"]["function"] == "halo::exchange"
+    (late,) = (p for p in job.processes() if p.environ().get("PMI_RANK") == "1")
+    os.kill(late.pid, signal.SIGSTOP)
+    assert causes(job.hang()) == [("stopped", [1])]
+
+
+def test_a_stripped_program_under_sidecar_gives_the_call_and_says_to_use_g(start, tmp_path):
+    program = build(MPICC, "solver.c", tmp_path / "solver", "-O1", "-s")
+    job = start(["mpirun", "-np", 2, HVD_DEBUG, "sidecar", "--", program, "blocked"])
+    (finding,) = job.hang()["findings"]
+    assert (finding["ranks"], finding["operations"]) == ([1], ["MPI_Barrier"])
+    assert finding["location"]["function"].startswith("0x")
+    assert any("-g" in advice for advice in finding["advice"])
+    assert len(job.sidecars()) == 2
+
+
+def test_a_solver_that_is_nearly_always_in_one_call_is_healthy(run, solver):
+    job = run(["mpirun", "-np", 2, solver, "steps"], stall_after=2, env=SPINNING).armed()
+    statuses = [job.snapshot("--stall-after", 2)["status"] for _ in range(4)]
+    job.release()
+    assert "hung" not in statuses
+    assert (job.wait(), job.bundles) == (0, [])
+
+
+def test_a_rank_in_an_extensions_mpi_call_is_waiting(run, tmp_path):
+    library = build(MPICC, "solver.c", tmp_path / "libsolver.so", "-shared", "-fPIC")
+    (tmp_path / "train.py").write_text(CALLS_A_LIBRARY)
+    job = run(["mpirun", "-np", 2, "python", tmp_path / "train.py", library], stall_after=4)
+    verdict = job.verdict()
+    assert causes(verdict) == [("lagging", [1])]
+    assert verdict["findings"][0]["operations"] == ["MPI_Barrier"]
+    (waiting,) = (
+        row for row in hvd_debug("show", job.bundles[0]).stdout.splitlines() if "─ 0" in row
+    )
+    assert "library.synchronize()" in waiting and "MPI_Barrier" in waiting
+
+
+@pytest.mark.slow
+def test_open_mpi(run, tmp_path):
+    program = build("/usr/bin/mpicc", "solver.c", tmp_path / "solver", "-g", "-O1")
+    options = ["--allow-run-as-root", "--oversubscribe", "-np", 2]
+    job = run(["/usr/bin/mpirun", *options, program, "both_receive"], stall_after=4)
+    (finding,) = job.verdict()["findings"]
+    assert (finding["kind"], place(finding)) == ("deadlock", culprit("solver.c", "both_receive"))
+    until(lambda: not job.processes())
