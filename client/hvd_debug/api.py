@@ -47,12 +47,14 @@ def take_snapshot(
     hosts: Sequence[str] = (),
     stall_after: float = SNAPSHOT_STALL_AFTER_S,
     anonymize: bool = False,
+    nccl_ras: bool = False,
     on_waiting: Callable[[float], None] = lambda _: None,
 ) -> Diagnosis:
     """Diagnose a live job: the one with this process or id, or else the only one running.
 
     `job` may also name a Slurm job or an MPIJob, and `hosts` are reached through ssh.
     While the verdict is open, `on_waiting` is told how many more seconds it may take.
+    With `nccl_ras`, NCCL's RAS service is asked too, unless the job is seen to progress.
     """
     from .controller.connect import connect, prefetched
 
@@ -62,6 +64,10 @@ def take_snapshot(
         from .controller.observe import observe
 
         seen = observe(source, stall_after, on_waiting)
+    if nccl_ras and seen.verdict.status != "progressing":
+        from .controller.nccl_ras import NcclRas
+
+        NcclRas().add_to(seen.snapshot)
     return Diagnosis(seen.snapshot, anonymize=anonymize)
 
 

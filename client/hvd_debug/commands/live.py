@@ -19,6 +19,7 @@ def diagnose_live(
     job: str | None,
     hosts: list[str],
     stall_after: float,
+    nccl_ras: bool,
     bundle: Path | None,
     **formats: Any,
 ) -> NoReturn:
@@ -28,6 +29,7 @@ def diagnose_live(
         job=job,
         hosts=hosts,
         stall_after=stall_after,
+        nccl_ras=nccl_ras,
         anonymize=formats["anonymize"],
         on_waiting=_progress(),
     )

@@ -37,6 +37,14 @@ def stall_after_option(default: float | None, more_help: str = "") -> Callable[[
     )
 
 
+nccl_ras_option = click.option(
+    "--nccl-ras",
+    is_flag=True,
+    help="Also ask NCCL's RAS service how many collectives each rank has launched. Such a query "
+    "has crashed jobs.",
+)
+
+
 def target_options(command: Command) -> Command:
     """Adds `pid`, `job` and `hosts`, the arguments of `controller.connect.connect`."""
     pid = click.option(

@@ -7,7 +7,7 @@ import click
 
 from ..run.settings import Settings
 from ..run.wrapper import run
-from .options import PASS_THROUGH, Seconds, stall_after_option
+from .options import PASS_THROUGH, Seconds, nccl_ras_option, stall_after_option
 
 
 def _words(_: click.Context, __: click.Parameter, value: str | None) -> list[str]:
@@ -47,6 +47,7 @@ def _words(_: click.Context, __: click.Parameter, value: str | None) -> list[str
     metavar="DIR",
     help="Where bundles go.  [default: the current folder]",
 )
+@nccl_ras_option
 @click.argument("words", metavar="-- LAUNCHER...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(
     stall_after: float | None,
@@ -54,6 +55,7 @@ def command(
     abort_after: float | None,
     hook: list[str],
     out: Path,
+    nccl_ras: bool,
     words: tuple[str, ...],
 ) -> None:
     """Run a launch command unchanged, and diagnose the job when it hangs.
@@ -63,4 +65,8 @@ def command(
     """
     if abort_after and on_hang != "abort":
         raise click.UsageError("--abort-after needs --on-hang abort.")
-    run(Settings(list(words), stall_after, on_hang == "abort", abort_after or 0.0, hook, out))
+    run(
+        Settings(
+            list(words), stall_after, on_hang == "abort", abort_after or 0.0, hook, out, nccl_ras
+        )
+    )

@@ -16,3 +16,4 @@ class Settings:
     abort_after_s: float = 0.0
     hook: list[str] = field(default_factory=list)
     out: Path = Path()
+    nccl_ras: bool = False

@@ -16,6 +16,8 @@ from hvd_debug_proto.service_pb2 import STACKS, ReportRequest
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..api import SNAPSHOT_STALL_AFTER_S
+from ..controller.connect import SnapshotSource
+from ..controller.nccl_ras import NcclRas
 from ..controller.observe import examine
 from ..diagnosis import diagnose
 from ..messages import say, say_once
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from ..controller.server.tls import Port
 
 _STEP_S = 0.25
+_RAS_AFTER_S = 20.0  # the shortest default of --stall-after
 _LAST_REPORTS_S = 2.0
 _LEADER_ABORTS = "the leader aborts"
 _WRAPPER_KILLED = "the wrapper was killed"
@@ -64,7 +67,10 @@ class Supervisor:
             recovered=lambda s: say(f"the job has recovered, after a stall of about {s:.0f} s"),
             abort=self._abort if settings.abort else None,
         )
-        self._watchdog = Watchdog(job.look, actions, settings.abort_after_s, clock)
+        look: SnapshotSource = job.look
+        if settings.nccl_ras:
+            look = NcclRas(clock).around(look, 0.9 * (settings.stall_after_s or _RAS_AFTER_S))
+        self._watchdog = Watchdog(look, actions, settings.abort_after_s, clock)
         self._precancel = PrecancelSnapshot(job.look, clock)
         self._events: queue.SimpleQueue[tuple[str, int]] = queue.SimpleQueue()
         self._hooks: list[Future[None]] = []
