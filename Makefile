@@ -51,10 +51,10 @@ test: test-unit test-jobs
 
 test-all: test test-slow
 
-# Installs nothing, so it works offline. PYTHON needs PyTorch, pytest and our dependencies.
+# Installs nothing, so it works offline. PYTHON needs PyTorch and our dependencies.
 test-gpu:
 	PYTHONPATH="$(abspath client):$(abspath daemon):$(abspath proto)$${PYTHONPATH:+:$$PYTHONPATH}" \
-	  $(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)
+	  $(PYTHON) -m unittest discover --verbose --start-directory tests/gpu $(ARGS)
 
 bench: $(DEV)/.done $(HOROVOD)/.done
 	for name in snapshot latency overhead polling diagnosis relay logs pauses; do \

@@ -28,15 +28,31 @@ def grow_bss(library, extra):
         file.write(struct.pack("<Q", in_memory + extra))
 
 
-@pytest.fixture(scope="module")
-def unreadable(tmp_path_factory):
-    """The variables under which a job runs a working Horovod whose queue we cannot find."""
-    packages = tmp_path_factory.mktemp("build") / "site-packages"
+def with_more_bss(folder, extra):
+    """Yields the variables under which a job runs a copy of Horovod with more .bss."""
+    packages = folder / "site-packages"
     shutil.copytree(next(HOROVOD.glob("lib/*/site-packages/horovod")), packages / "horovod")
     for library in packages.glob("horovod/*/mpi_lib*.so"):
-        grow_bss(library, 1 << 20)
+        grow_bss(library, extra)
     yield {"PYTHONPATH": str(packages), "LD_LIBRARY_PATH": str(HOROVOD / "lib")}
     shutil.rmtree(packages)
+
+
+@pytest.fixture(scope="module")
+def unreadable(tmp_path_factory):
+    """A working Horovod whose queue lies deeper than we search."""
+    yield from with_more_bss(tmp_path_factory.mktemp("build"), 64 << 20)
+
+
+@pytest.fixture
+def like_a_gpu_build(tmp_path):
+    yield from with_more_bss(tmp_path, 3 << 20)
+
+
+def test_the_queue_is_found_behind_a_static_library(start, like_a_gpu_build):
+    verdict = start(mpirun(2, TORCH, "blocked_on_a_file"), env=like_a_gpu_build).hang()
+    assert (causes(verdict), verdict["unseen"]) == ([("lagging", [1])], [])
+    assert len(verdict["findings"][0]["operations"]) == 20
 
 
 def assert_says_that_the_queue_is_unread(verdict):
