@@ -52,6 +52,12 @@ def test_a_rank_on_a_file_or_on_the_move_is_not_paused(burst):
     assert (findings(job), to_unwind(job)) == ([("lagging", [1], "certain")], [])
 
 
+def test_compiled_code_that_polls_a_socket_may_be_waiting():
+    job = Job(2).waits([0], "a").lags([1], target="socket:[7]")
+    job.reports[1].process.threads[0].system_call.name = "epoll_wait"
+    assert (findings(job), to_unwind(job)) == ([("lagging", [1], "possible")], [1])
+
+
 def test_ranks_in_a_librarys_mpi_call_are_victims():
     job = in_barrier(without_horovod(Job(4)), 3).lags([0, 2], line=5, burst=SPINNING).lags([1])
     assert findings(job) == [("lagging", [1], "likely"), ("lagging", [0, 2], "possible")]

@@ -96,13 +96,13 @@ class ThreadStates:
         return Reading(State.WAITING, _as_stack_call(report, call))
 
     def _native_call(self, report: RankReport, thread: ThreadView | None) -> NativeCall | None:
-        """Few ranks are paused for native stacks, so one stands for others on the same line."""
+        """Return its native call. A rank that was not paused borrows that of one on its line."""
         if report.native_threads:
             return self._own_native_call(report, thread)
         return self._native_calls.get(thread.thread.stack) if thread else None
 
     def _own_native_call(self, report: RankReport, thread: ThreadView | None) -> NativeCall | None:
-        """Background threads do not count: Horovod's, for one, is always in MPI or Gloo."""
+        """Read this thread and autograd's only. Horovod's own thread is always in MPI or Gloo."""
         tid = (thread and thread.thread.tid) or report.process.pid
         calls = (
             native_call(self._evidence.stack(native.stack))
@@ -205,7 +205,7 @@ def _as_stack_call(report: RankReport, call: NativeCall) -> StackCall:
 
 
 def _horovod_call(thread: ThreadView | None) -> NativeCall | None:
-    """A report lacks `stack_call` if an operation completed while its stacks were being read."""
+    """Recognise a Horovod call, which `stack_call` omits if one completed during the read."""
     frame = thread.frames[-1] if thread and thread.frames else None
     return NativeCall("Horovod", frame.function) if frame and _HOROVOD.search(frame.file) else None
 
@@ -219,9 +219,11 @@ def _is_on_a_file(thread: ThreadView) -> bool:
 
 
 def _sleeps_on_its_own(thread: ThreadView) -> bool:
-    """It waits for a timer, a lock, a child, a pipe or a socket, at Python's own request."""
+    """Whether its Python code waits for a timer, a lock, a child, a pipe or a socket."""
     call = thread.thread.system_call
-    if call.name in ("wait4", "waitid") or (call.target and not call.target.startswith("/")):
+    # MPI and CUDA wait in poll() too.
+    is_on_a_peer = call.target and not call.target.startswith("/") and "poll" not in call.name
+    if is_on_a_peer or call.name in ("wait4", "waitid"):
         return True
     if not thread.frames:
         return False

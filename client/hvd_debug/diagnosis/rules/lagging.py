@@ -31,10 +31,10 @@ class _Alike(NamedTuple):
 
 
 def lagging(analysis: Analysis) -> Iterator[Finding]:
-    """Also yields `never_joined`, which is to lag while the others wait in start-up."""
+    """Yield a finding for each set of alike late ranks. In start-up it is `never_joined`."""
     evidence = analysis.evidence
     late = (analysis.late & evidence.reported) - analysis.halted - analysis.stuck_on_gpu
-    # A rank in a call that may wait is named only for want of any other.
+    # A rank that is itself in a blocking call is named only if no other rank is late.
     late = (late - analysis.threads.among(late, State.WAITING)) or late
     before_start = RankSet.union(w.awaited for w in analysis.stalled if w.kind == STARTUP)
     awaited = {
@@ -112,6 +112,7 @@ def _how_to_settle(report: RankReport, hosts: str) -> str:
 
 
 def holding_up(analysis: Analysis, kind: Kind, ranks: RankSet) -> Finding:
+    """Start a finding about these ranks, with the waits that they hold up."""
     waits = analysis.graph.on(ranks)
     waiting = analysis.graph.held_up_by(ranks)
     operations = operations_of(wait for wait in waits if wait.library != GPU)

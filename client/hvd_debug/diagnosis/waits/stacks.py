@@ -33,7 +33,7 @@ def stack_calls(evidence: Evidence, states: ThreadStates, ranks: RankSet) -> dic
 
 
 def _is_believed(report: RankReport) -> bool:
-    """A Python stack is not believed about a call that the recorder would have seen."""
+    """Whether `stack_call` is a wait. It is not if the recorder would have seen such a call."""
     call = report.stack_call
     is_refuted = call.library in report.recording.started and report.recording.groups
     return bool(call.library) and call.step not in _NO_WAIT and not is_refuted
@@ -56,7 +56,10 @@ def stack_waits(
     explained: RankSet,
     halted: RankSet,
 ) -> Iterator[Wait]:
-    """`explained` wait in ways that better evidence shows; `halted` are stopped or have failed."""
+    """Group the ranks by their call, and have each group await the ranks that are in none.
+
+    `explained` ranks wait in ways that better evidence shows. `halted` are stopped or have failed.
+    """
     alike: dict[tuple[str, Location | None], dict[int, StackCall]] = {}
     for rank, call in calls.items():
         # A Horovod call does not name its tensor, so its line stands for that. Others may be
@@ -124,7 +127,10 @@ def _outside(evidence: Evidence, others: RankSet, halted: RankSet) -> tuple[Rank
 
 
 def _may_hold_up_a_gpu(evidence: Evidence, states: ThreadStates, ranks: RankSet) -> bool:
-    """Only an idle GPU, and no counter that is level, show that a rank has not done its part."""
+    """Whether these ranks surely have not done their part.
+
+    A busy GPU may be running that part. And if their calls are recorded, the counts decide.
+    """
     reports = (evidence.reports[rank] for rank in ranks & evidence.reported)
     return all(
         states.gpu_is_busy(report) is False
