@@ -182,7 +182,7 @@ def for_late(
     activity: Activity | None,
     hosts: str,
     operations: list[str],
-    evidence: Evidence | None = None,
+    evidence: Evidence,
 ) -> list[str]:
     advice = []
     if worker and worker.process.stopped_by:
@@ -220,7 +220,7 @@ def _topic_of(worker: ThreadView, activity: Activity | None) -> str:
     return {"futex": "lock", "wait4": "child", "waitid": "child"}.get(call.name, "late")
 
 
-def for_cycle(kind: Kind, sides: list[Side], evidence: Evidence | None = None) -> list[str]:
+def for_cycle(kind: Kind, sides: list[Side], evidence: Evidence) -> list[str]:
     names = {name for side in sides for name in side.operations}
     unnamed = ["unnamed_tensors"] if any(".noname." in name for name in names) else []
     if kind == "deadlock":
@@ -232,8 +232,6 @@ def for_cycle(kind: Kind, sides: list[Side], evidence: Evidence | None = None) -
     return advise(evidence, "same_path", "uneven_steps", *unnamed)
 
 
-def for_transport(
-    *, several_hosts: bool, has_groups: bool, evidence: Evidence | None = None
-) -> list[str]:
+def for_transport(*, several_hosts: bool, has_groups: bool, evidence: Evidence) -> list[str]:
     topics = ["no_groups"] * (not has_groups) + ["interface"] * several_hosts
     return advise(evidence, *topics, "nccl_debug")

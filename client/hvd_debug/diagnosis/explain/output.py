@@ -5,21 +5,16 @@ from __future__ import annotations
 import signal
 from dataclasses import replace
 
-from ...ranks import RankSet, named, verb
-from ...verdict import Finding, Unseen, Verdict
-from ...wording import some
-from ..advice import advise
+from ...ranks import RankSet
+from ...verdict import Finding, Verdict
 from ..analysis import Analysis
 from ..evidence import Evidence
-from ..libraries import libraries_of
 from ..threads import explaining_thread
 from ..wording import CONFIDENCES
+from .dumps import fit_to_dumps
 from .quotes import quote_output
 
 __all__ = ["add_output", "quote_output"]
-
-_NO_SOURCE = "a stack does not show groups, or a wait in compiled code below its last line"
-_ONE_LOOK = "a dump shows one moment, and a healthy job waits at times too"
 
 
 def add_output(analysis: Analysis, live: Verdict, logged: Verdict) -> Verdict:
@@ -27,7 +22,7 @@ def add_output(analysis: Analysis, live: Verdict, logged: Verdict) -> Verdict:
     evidence = analysis.evidence
     live = replace(live, stalls=logged.stalls)
     if not evidence.snapshot.HasField("job"):
-        live = _from_dumps(evidence, live, logged)
+        live = fit_to_dumps(evidence, live, logged)
     if not _output_knows_better(evidence, live, logged):
         return live
     return replace(
@@ -37,49 +32,6 @@ def add_output(analysis: Analysis, live: Verdict, logged: Verdict) -> Verdict:
         findings=[_locate(evidence, finding) for finding in logged.findings],
         hung_seconds=live.hung_seconds or logged.hung_seconds,
     )
-
-
-def _from_dumps(evidence: Evidence, live: Verdict, logged: Verdict) -> Verdict:
-    """Dumps were taken once, and pasted stacks may be of only some of the ranks."""
-    unseen = live.unseen + [gap for gap in logged.unseen if not gap.remedy]
-    if logged.status != "hung":
-        unseen.append(Unseen([], "how long it lasted", _ONE_LOOK, *advise(evidence, "look_live")))
-    if evidence.where(lambda report: report.flight_recorder.groups):
-        live = replace(live, findings=[_from_traces(evidence, f) for f in live.findings])
-    else:
-        findings = [_from_stacks(evidence, finding) for finding in live.findings]
-        live = replace(live, findings=findings, world_size=None)
-    summary = live.findings[0].summary if live.findings else "no dump shows a call that waits"
-    return replace(live, summary=summary, unseen=unseen, hung_seconds=logged.hung_seconds)
-
-
-def _from_traces(evidence: Evidence, finding: Finding) -> Finding:
-    """A late rank with no unfinished call waits for nobody, unless in a Gloo send or receive."""
-    ranks = RankSet(finding.ranks)
-    if finding.kind != "lagging" or ranks & evidence.with_stacks:
-        return finding
-    traces = [evidence.reports[rank].flight_recorder for rank in ranks]
-    is_idle = not any(trace.open for trace in traces) and all(
-        group.HasField("completed") and not group.at_least for t in traces for group in t.groups
-    )
-    may_wait = "gloo" in libraries_of(evidence)
-    has = verb(ranks, "has", "have")
-    return replace(
-        finding,
-        summary=f"{named(ranks)} {has} not reached {some(finding.operations)}",
-        confidence="likely" if is_idle and not may_wait else "possible",
-        evidence=["it may be in a send or receive, which Gloo does not record"] * may_wait,
-        advice=advise(evidence, "last_output", "uneven_steps", ranks=named(ranks)),
-    )
-
-
-def _from_stacks(evidence: Evidence, finding: Finding) -> Finding:
-    finding = replace(finding, confidence="possible", doing="", evidence=[_NO_SOURCE])
-    if finding.kind != "transport":
-        return finding
-    ranks, call = finding.waiting_ranks, some(finding.operations)
-    summary = f"{named(ranks)} {verb(ranks, 'waits', 'wait')} in {call}, and no stack shows why"
-    return replace(finding, summary=summary, advice=advise(evidence, "all_stacks"))
 
 
 def _output_knows_better(evidence: Evidence, live: Verdict, logged: Verdict) -> bool:

@@ -9,8 +9,7 @@ from hvd_debug_proto.output_pb2 import Error
 
 from ...ranks import RankSet, named
 from ...verdict import Confidence, Kind, Location
-
-NOBODY = RankSet()
+from ..waits.graph import NOBODY
 
 # The rows of advice for each kind of error. Any other error gets "own_error".
 _ADVICE = {

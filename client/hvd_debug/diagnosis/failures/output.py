@@ -13,7 +13,8 @@ from ...ranks import RankSet, named
 from ...verdict import Location
 from ..error_kinds import classify
 from ..timeline import is_before, main_stall
-from .failure import NOBODY, Failure, advice_for, was_killed_by
+from ..waits.graph import NOBODY
+from .failure import Failure, advice_for, was_killed_by
 
 _DISAGREEMENTS = (LoggedFailure.MISMATCHED, LoggedFailure.DIVERGED)
 
