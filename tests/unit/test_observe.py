@@ -3,6 +3,7 @@
 import pytest
 
 from hvd_debug.controller.observe import examine, observe
+from hvd_debug_proto.report_pb2 import Horovod
 from hvd_debug_proto.service_pb2 import COUNTERS, NATIVE, STACKS
 from tests.builders import Job
 from tests.fake_clock import FakeClock
@@ -76,3 +77,25 @@ def test_native_stacks_are_taken_only_where_a_pause_is_allowed(may_pause):
     source = Source(lambda _: Job(3).waits(range(3), "allreduce.loss"))
     examine(source, STALL_AFTER_S, may_pause=may_pause, clock=source.clock)
     assert (NATIVE in dict(source.requests)) == may_pause
+
+
+def starting(state_of_rank_1, has_arrived=False):
+    job = Job(2).lags([1])
+    for report in job.reports:
+        is_late = report.identity.rank == 1 and not has_arrived
+        report.horovod.phase = Horovod.LOADED if is_late else Horovod.STARTING
+        report.horovod.phase_s = 0 if report.identity.rank == 1 else 60
+    job.reports[1].process.state = state_of_rank_1
+    return job
+
+
+def test_the_last_moments_of_a_slow_start_are_no_hang():
+    source = Source(lambda now: starting("R", has_arrived=now > 0.5) if now < 2 else healthy())
+    assert examine(source, STALL_AFTER_S, clock=source.clock).verdict.status == "progressing"
+
+
+@pytest.mark.parametrize(("state", "seconds"), [("S", 0), ("R", 3)])
+def test_a_rank_that_never_joins_is_reported_and_at_once_if_it_sleeps(state, seconds):
+    source = Source(lambda _: starting(state))
+    (finding,) = examine(source, STALL_AFTER_S, clock=source.clock).verdict.findings
+    assert (finding.kind, finding.ranks, source.clock.now) == ("never_joined", [1], seconds)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hvd_debug_daemon.clock import Clock
+from hvd_debug_proto.report_pb2 import STARTUP
 from hvd_debug_proto.service_pb2 import COUNTERS, NATIVE, STACKS
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
@@ -22,6 +23,8 @@ _log = logging.getLogger(__name__)
 
 _SHORTEST_PAUSE_S = 0.2
 _LONGEST_PAUSE_S = 2.0
+_START_UP_CHECKS = 3
+_START_UP_PAUSE_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,11 @@ def examine(
     that may be working or waiting, in a hang or in a job that has been quiet for as long.
     """
     seen = Observation.of(source(STACKS), stall_after_s)
+    for _ in range(_START_UP_CHECKS if may_pause else 0):
+        if not _may_be_starting(seen):
+            break
+        clock.sleep(_START_UP_PAUSE_S)
+        seen = Observation.of(source(STACKS), stall_after_s)
     if seen.verdict.status == "hung":
         suspects = ranks_to_sample(seen.verdict)
         if not suspects:
@@ -59,6 +67,19 @@ def examine(
         _log.info("taking native stacks of ranks %s", in_doubt)
         return Observation.of(source(NATIVE, in_doubt), stall_after_s)
     return seen
+
+
+def _may_be_starting(seen: Observation) -> bool:
+    """Whether a hang in start-up may be a moment of a slow start, and no rank is seen asleep.
+
+    Lightning's first rank waits while the others import their libraries. One snapshot can catch
+    them between two imports, or just as the last one arrives.
+    """
+    if seen.verdict.status != "hung" or all(w.kind != STARTUP for w in seen.analysis.stalled):
+        return False
+    late = {rank for finding in seen.verdict.findings for rank in finding.ranks}
+    states = [r.process.state for r in seen.snapshot.reports if r.identity.rank in late]
+    return not states or any(state in ("R", "D") for state in states)
 
 
 def observe(
