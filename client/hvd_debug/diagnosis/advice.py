@@ -36,7 +36,7 @@ ADVICE: dict[str, str | dict[str, str]] = {
     "file_read": "Check that {target} can be read on {hosts}.",
     "file_write": "Check that {target} can be written on {hosts}.",
     "kernel": "Look for a hung file system or driver in `dmesg` on {hosts}.",
-    "pipe": "Check the process at the other end of that pipe.",
+    "pipe": "Check the process at the other end of that pipe or socket.",
     "peer": "Check {target} from {hosts}, and give the call a time-out.",
     "sleep": "It sleeps on this line. Check what it waits for, and why only this rank does.",
     "lock": "It waits for a lock, queue or event. Check the thread that should release it.",
@@ -211,7 +211,7 @@ def _topic_of(worker: ThreadView, activity: Activity | None) -> str:
         return "file_write" if "write" in call.name or "sync" in call.name else "file_read"
     if worker.thread.state == "D":
         return "kernel"
-    if call.target.startswith("pipe:"):
+    if call.target.startswith(("pipe:", "socket:")):  # the kernel's names, which name no peer
         return "pipe"
     if call.name in _NETWORK_CALLS or call.target:
         return "peer"
