@@ -14,6 +14,7 @@ class ScriptedJob:
         self.clock = FakeClock()
         self.snapshots_taken = 0
         self.has_native_stacks = True
+        self.is_idle = False  # no rank works, and none is seen to wait
         self._hung_at = None
         self._burst = ASLEEP
         self._has_worked_at = None
@@ -38,6 +39,8 @@ class ScriptedJob:
 
     def look(self, depth, suspects=()) -> Snapshot:
         self.snapshots_taken += 1
+        if self.is_idle:
+            return Job(3, age_s=3600).snapshot
         job = Job(3, age_s=self.oldest_wait_s)
         if self._hung_at is None:
             return job.works(range(3)).snapshot

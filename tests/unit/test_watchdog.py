@@ -11,7 +11,7 @@ class Watched(ScriptedJob):
     def __init__(self, *, abort_after_s=0.0):
         super().__init__()
         self.reported, self.recovered, self.aborted = [], [], []  # each at which age of the hang
-        self.alarms = 0
+        self.alarms, self.prints = 0, True
         actions = Actions(
             report=lambda _: self.reported.append(self.oldest_wait_s),
             recovered=self.recovered.append,
@@ -23,13 +23,25 @@ class Watched(ScriptedJob):
         for _ in range(seconds):
             if not self.aborted:
                 self.clock.sleep(1)
-                self._watchdog.step(THRESHOLD_S, self.oldest_wait_s, self.alarms)
+                printed = int(self.clock.now) if self.prints else 0
+                self._watchdog.step(THRESHOLD_S, self.oldest_wait_s, self.alarms, printed)
 
 
-def test_a_healthy_job_is_never_polled():
+def test_a_healthy_job_that_prints_is_never_polled():
     job = Watched()
     job.run(3600)
     assert (job.snapshots_taken, job.reported) == (0, [])
+
+
+def test_a_silent_job_is_polled_seldom_and_told_of_once_if_nothing_moves(capfd):
+    job = Watched()
+    job.prints = False
+    job.run(2 * PATIENCE * THRESHOLD_S)
+    assert (job.snapshots_taken, capfd.readouterr().err) == (2, "")
+    job.is_idle = True
+    job.run(3 * PATIENCE * THRESHOLD_S)
+    assert capfd.readouterr().err.count("no rank is seen to move") == 1
+    assert job.reported == job.aborted == []
 
 
 @pytest.mark.parametrize("burst", [ASLEEP, SPINNING], ids=["blocked", "spinning"])

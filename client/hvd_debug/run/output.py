@@ -26,6 +26,7 @@ class Output:
         self._lock = threading.Lock()
         self._head, self._tail = bytearray(), bytearray()
         self._is_cut = False
+        self.size = 0  # of all that has been read, in bytes
         self._files = [fd for fd in copies if stat.S_ISREG(os.fstat(fd).st_mode)]
         self._file_lock = threading.Lock()
         self._has_ended = threading.Event()
@@ -73,6 +74,7 @@ class Output:
         read = self._read_file if descriptor in self._files else os.read
         rest = b""
         while data := read(descriptor, _CHUNK):
+            self.size += len(data)
             data = rest + data
             end = data.rfind(b"\n") + 1 or (len(data) if len(data) > _CHUNK else 0)
             self._keep(data[:end])

@@ -126,7 +126,7 @@ class Supervisor:
         self._wrapper.is_stalled = is_stalled
         if not job.peers.is_following:
             self._precancel.note(is_stalled and oldest_s < job.threshold_s)
-            self._watchdog.step(job.threshold_s, oldest_s, job.output.alarms)
+            self._watchdog.step(job.threshold_s, oldest_s, job.output.alarms, job.output.size)
 
     def _listen(self) -> None:
         for event, number in self._wrapper.events():

@@ -11,13 +11,17 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..api import SNAPSHOT_STALL_AFTER_S
 from ..controller.connect import SnapshotSource
-from ..controller.observe import examine
+from ..controller.observe import Observation, examine
 from ..messages import say_once
 from ..verdict import Finding, Verdict
 
 PATIENCE = 10  # times the threshold, before a rank that may only be slow is aborted
 _SLACK_S = 3.0  # sidecars' notices are a second or two old
 _LONGEST_PAUSE_S = 30.0
+_QUIET = (
+    "the job prints nothing and no rank is seen to move, but none is seen to wait for another. "
+    "`hvd-debug snapshot` shows where each is."
+)
 _log = logging.getLogger(__name__)
 
 
@@ -39,7 +43,7 @@ class Actions:
 
 
 class Watchdog:
-    """A healthy job is never polled: the sidecars say when a wait has grown old."""
+    """Takes a snapshot when a sidecar says that a wait has grown old, or the job falls silent."""
 
     def __init__(
         self, look: SnapshotSource, actions: Actions, abort_after_s: float, clock: Clock
@@ -47,7 +51,8 @@ class Watchdog:
         self._look, self._actions = look, actions
         self._abort_after_s, self._clock = abort_after_s, clock
         self._hang: _Hang | None = None
-        self._alarms = 0
+        self._alarms = self._printed = 0
+        self._silent_since = clock.monotonic()
         self._next_look = 0.0
         self._pause_s = 0.0
 
@@ -55,11 +60,15 @@ class Watchdog:
     def is_hung(self) -> bool:
         return self._hang is not None
 
-    def step(self, stall_after_s: float, oldest_wait_s: float, alarms: int) -> None:
+    def step(self, stall_after_s: float, oldest_wait_s: float, alarms: int, printed: int) -> None:
+        """`alarms` counts the stall warnings in the job's output, and `printed` its bytes."""
         now = self._clock.monotonic()
+        if printed != self._printed:
+            self._printed, self._silent_since = printed, now
+        is_silent = now - self._silent_since >= PATIENCE * stall_after_s
         alarmed = alarms > self._alarms and self._hang is None
         if self._hang is None:
-            is_due = oldest_wait_s >= stall_after_s
+            is_due = oldest_wait_s >= stall_after_s or is_silent
             self._pause_s = self._pause_s if is_due else 0.0
         else:
             lasted_s = now - self._hang.began
@@ -77,6 +86,9 @@ class Watchdog:
             threshold_s = min(threshold_s, max(oldest_wait_s - 1, 1.0))
         seen = examine(self._look, threshold_s, clock=self._clock)
         _log.info("after a wait of %.1f s, the job is %s", oldest_wait_s, seen.verdict.status)
+        self._silent_since = self._clock.monotonic()
+        if is_silent and _is_motionless(seen, PATIENCE * stall_after_s / 2):
+            say_once("quiet", _QUIET)
         self._act(seen.snapshot, seen.verdict, stall_after_s)
         self._pause_s = min(max(2 * self._pause_s, 0.5), stall_after_s / 2, _LONGEST_PAUSE_S)
         self._next_look = self._clock.monotonic() + self._pause_s
@@ -127,6 +139,15 @@ class Watchdog:
         if self._hang:
             self._actions.recovered(self._clock.monotonic() - self._hang.began)
         self._hang = None
+
+
+def _is_motionless(seen: Observation, seconds: float) -> bool:
+    """Whether no rank has completed an operation or changed its stack for that long."""
+    progress = [report.progress for report in seen.snapshot.reports]
+    has_moved = any(one.HasField("moved_s") and one.moved_s < seconds for one in progress)
+    is_idle = bool(progress) and all(one.idle_s >= seconds for one in progress)
+    is_unexplained = not (seen.verdict.waits or seen.analysis.evidence.stopped)
+    return seen.verdict.status == "unknown" and is_idle and is_unexplained and not has_moved
 
 
 def _has_worked(snapshot: Snapshot, within_s: float) -> bool:
