@@ -20,7 +20,7 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing_extensions.final
 class AgentMessage(google.protobuf.message.Message):
-    """With no body it is a pulse, which tells a slow host from a dead one."""
+    """With no body it is a heartbeat, which tells a slow host from a dead one."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -91,7 +91,7 @@ global___JobShares = JobShares
 
 @typing_extensions.final
 class JobShare(google.protobuf.message.Message):
-    """What one host holds of a job."""
+    """One host's part of a job."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -116,8 +116,9 @@ class JobShare(google.protobuf.message.Message):
     age_s: builtins.float
     @property
     def keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """What the job's shares have in common. There are several on the host of a rendezvous, which the
-        others may know by any of its addresses; and none when the job is all here, or of unknown kind.
+        """What the job's parts on all hosts have in common. The host of a rendezvous has several keys,
+        since the others may know it by any of its addresses. A job has none if it is all on this host,
+        or of an unknown kind.
         """
     key_is_reusable: builtins.bool
     """The key is an address that the user chose, so an earlier job may have had it too."""

@@ -28,7 +28,7 @@ class _DepthEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     STACKS: _Depth.ValueType  # 0
     """Everything but `Thread.burst`."""
     COUNTERS: _Depth.ValueType  # 1
-    """Queues, recordings and progress, with the stacks of the previous look. The cheapest."""
+    """Queues, recordings and progress, with the stacks of the previous report. The cheapest."""
     ACTIVITY: _Depth.ValueType  # 2
     """Everything. Takes about a second."""
     NATIVE: _Depth.ValueType  # 3
@@ -41,7 +41,7 @@ class Depth(_Depth, metaclass=_DepthEnumTypeWrapper): ...
 STACKS: Depth.ValueType  # 0
 """Everything but `Thread.burst`."""
 COUNTERS: Depth.ValueType  # 1
-"""Queues, recordings and progress, with the stacks of the previous look. The cheapest."""
+"""Queues, recordings and progress, with the stacks of the previous report. The cheapest."""
 ACTIVITY: Depth.ValueType  # 2
 """Everything. Takes about a second."""
 NATIVE: Depth.ValueType  # 3

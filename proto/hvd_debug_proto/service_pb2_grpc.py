@@ -98,7 +98,7 @@ class ControllerServicer(object):
     """
 
     def Attach(self, request_iterator, context):
-        """A sidecar keeps this stream open for life. It speaks up when its rank has waited for long,
+        """A sidecar keeps this stream open for life. It reports when its rank has waited for long,
         answers the requests that come down, and ends with the rank's last report. This alone is
         served to other hosts, over TLS, and only to a caller that knows the job's certificate.
         """
@@ -107,7 +107,7 @@ class ControllerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetSnapshot(self, request, context):
-        """One look at every rank of the job. On the Unix socket only.
+        """A snapshot of every rank of the job. On the Unix socket only.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -56,7 +56,7 @@ class ControllerStub:
         hvd_debug_proto.service_pb2.SidecarMessage,
         hvd_debug_proto.service_pb2.ReportRequest,
     ]
-    """A sidecar keeps this stream open for life. It speaks up when its rank has waited for long,
+    """A sidecar keeps this stream open for life. It reports when its rank has waited for long,
     answers the requests that come down, and ends with the rank's last report. This alone is
     served to other hosts, over TLS, and only to a caller that knows the job's certificate.
     """
@@ -64,7 +64,7 @@ class ControllerStub:
         hvd_debug_proto.service_pb2.SnapshotRequest,
         hvd_debug_proto.snapshot_pb2.Snapshot,
     ]
-    """One look at every rank of the job. On the Unix socket only."""
+    """A snapshot of every rank of the job. On the Unix socket only."""
 
 class ControllerAsyncStub:
     """Served by `hvd-debug run`."""
@@ -73,7 +73,7 @@ class ControllerAsyncStub:
         hvd_debug_proto.service_pb2.SidecarMessage,
         hvd_debug_proto.service_pb2.ReportRequest,
     ]
-    """A sidecar keeps this stream open for life. It speaks up when its rank has waited for long,
+    """A sidecar keeps this stream open for life. It reports when its rank has waited for long,
     answers the requests that come down, and ends with the rank's last report. This alone is
     served to other hosts, over TLS, and only to a caller that knows the job's certificate.
     """
@@ -81,7 +81,7 @@ class ControllerAsyncStub:
         hvd_debug_proto.service_pb2.SnapshotRequest,
         hvd_debug_proto.snapshot_pb2.Snapshot,
     ]
-    """One look at every rank of the job. On the Unix socket only."""
+    """A snapshot of every rank of the job. On the Unix socket only."""
 
 class ControllerServicer(metaclass=abc.ABCMeta):
     """Served by `hvd-debug run`."""
@@ -92,7 +92,7 @@ class ControllerServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[hvd_debug_proto.service_pb2.SidecarMessage],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[hvd_debug_proto.service_pb2.ReportRequest], collections.abc.AsyncIterator[hvd_debug_proto.service_pb2.ReportRequest]]:
-        """A sidecar keeps this stream open for life. It speaks up when its rank has waited for long,
+        """A sidecar keeps this stream open for life. It reports when its rank has waited for long,
         answers the requests that come down, and ends with the rank's last report. This alone is
         served to other hosts, over TLS, and only to a caller that knows the job's certificate.
         """
@@ -102,6 +102,6 @@ class ControllerServicer(metaclass=abc.ABCMeta):
         request: hvd_debug_proto.service_pb2.SnapshotRequest,
         context: _ServicerContext,
     ) -> typing.Union[hvd_debug_proto.snapshot_pb2.Snapshot, collections.abc.Awaitable[hvd_debug_proto.snapshot_pb2.Snapshot]]:
-        """One look at every rank of the job. On the Unix socket only."""
+        """A snapshot of every rank of the job. On the Unix socket only."""
 
 def add_ControllerServicer_to_server(servicer: ControllerServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -27,21 +27,19 @@ def ended_first_attempt(
     first = {one.identity.rank: one for one in reversed(connections) if one.has_left}
     numbers = {one.identity.rank for one in connections}
     was_restarted = has_succeeded or len(numbers) < len(connections)
-    has_ended = len(first) >= max(len(numbers), world_size(list(first.values())))
-    return (
-        list(first.values()) if was_restarted and has_ended and not is_elastic(connections) else []
-    )
+    ranks = list(first.values())
+    has_ended = len(ranks) >= max(len(numbers), world_size(ranks))
+    return ranks if was_restarted and has_ended and not is_elastic(connections) else []
 
 
 def describe_failure(ranks: list[RankConnection]) -> str:
     """The first failure in these ranks' last reports, redacted. Empty if there is none."""
-    endings = poll(ranks, Job(), STACKS)
-    if not any(
-        r.ending.exception or r.ending.exit_code or r.ending.signal for r in endings.reports
-    ):
-        return ""
-    endings.stall_after_s = SNAPSHOT_STALL_AFTER_S
-    for finding in Diagnosis(endings).verdict.findings:
+    snapshot = poll(ranks, Job(), STACKS)
+    endings = (report.ending for report in snapshot.reports)
+    if not any(ending.exception or ending.exit_code or ending.signal for ending in endings):
+        return ""  # a healthy job's end does not wait for a diagnosis
+    snapshot.stall_after_s = SNAPSHOT_STALL_AFTER_S
+    for finding in Diagnosis(snapshot).verdict.findings:
         if finding.kind == "crashed":
             at = finding.location
             return finding.summary + (f" ({os.path.basename(at.file)}:{at.line})" if at else "")

@@ -52,10 +52,6 @@ class Peers:
         return any(uplink.is_connected for uplink in self._uplinks.values())
 
     @property
-    def meeting(self) -> LeaderEndpoint | None:
-        return self.endpoint
-
-    @property
     def has_leader(self) -> bool:
         return self._route is not None
 
