@@ -45,6 +45,9 @@ ADVICE: dict[str, str | dict[str, str]] = {
     'multiprocessing_context="spawn", or try num_workers=0.',
     "late": "Check why this rank is on this line while the others have gone on.",
     "debug_information": "Build the program with -g to see the source line in place of an address.",
+    "native_stack": "Its native stack would show whether it works or waits. While the job hangs, "
+    "run `hvd-debug snapshot`, or `eu-stack -p {pid}` on {hosts}.",
+    "unfinished_work": "Check whether what it waits for here depends on its unfinished work.",
     "start_first": "Call {operation} on every rank before anything that can block.",
     # Ranks that wait for each other
     "send_first": {
