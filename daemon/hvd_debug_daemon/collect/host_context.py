@@ -22,6 +22,7 @@ class HostContext:
         self._scripts: dict[str, str] = {}
         self._host: Surroundings | None = None
         self._gpus: list[Gpu] = []
+        self._xids = gpus.XidListener()
         self._history = ConnectionHistory()
         self._connections: list[Connection] = []
 
@@ -45,11 +46,15 @@ class HostContext:
         self._probe("scripts", read_scripts)
         self._probe("host", read_host)
 
+    def listen_for_gpu_errors(self, mapped_files: list[str]) -> None:
+        if self._xids.is_due(mapped_files):
+            self._probe("gpus", self._xids.start)
+
     def read_devices(self, mapped_files: list[str], *, connections: bool) -> None:
         """Reads the GPUs and connections, which cost more and so are read only for a report."""
 
         def read_gpus() -> None:
-            self._gpus = gpus.read(self._pid, mapped_files)
+            self._gpus = gpus.read(self._pid, mapped_files, self._xids)
 
         def read_connections() -> None:
             names = {i.address: i.name for i in self._host.interfaces} if self._host else {}

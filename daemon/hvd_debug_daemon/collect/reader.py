@@ -102,6 +102,7 @@ class RankReader:
             period_s = min(stall_after_s / 4, _IDLE_PERIOD_S)
             if not self._is_flowing(period_s):
                 self._read_counters(requests=False)
+                self._host_context.listen_for_gpu_errors(list(self._counters.files))
             now, counted_at = self._clock.monotonic(), self._progress.counted_at
             is_idle = now - counted_at >= min(4.0, stall_after_s / 3)
             if is_idle and (self._read_at <= counted_at or now - self._read_at >= period_s):

@@ -15,7 +15,7 @@ from ..clock import Clock
 
 _log = logging.getLogger(__name__)
 
-_AGES = {"age_s", "phase_s", "cycle_s", "unchanged_s", "frozen_s"}
+_AGES = {"age_s", "phase_s", "cycle_s", "on_device_s", "unchanged_s", "frozen_s"}
 _MAX_SPANS = 256
 
 
