@@ -24,7 +24,7 @@ out = open("checkpoint.bin", "wb"); ready()
 while True: out.write(bytes(1 << 16)); time.sleep(0.05)""",
     "reading 127.0.0.1:": DOWNLOAD % 20_000,
     "its child": """
-ready()
+os.environ["LOCAL_RANK"] = "1"; ready()
 while True: subprocess.run([sys.executable, "-S", "-c", "sum(range(10**7))"])""",
     "at a pdb prompt": "import pdb; ready(); pdb.set_trace()\npass",
     "at a prompt for input": "ready(); input()",
@@ -35,8 +35,8 @@ log = open("progress.txt", "w", buffering=1); open("flag", "w").write("not yet")
 while open("flag").read() != "go": log.write("still waiting\\n"); time.sleep(0.02)""",
     "a heartbeat from a peer": DOWNLOAD % 40,
     "an idle child, and another rank": """
-spin = [sys.executable, "-S", "-c", "while True: pass"]
-subprocess.Popen(spin, env={**os.environ, "LOCAL_RANK": "1"})
+while "LOCAL_RANK" in os.environ: pass
+subprocess.Popen([sys.executable, "train.py"], env={**os.environ, "LOCAL_RANK": "1"})
 sleeper = subprocess.Popen(["sleep", "600"]); ready(); sleeper.wait()""",
 }
 

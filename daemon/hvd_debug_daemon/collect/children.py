@@ -43,15 +43,20 @@ def find(pid: int, rank: int, *, fresh: bool = False) -> list[int]:
 
     def is_foreign(child: int) -> bool:
         with suppress(OSError):
-            ours, theirs = procfs.environment(pid), procfs.environment(child)
-            return child == os.getpid() or any(
-                theirs.get(name) not in (None, ours.get(name, "0"), own)
-                for name, own in [("LOCAL_RANK", None)]
-                + [(name, str(rank)) for name in launchers.RANK_VARIABLES]
-            )
+            return child == os.getpid() or _is_another_rank(child, pid, rank)
         return False
 
     return rank_process.descendants(pid, is_foreign, fresh=fresh)
+
+
+def _is_another_rank(child: int, parent: int, rank: int) -> bool:
+    """True if the child has a number that it cannot have inherited from this rank."""
+    ours, theirs = procfs.environment(parent), procfs.environment(child)
+    if any(theirs.get(n) not in (None, ours.get(n), str(rank)) for n in launchers.RANK_VARIABLES):
+        return True
+    # A rank may set LOCAL_RANK as it runs, so this counts only for a new start of its own script.
+    scripts = {launchers.program(procfs.command(pid)) for pid in (child, parent)}
+    return len(scripts) == 1 and theirs.get("LOCAL_RANK", "0") != ours.get("LOCAL_RANK", "0")
 
 
 def read(pids: list[int], before: list[Child], now: float, *, stacks: bool) -> list[Child]:
