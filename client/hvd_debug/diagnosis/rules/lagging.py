@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from hvd_debug_proto.report_pb2 import STARTUP, RankReport
+from hvd_debug_proto.report_pb2 import STARTUP
 
 from ...ranks import RankSet, named, verb
 from ...verdict import Activity, Confidence, Finding, Kind, Location
@@ -66,11 +66,12 @@ def _finding(
     analysis: Analysis, alike: _Alike, ranks: RankSet, thread: ThreadView | None
 ) -> Finding:
     evidence = analysis.evidence
+    report = evidence.reports[ranks.first]
     finding = holding_up(analysis, alike.kind, ranks)
     subject, waiting = who(evidence, ranks), named(finding.waiting_ranks)
     main = main_location(evidence, ranks.first)
     # The signal that cancelled the job may have left a traceback.
-    cancelled_at = location_of(evidence.reports[ranks.first].ending.frames)
+    cancelled_at = location_of(report.ending.frames)
     doing = describe_thread(thread, alike.activity) if thread else ""
     notes = [f"{named(ranks)} {verb(ranks, 'is', 'are')} {doing}"] if doing else []
     if thread and main and thread.frames != main_stack(evidence, ranks.first):
@@ -85,7 +86,8 @@ def _finding(
         summary = f"{subject} may be holding up {waiting}, or may be waiting too"
     if alike.doubt:
         notes.append(f"{named(ranks)} may be waiting too: {alike.doubt}")
-        steps = [_how_to_settle(evidence.reports[ranks.first], hosts)]
+        topic = "unfinished_work" if report.native_threads else "native_stack"
+        steps = advice.advise(evidence, topic, pid=report.process.pid, hosts=hosts)
     else:
         steps = advice.for_late(
             alike.kind, thread, alike.activity, hosts, finding.operations, evidence
@@ -99,15 +101,6 @@ def _finding(
         confidence=alike.confidence,
         evidence=finding.evidence + notes,
         advice=steps,
-    )
-
-
-def _how_to_settle(report: RankReport, hosts: str) -> str:
-    if report.native_threads:
-        return "Check whether what it waits for on this line depends on its unfinished work."
-    return (
-        "Its native stack would show whether it works or waits. While the job hangs, run "
-        f"`hvd-debug snapshot`, or `eu-stack -p {report.process.pid}` on {hosts}."
     )
 
 
