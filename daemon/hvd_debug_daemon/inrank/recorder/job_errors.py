@@ -14,6 +14,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
 
+_HAS_VARARGS = 4  # inspect.CO_VARARGS
+_OFTEN_BARE = (AssertionError, MemoryError, NotImplementedError, StopIteration)
+
 
 def interrupted_us(error: BaseException) -> bool:
     """Whether `error`, caught around our code, came from outside that code."""
@@ -27,12 +30,12 @@ def interrupted_us(error: BaseException) -> bool:
         traceback = traceback.tb_next
     if any(map(_was_given_a_frame, frames)):
         return True
-    # We call the user's code only through special methods, such as an argument's `__index__`.
+    # The user's code that we run ourselves, such as `__index__`, does not take two arguments.
     own = next((frame.f_code for frame in frames if is_own(frame.f_code.co_filename)), None)
-    if own is not None:
-        return own.co_name == "__call__" or not own.co_name.startswith("__")
+    if own is not None and (own.co_argcount >= 2 or own.co_flags & _HAS_VARARGS):
+        return True
     # PyThreadState_SetAsyncExc takes a class, so its exceptions have no arguments.
-    return not error.args and not isinstance(error, MemoryError)
+    return not error.args and not isinstance(error, _OFTEN_BARE)
 
 
 def _was_given_a_frame(frame: FrameType) -> bool:
