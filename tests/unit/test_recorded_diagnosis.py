@@ -2,13 +2,15 @@
 
 import signal
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvd_debug.diagnosis.live import diagnose
 from hvd_debug_proto.parts import add_members
-from hvd_debug_proto.report_pb2 import COLLECTIVE, RECEIVE, SEND, Arguments, Ending
+from hvd_debug_proto.report_pb2 import COLLECTIVE, RECEIVE, SEND, Arguments, Ending, Frame
 from tests.builders import Job, own
+from tests.mpi_model import add_thread
 
 CLOSED = {"exception": "RuntimeError", "message": "[gloo] Connection closed by peer"}
 TIMED_OUT = {"exception": "RuntimeError", "message": "[gloo] Timed out waiting 30000ms for recv"}
@@ -151,6 +153,33 @@ def test_a_rank_that_polls_in_a_loop_that_may_be_idle_is_not_known():
     job = RecordedJob(3).calls([0], "Barrier").lags([2]).lags([1], line=50, target="")
     job.records(1, "Iprobe", kind=RECEIVE, peer=2, blocking=False, polled_s=0.1, thread=0)
     assert job.confidences() == {1: "possible", 2: "certain"}
+
+
+GETS = Frame(file="/lib/python3.11/queue.py", function="get")
+JOINS = Frame(file="/lib/python3.11/threading.py", function="join")
+
+
+@pytest.mark.parametrize(
+    ("main", "receiver", "has_a_free_thread", "culprit"),
+    [
+        ([], "inbox.put(comm.recv())", False, 1),
+        ([GETS], "comm.recv()", False, 1),
+        ([GETS], "inbox.put(comm.recv())", False, 2),
+        ([JOINS], "comm.recv()", False, 2),
+        ([JOINS], "comm.recv()", True, 1),
+    ],
+)
+def test_a_second_threads_receive_counts_if_the_main_thread_depends_on_it(
+    main, receiver, has_a_free_thread, culprit
+):
+    """Rank 0 waits for rank 1, which has a thread that waits for rank 2."""
+    job = RecordedJob(3).lags([2]).at([1], own(20), *main)
+    job.records(0, "recv", kind=RECEIVE, peer=1, thread=0)
+    job.records(1, "recv", kind=RECEIVE, peer=2, thread=71)
+    add_thread(job, 1, 71, "listen", own(8, "listen", receiver))
+    if has_a_free_thread:
+        add_thread(job, 1, 72, "train")
+    assert job.causes() == [("lagging", [culprit])]
 
 
 @given(st.integers(2, 30).flatmap(lambda size: st.permutations(range(size))), st.data())

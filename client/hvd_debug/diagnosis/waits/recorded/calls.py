@@ -5,22 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from hvd_debug_proto.frames import below_own_code
-from hvd_debug_proto.report_pb2 import COLLECTIVE, Call, Frame, RankReport, Thread
+from hvd_debug_proto.report_pb2 import Call, RankReport
 
 from ....verdict import Location
-from ...evidence import Evidence, location_of, own_code_mentions
-from ...threads import explaining_thread, loop_thread
+from ...evidence import Evidence, location_of
+from ...threads import explaining_thread
 from ...victims import is_victims_error
+from .callers import holds_up_the_rank, thread_of
 
 DDP_BACKWARD = "DDP backward"
 _POLLING_S = 10.0  # a request that has not been tested for this long is no longer polled
 _SAME_ROUND_S = 1.0
 _GROUP_MEMBER = re.compile(r"_\d+of\d+$")  # Horovod adds this to a grouped operation's name
 _POLL = re.compile(r"test(all|any|some)?|im?probe", re.I)
-# Where a thread waits for another to finish, and where it waits for something that any may give.
-_JOINS = re.compile(r"/threading\.py:(\w+\.)?(join|_shutdown)$|/concurrent/futures/_base\.py:")
-_AWAITS = re.compile(r"/(threading|queue)\.py:|/asyncio/")
 
 
 def waited_on(evidence: Evidence, report: RankReport) -> list[Call]:
@@ -30,12 +27,10 @@ def waited_on(evidence: Evidence, report: RankReport) -> list[Call]:
         calls = _last_failed(report.recording.recent) or calls
     waited = [call for call in calls if call.blocking or call.error]
     waited += _polled(evidence, report, calls)
-    threads = {call.thread: call for call in waited if call.HasField("thread")}
-    counts = {tid: _holds_up_the_rank(evidence, report, call) for tid, call in threads.items()}
     return [
         call
         for call in waited
-        if (counts[call.thread] if counts else _holds_up_the_rank(evidence, report, call))
+        if holds_up_the_rank(evidence, report, call)
         and not is_still_computing(evidence, report, call)
     ]
 
@@ -55,12 +50,6 @@ def submission_site(evidence: Evidence, rank: int, names: Sequence[str]) -> Loca
     submitted = {_GROUP_MEMBER.sub("", name) for name in names} if calls else ()
     call = next((c for c in calls if c.library == "horovod" and c.name in submitted), None)
     return None if call is None else location_of([call.site])
-
-
-def joins_a_thread(frames: Sequence[Frame]) -> bool:
-    return _is_in(frames, _JOINS) or (
-        own_code_mentions(frames[-1:], ".is_alive(") and own_code_mentions(frames[-1:], "sleep(")
-    )
 
 
 def _last_failed(recent: Sequence[Call]) -> list[Call]:
@@ -110,61 +99,9 @@ def _poll_of(evidence: Evidence, report: RankReport, call: Call) -> str:
     """The function with which the call's thread polls in an idle loop, or ""."""
     if not call.HasField("thread"):  # an older recording, whose frames do not say
         return report.stack_call.name if _POLL.fullmatch(report.stack_call.name) else ""
-    thread = _thread_of(evidence, report, call)
+    thread = thread_of(evidence, report, call)
     frames = evidence.stack(thread.stack) if thread else ()
     return next((frame.polls for frame in reversed(frames) if frame.polls), "")
-
-
-def _thread_of(evidence: Evidence, report: RankReport, call: Call) -> Thread | None:
-    """Older recordings do not name it. There it is one that runs the call's function."""
-    threads = report.process.threads
-    if call.thread:
-        return next((thread for thread in threads if thread.tid == call.thread), None)
-    site = call.site.file.rpartition("/")[2], call.site.function
-    for thread in () if call.HasField("thread") else threads:
-        if any(
-            (f.file.rpartition("/")[2], f.function) == site for f in evidence.stack(thread.stack)
-        ):
-            return thread
-    return threads[0] if threads else None
-
-
-def _holds_up_the_rank(evidence: Evidence, report: RankReport, call: Call) -> bool:
-    """A call on a second thread does so only if the main thread depends on that thread.
-
-    Otherwise it is a listener's receive or a heartbeat, beside a main thread with other work.
-    """
-    threads = report.process.threads
-    if call.error or (not call.thread and (call.HasField("thread") or len(threads) < 2)):
-        return True
-    thread, loop = _thread_of(evidence, report, call), loop_thread(evidence, report.identity.rank)
-    if thread is None or loop is None:  # no stack shows what the rank's other threads do
-        return call.kind == COLLECTIVE
-    if thread in (threads[0], loop.thread):
-        return True
-    main = evidence.main_stack(report)
-    has_moved = report.progress.HasField("moved_s") and report.progress.moved_s < min(
-        call.age_s, evidence.threshold_s
-    )
-    if not (joins_a_thread(main) or (_is_in(main, _AWAITS) and not has_moved)):
-        return False
-    # Another thread that is free to work may be the one that the main thread waits for.
-    blocked = {thread.tid, *(one.thread for one in report.recording.open if one.blocking)}
-    if not any(t.tid not in blocked and location_of(evidence.stack(t.stack)) for t in threads[1:]):
-        return call.kind != COLLECTIVE or joins_a_thread(main) or _is_old(evidence, call)
-    runs_a_loop = any(
-        one.thread == call.thread and one.kind == COLLECTIVE for one in report.recording.recent
-    )
-    return (runs_a_loop or call.kind == COLLECTIVE) and _is_old(evidence, call)
-
-
-def _is_old(evidence: Evidence, call: Call) -> bool:
-    """Too old to be one beat of a heartbeat."""
-    return call.age_s >= evidence.threshold_s / 2
-
-
-def _is_in(frames: Sequence[Frame], pattern: re.Pattern[str]) -> bool:
-    return any(pattern.search(f"{f.file}:{f.function}") for f in below_own_code(frames))
 
 
 def is_still_computing(evidence: Evidence, report: RankReport, call: Call) -> bool:

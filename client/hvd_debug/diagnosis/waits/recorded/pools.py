@@ -14,7 +14,7 @@ from hvd_debug_proto.report_pb2 import RECEIVE, RankReport
 from ....ranks import RankSet
 from ...evidence import Evidence
 from ..graph import Wait
-from .calls import joins_a_thread
+from .callers import joins_a_thread
 
 
 def pool_waits(evidence: Evidence, explained: RankSet) -> Iterator[Wait]:

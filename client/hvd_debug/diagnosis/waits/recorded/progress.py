@@ -10,7 +10,8 @@ from hvd_debug_proto.report_pb2 import Call, RankReport
 
 from ....ranks import RankSet
 from ...evidence import Evidence, location_of
-from .calls import joins_a_thread, waited_on
+from .callers import joins_a_thread
+from .calls import waited_on
 
 _Mark = tuple[str, ...]  # a group, or a function of the user's code
 

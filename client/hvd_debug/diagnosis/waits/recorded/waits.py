@@ -64,6 +64,6 @@ def _wait_without_a_group(job: RecordedJob, calls: dict[int, Call]) -> Wait:
         library=call.library,
         kind=call.kind,
         unsure=job.unsure,
-        confidence="likely",
+        confidence="possible" if call.omitted else "likely",
         site=location_of([call.site]),
     )
