@@ -71,10 +71,10 @@ def test_a_failing_py_spy_leaves_the_evidence_of_the_queue(start):
     broken = {**os.environ, "HVD_DEBUG_PY_SPY": "/bin/false"}
     verdict = verdict_of("snapshot", "--pid", job.pid, env=broken)
     assert causes(verdict) == [("lagging", [1])]
-    assert (verdict["findings"][0]["location"], verdict["findings"][0]["confidence"]) == (
-        None,
-        "likely",
-    )
+    (finding,) = verdict["findings"]
+    # Without its stack, rank 1 could be waiting in another library.
+    assert (finding["location"], finding["confidence"]) == (None, "possible")
+    assert finding["operations"] == ["allreduce.grad"]
     assert [(gap["what"], gap["ranks"]) for gap in verdict["unseen"]] == [("stacks", [0, 1])]
 
 

@@ -16,7 +16,7 @@ from hvd_debug_daemon.probes.memory import Memory, mapped_files
 from hvd_debug_proto.report_pb2 import Identity
 from hvd_debug_proto.service_pb2 import ACTIVITY, STACKS
 from tests.cluster import need
-from tests.harness import HVD_DEBUG, SPINNING, Job, causes, mpirun, until
+from tests.harness import HVD_DEBUG, Job, causes, mpirun, until
 
 pytestmark = pytest.mark.usefixtures("napping_horovod")
 
@@ -166,7 +166,7 @@ def test_the_inspectors_eviction_of_a_stalled_tensor_is_no_progress(start):
 
 
 def test_thousands_of_reads_of_a_busy_queue_invent_no_name(start):
-    job = start(mpirun(2, TORCH, "trains_until_released"), env=SPINNING).armed()
+    job = start(mpirun(2, TORCH, "trains_until_released"), {"HOROVOD_CYCLE_TIME": "1"}).armed()
     pid = rank_pid(job)
     extensions = [at for path, at in mapped_files(pid).items() if horovod.EXTENSION.search(path)]
     seen = set()
