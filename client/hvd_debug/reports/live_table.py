@@ -19,7 +19,7 @@ _STATE_COLOURS = {"waiting": "yellow", "working": "green"}
 _STATE_COLOURS |= dict.fromkeys(("ended", "unseen", "unknown"), "dim")
 
 
-def live_table(verdict: Verdict, *_: object) -> RenderableType:
+def live_table(verdict: Verdict) -> RenderableType:
     names = ShortNames(verdict)
     headline = Text.assemble(
         (f"{verdict.status.upper()}: ", f"bold {COLOURS[verdict.status]}"),
