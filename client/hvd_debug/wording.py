@@ -39,6 +39,8 @@ def describe_difference(difference: Difference) -> str:
 
 def describe_gpu(gpu: Gpu) -> str:
     facts = [f"GPU {gpu.index} {gpu.name}".strip()]
+    if gpu.inferred:
+        facts.append("which the rank may not be using")
     if gpu.HasField("busy_percent"):
         facts.append(f"{gpu.busy_percent}% busy")
     if gpu.memory.limit_bytes:

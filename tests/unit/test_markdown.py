@@ -7,6 +7,7 @@ from markdown_it import MarkdownIt
 
 from hvd_debug.commands import main
 from hvd_debug.diagnosis import diagnose
+from hvd_debug.reports.html import render_html
 from hvd_debug.reports.markdown import render_markdown
 from hvd_debug_proto.parts import add_variables
 from tests.unit.report_samples import crashed_job, deadlock_behind_a_barrier, hung_job
@@ -68,6 +69,18 @@ def test_a_log_gets_horovods_template_only_if_horovod_wrote_it():
     assert "Horovod" not in render_markdown(verdict, None)
     assert "0,3  Barrier" in render_markdown(verdict, None)
     assert "3. Horovod version" in render_markdown(replace(verdict, libraries=["horovod"]), None)
+
+
+def test_gpu_errors_and_nccls_counts_are_in_the_report_and_on_the_page():
+    snapshot = hung_job(4)
+    for each in snapshot.reports:
+        each.surroundings.nccl.add(id="c0", launched={"AllReduce": 8 - (each.identity.rank == 2)})
+    gpu = snapshot.reports[3].surroundings.gpus[0]
+    gpu.inferred = True
+    gpu.errors.append("Xid 79")
+    for text in (report(snapshot), render_html(diagnose(snapshot), snapshot)):
+        assert "A100, which the rank may not be using, 0% busy, Xid 79\nrank 2 on node1" in text
+        assert "c0: rank 2 launched 7 AllReduce\ncommunicator c0: ranks 0-1,3 launched 8" in text
 
 
 def test_the_first_exception_is_the_oldest():

@@ -1,4 +1,4 @@
-"""Network interfaces, GPUs and native stacks as lines of text, for the page and the bug report."""
+"""Interfaces, GPUs, NCCL's counts and native stacks as lines, for the page and the bug report."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from itertools import islice
 from hvd_debug_proto.report_pb2 import RankReport
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
+from ..ranks import named
 from ..verdict import Verdict
 from ..wording import describe_gpu
 from .stack_tree import frames_of
@@ -25,11 +26,24 @@ def interfaces(verdict: Verdict, snapshot: Snapshot) -> list[str]:
 
 
 def gpus(verdict: Verdict, snapshot: Snapshot) -> list[str]:
+    """Those with errors come first, so that they are never cut off."""
+    reports = _causes_first(verdict, snapshot)
+    used = [(report.identity, gpu) for report in reports for gpu in report.surroundings.gpus]
+    used.sort(key=lambda each: not each[1].errors)
+    return _cut([f"rank {who.rank} on {who.host}: {describe_gpu(gpu)}" for who, gpu in used])
+
+
+def nccl_counts(snapshot: Snapshot) -> list[str]:
+    """How many collectives the ranks have launched in each communicator, by NCCL's own count."""
+    alike: dict[tuple[str, str], list[int]] = {}
+    for report in snapshot.reports:
+        for each in report.surroundings.nccl:
+            counts = ", ".join(f"{count} {kind}" for kind, count in sorted(each.launched.items()))
+            alike.setdefault((each.id, counts or "nothing"), []).append(report.identity.rank)
     return _cut(
         [
-            f"rank {report.identity.rank} on {report.identity.host}: {describe_gpu(gpu)}"
-            for report in _causes_first(verdict, snapshot)
-            for gpu in report.surroundings.gpus
+            f"communicator {name}: {named(ranks)} launched {counts}"
+            for (name, counts), ranks in sorted(alike.items())
         ]
     )
 

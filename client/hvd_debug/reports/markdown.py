@@ -104,6 +104,7 @@ def _sections(verdict: Verdict, snapshot: Snapshot) -> Iterator[tuple[str, list[
     yield "A rank's command", _lines(job_facts.rank_command(snapshot))
     yield "Network interfaces", host_facts.interfaces(verdict, snapshot)
     yield "GPUs", host_facts.gpus(verdict, snapshot)
+    yield "NCCL's counts", host_facts.nccl_counts(snapshot)
     yield from job_facts.stacks_in_full(verdict, snapshot)
     yield from host_facts.native_stacks(verdict, snapshot)
     yield "Operations waited on", in_order({n for f in verdict.findings for n in f.operations})

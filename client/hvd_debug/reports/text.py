@@ -149,7 +149,8 @@ def _submitted(operations: list[str], finding: Finding, verdict: Verdict) -> str
     ranks = RankSet.union(RankSet(w.ranks) for w in verdict.waits if operations[0] in w.operations)
     if not ranks or not verdict.world_size:
         return ""
-    done = "reached" if finding.kind == "never_joined" else "submitted"
+    # A start-up, or a wait for the GPU such as `.item()`, is not submitted.
+    done = "reached" if finding.kind == "never_joined" or "(" in operations[0] else "submitted"
     return f"     {done} by {len(ranks)} of {verdict.world_size} ranks"
 
 
