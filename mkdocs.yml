@@ -1,0 +1,39 @@
+site_name: hvd-debug
+site_description: Find which rank holds up a hung Horovod, MPI or PyTorch job, on which line, and why
+site_dir: build/site
+use_directory_urls: false  # so that the built pages also work from a folder
+theme:
+  name: readthedocs
+  highlightjs: false
+markdown_extensions:
+  - toc:
+      permalink: true
+# With --strict, each of these warnings fails the build.
+validation:
+  absolute_links: warn
+  anchors: warn
+  unrecognized_links: warn
+nav:
+  - Overview: index.md
+  - Getting started:
+      - Tutorial: tutorial.md
+      - Troubleshooting: troubleshooting.md
+      - Glossary: glossary.md
+  - Using it:
+      - Commands: commands.md
+      - Findings: findings.md
+      - What a rank is doing: activity.md
+      - Logs: logs.md
+      - Reports: reports.md
+      - Bundles: bundles.md
+      - Secrets and privacy: privacy.md
+      - Clusters: clusters.md
+      - Other hosts: remote.md
+      - Automation: automation.md
+  - Reference:
+      - What is supported: supported.md
+      - The verdict: verdict.md
+      - The recorder: recorder.md
+      - Security: security.md
+      - Performance: performance.md
+      - Architecture: architecture.md
