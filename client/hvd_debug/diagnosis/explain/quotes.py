@@ -105,9 +105,11 @@ def _first_attempt(output: OutputEvidence) -> str:
     for stall in first.stalls:
         stall.passed = False
     failure, timeout = FailureLog(first).cause(), main_stall(first)
-    why = failure.summary() if failure else f'"{timeout.message}"' if timeout else "a failure"
+    why = (
+        failure.summary() if failure else f'it said "{timeout.message}"' if timeout else "it failed"
+    )
     where = f" at {at.file}:{at.line}" if (at := failure and failure.location) else ""
-    return f"the job was restarted, and its first attempt ended thus: {why}{where}"
+    return f"the job was restarted; in its first attempt, {why}{where}"
 
 
 def _other_events(log: FailureLog, is_explained: bool) -> Iterator[str]:

@@ -147,6 +147,9 @@ class FailureLog:
         if other is not None:
             notes.append(_quoted(f"{_who(other.ranks)} also failed with", other))
             notes += ["they are in different files, so their order is unknown"] * (not is_first)
+        victims = RankSet(rank for rank in self._victim_since if rank is not None) - ranks
+        if victims:
+            notes.append(f"the errors of {named(victims)} only follow from it")
         killed_by = first.signal if first.kind == LoggedFailure.KILLED else 0
         at = next((failure for failure in alike if failure.file), None)
         advice = advice_for(first.error_kind, killed_by)
@@ -160,7 +163,7 @@ class FailureLog:
             advice + ("tag_ranks",) * (not ranks and first.kind == LoggedFailure.RAISED),
             "likely" if is_first else "possible",
             location=at and Location(at.file, at.line_number, at.function),
-            victims=RankSet(rank for rank in self._victim_since if rank is not None) - ranks,
+            victims=victims,
             notes=tuple(notes),
         )
 
