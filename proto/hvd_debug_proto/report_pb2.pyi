@@ -969,7 +969,9 @@ class Group(google.protobuf.message.Message):
     """
     @property
     def sent(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
-        """By peer: the sends that this rank has begun, and the receives that it has begun to wait for."""
+        """By peer: the sends that this rank has begun, and the receives that it has completed.
+        PyTorch's receives count from when they begin.
+        """
     @property
     def received(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]: ...
     backend: builtins.str
