@@ -119,6 +119,8 @@ class RankReader:
             if depth in (STACKS, ACTIVITY):
                 self._read_counters(requests=False)
                 if depth == STACKS and self._has_the_same_stacks():
+                    if self._stacks.message() is None:  # no thread has run, so they hold as of now
+                        self._stacks.read_at = self._clock.monotonic()
                     self._probe("process", self._read_process)
                 else:
                     self._read_details()
