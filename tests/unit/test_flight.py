@@ -1,13 +1,16 @@
 """From Flight Recorder's entries to calls and counts; call sites; and when it is switched on."""
 
+import contextlib
 import dis
 import os
 import subprocess
+import sys
 
 import pytest
 
 from hvd_debug_daemon.inrank import flight_switch
-from hvd_debug_daemon.probes import python_code
+from hvd_debug_daemon.probes import flight_support, python_code
+from hvd_debug_daemon.probes.errors import Unreadable
 from hvd_debug_daemon.probes.memory import Memory, mapped_files
 from hvd_debug_proto import flight
 from hvd_debug_proto.report_pb2 import RECEIVE, SEND, Parts
@@ -145,3 +148,27 @@ def test_it_is_switched_on_only_where_it_is_off_and_the_user_has_not_chosen(
     monkeypatch.setattr(os, "putenv", changed.__setitem__)
     flight_switch.switch_on(version)
     assert changed == expected
+
+
+@pytest.mark.parametrize(
+    ("thread", "release", "size", "expected"),
+    [
+        ("pt_nccl_watchdg", (2, 6), None, "switched off.*TORCH_NCCL_TRACE_BUFFER_SIZE=2000"),
+        ("pt_gloo_runloop", (2, 14), "0", "switched off.*TORCH_FR_BUFFER_SIZE=2000"),
+        ("pt_gloo_runloop", (3, 0), None, "PyTorch 3.0 keeps"),
+        ("pt_nccl_watchdg", (2, 14), None, None),  # NCCL makes it at the first collective
+        ("pt_gloo_runloop", (2, 7), None, None),
+        ("python", (2, 9), None, None),
+    ],
+)
+def test_a_missing_recorder_is_a_gap_only_if_a_group_should_have_one(
+    thread, release, size, expected
+):
+    script = f"print({thread!r}, end='', file=open('/proc/self/comm', 'w')); print(); input()"
+    env = {"TORCH_FR_BUFFER_SIZE": size} if size else {}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-Suc", script], env=env, **pipes) as rank:
+        rank.stdout.readline()
+        with pytest.raises(Unreadable, match=expected) if expected else contextlib.nullcontext():
+            flight_support.explain_absence(rank.pid, release)
+        rank.kill()

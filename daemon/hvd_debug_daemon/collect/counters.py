@@ -1,4 +1,4 @@
-"""The cheap evidence on a rank, from Horovod's queues and the recorder: does it work or wait?"""
+"""Tells cheaply whether a rank works or waits, from Horovod, Flight Recorder and our recorder."""
 
 from __future__ import annotations
 
@@ -38,13 +38,14 @@ class Counters:
         return max(self.queues.waiting_s(), self.flight.waiting_s(), recorded_s)
 
     def glance(self) -> None:
-        """Sees operations complete, and nothing of those that are pending."""
+        """Checks whether Horovod has completed operations, without reading its queues."""
         if self.queues.state:
             with Memory(self._pid) as memory:
                 if state := horovod.glance(memory, self.queues.state):
                     self._note(state)
 
     def read_queues(self, *, requests: bool) -> None:
+        """Updates the list of mapped files, and then reads Horovod's state."""
         code_size = process.status(self._pid).get("VmLib", "")
         if code_size != self._code_size:  # it has loaded a library, or run exec
             files = mapped_files(self._pid)
@@ -77,7 +78,7 @@ class Counters:
             self._on_completion(now, now - before)
 
     def _take_numbers_from(self, state: State) -> None:
-        """An elastic reset renumbers the ranks, and only Horovod's memory knows."""
+        """Takes the rank and size from Horovod's memory, since an elastic reset changes them."""
         world, identity = state.sets.get(0), self._identity
         known = (identity.rank, identity.world_size)
         if world is None or (world.rank, len(world.members)) == known:

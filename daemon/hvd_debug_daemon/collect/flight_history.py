@@ -10,7 +10,7 @@ from functools import cache
 
 from hvd_debug_proto import flight
 from hvd_debug_proto.frames import innermost_own
-from hvd_debug_proto.report_pb2 import Frame, Identity, Parts, RankReport
+from hvd_debug_proto.report_pb2 import Frame, Identity, Parts, RankReport, Recording
 
 from ..probes import flight_recorder, flight_support, process, python_code, source
 from ..probes.errors import Unreadable
@@ -24,6 +24,7 @@ _LIBRARIES = {"libtorch_cpu.so": "gloo", "libtorch_cuda.so": "nccl", "libtorch_h
 _LONGEST_SEARCH_PERIOD_S = 15.0
 _ATTEMPTS = 4
 _A_REAL_WAIT_S = 1.0
+_REREAD_S = 15.0
 
 
 @dataclass
@@ -53,7 +54,7 @@ class FlightHistory:
         return max(self._looked_at - min(starts, default=self._looked_at), 0.0)
 
     def read(self, mapped_files: Mapping[str, int], *, calls: bool) -> None:
-        """Reads the groups' counts, and with `calls` or during a new wait, the calls too.
+        """Reads the groups' counts, and the calls too if `calls` is set or a wait lasts.
 
         The calls of a wait are kept because they are the evidence that is left if the job ends.
         """
@@ -71,8 +72,18 @@ class FlightHistory:
             self._read_consistently(memory, recorders, calls)
 
     def add_to(self, report: RankReport) -> None:
-        if self._report is not None:
-            report.MergeFrom(self._report)
+        if self._report is None:
+            return
+        report.MergeFrom(self._report)
+        recording = report.flight_recorder
+        for call in (*recording.open, *recording.recent):  # as of the last look at the counts
+            call.age_s += max(self._looked_at - self._read_at, 0.0)
+        if any(group.omitted for group in recording.groups):
+            report.gaps.add(
+                what="some of Flight Recorder's calls",
+                why="the rank has more unfinished calls than are kept",
+                remedy="The verdict rests on the counts, and on the oldest calls that are left.",
+            )
 
     def _note_libraries(self, files: Mapping[str, int]) -> None:
         libraries = {
@@ -114,7 +125,8 @@ class FlightHistory:
             try:
                 self._read_counts(memory, recorders)
                 waiting_s = self.waiting_s()
-                if calls or (waiting_s > _A_REAL_WAIT_S and self._read_at < began - waiting_s):
+                is_old = began - self._read_at > min(waiting_s, _REREAD_S)
+                if calls or (waiting_s > _A_REAL_WAIT_S and is_old):
                     self._read_calls(memory, recorders)
                 return
             except Invalid:
@@ -159,16 +171,20 @@ class FlightHistory:
             )
             for recorder in recorders
         ]
-        self._check_numbers(traces)
         parts = Parts()
         recording = flight.recording(traces, self._identity.world_size, parts)
+        self._check_numbers(traces, recording)
         add_source_lines(self._pid, recording)
         self._report = RankReport(flight_recorder=recording, parts=parts)
         self._read_at = time.monotonic()
 
-    def _check_numbers(self, traces: list[flight.Trace]) -> None:
+    def _check_numbers(self, traces: list[flight.Trace], recording: Recording) -> None:
         rank, size = self._identity.rank, self._identity.world_size
-        for members in (ranks for trace in traces for ranks in trace.members.values() if ranks):
+        # Gloo may number its first group from 0, which is right only for the default group.
+        trusts_nameless = any(group.id == "gloo:0" for group in recording.groups)
+        for name, members in (group for trace in traces for group in trace.members.items()):
+            if not members or not (name or trusts_nameless):
+                continue
             if rank not in members or 0 < size <= max(members):
                 self._report = None
                 raise Unreadable(
