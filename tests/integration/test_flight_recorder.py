@@ -1,6 +1,7 @@
 """PyTorch's Flight Recorder as read from memory, against PyTorch's own dump of it.
 
-HVD_DEBUG_TEST_TORCH names further environments to check, separated by colons.
+HVD_DEBUG_TEST_TORCH names further environments to check, separated by colons, and
+HVD_DEBUG_TEST_TORCH_CUDA those with a CUDA wheel from PyPI. None needs a GPU.
 """
 
 import os
@@ -11,17 +12,24 @@ from pathlib import Path
 import pytest
 
 from hvd_debug_daemon.collect.flight_history import FlightHistory
+from hvd_debug_daemon.probes import flight_recorder
 from hvd_debug_daemon.probes.errors import Unreadable
 from hvd_debug_daemon.probes.memory import mapped_files
 from hvd_debug_proto import flight
-from hvd_debug_proto.report_pb2 import Frame, Identity, Parts, RankReport
-from tests.harness import JOBS, ROOT, TORCH_ENV, until
+from hvd_debug_proto.report_pb2 import COLLECTIVE, RECEIVE, SEND, Frame, Identity, Parts, RankReport
+from tests import stand_ins
+from tests.harness import JOBS, ROOT, TORCH_ENV, causes, culprit_lines, on_path, torchrun, until
 
-OTHERS = [Path(name) for name in os.environ.get("HVD_DEBUG_TEST_TORCH", "").split(":") if name]
+
+def named_in(variable):
+    folders = [Path(name) for name in os.environ.get(variable, "").split(":") if name]
+    return [pytest.param(folder, id=folder.name) for folder in folders]
+
+
 RELEASES = [
     pytest.param(TORCH_ENV, id="newest"),
     pytest.param(ROOT / ".envs" / "openmpi", id="2.13", marks=pytest.mark.slow),
-    *(pytest.param(folder, id=folder.name) for folder in OTHERS),
+    *named_in("HVD_DEBUG_TEST_TORCH"),
 ]
 
 
@@ -34,8 +42,14 @@ def comparable(recording):
 
 
 def own_frame(frames):
-    frame = next(frame for frame in frames if frame["filename"].endswith("flight_calls.py"))
+    frame = next(frame for frame in frames if frame["filename"].startswith(str(JOBS)))
     return Frame(line=frame["line"], function=frame["name"])
+
+
+def dumped_by(job):
+    dump = pickle.loads((job.folder / "dump.pickle").read_bytes())
+    trace = flight.from_dump(dump, time.time_ns(), own_frame)
+    return comparable(flight.recording([trace], 2, Parts()))
 
 
 class Reader:
@@ -52,15 +66,12 @@ class Reader:
 
 
 @pytest.mark.parametrize("environment", RELEASES)
-def test_memory_gives_what_the_dump_gives(start, tmp_path, environment):
+def test_memory_gives_what_the_dump_gives(start, tmp_path, monkeypatch, environment):
     python, env = environment / "bin" / "python", {"TORCH_FR_BUFFER_SIZE": "50"}
     jobs = [start([python, JOBS / "flight_calls.py", rank], env=env) for rank in (0, 1)]
     readers = [Reader(job.armed(), rank) for rank, job in enumerate(jobs)]
     for job, reader in zip(jobs, readers):
-        dump = pickle.loads((job.folder / "dump.pickle").read_bytes())
-        trace = flight.from_dump(dump, time.time_ns(), own_frame)
-        expected = flight.recording([trace], 2, Parts())
-        assert comparable(reader.report().flight_recorder) == comparable(expected)
+        assert comparable(reader.report().flight_recorder) == dumped_by(job)
 
     waiter, laggard = (reader.report() for reader in readers)
     counts = {g.description: (g.collectives, g.completed) for g in waiter.flight_recorder.groups}
@@ -79,7 +90,34 @@ def test_memory_gives_what_the_dump_gives(start, tmp_path, environment):
         with pytest.raises(Unreadable, match="numbers the ranks in another way"):
             Reader(jobs[0], rank=5, world_size=8).report()
 
+    with monkeypatch.context() as patch, pytest.raises(Unreadable, match="layout that we do not"):
+        patch.setattr(flight_recorder, "LAYOUTS", flight_recorder.LAYOUTS[2:])  # those before 2.8
+        Reader(jobs[0], rank=0).report()
+
     (tmp_path / "release").touch()
     jobs[0].armed("finished")
     until(lambda: not readers[0].report().flight_recorder.open, "the entries to end")
     assert readers[0].completions and readers[0].history.waiting_s() == 0
+
+
+@pytest.mark.parametrize("environment", named_in("HVD_DEBUG_TEST_TORCH_CUDA"))
+def test_nccls_recorder_gives_what_its_dump_gives(start, environment):
+    command = [environment / "bin" / "python", JOBS / "nccl_recorder.py"]
+    job = start(command, env={"TORCH_NCCL_TRACE_BUFFER_SIZE": "50"}).armed()
+    report = Reader(job, rank=5, world_size=8).report()
+    (group,) = report.flight_recorder.groups
+    assert (group.backend, group.collectives, group.completed) == ("nccl", 61, 60)
+    assert report.parts.members[group.members].ranks == [2, 5, 7]
+    calls = [(call.kind, call.name, call.peer) for call in report.flight_recorder.open]
+    assert calls == [(SEND, "send", 7), (RECEIVE, "recv", 2), (COLLECTIVE, "_all_gather_base", 0)]
+    assert comparable(report.flight_recorder) == dumped_by(job)
+
+
+def test_ranks_that_spin_in_the_driver_wait_for_the_one_that_sleeps(start, tmp_path):
+    command = torchrun(3, "device_sync.py", stand_ins.build("cuda", tmp_path))
+    verdict = start(command, env=on_path(TORCH_ENV)).hang()
+    assert causes(verdict) == [("lagging", [1])]
+    (finding,) = verdict["findings"]
+    assert [finding["location"]["line"]] == culprit_lines("device_sync.py")
+    assert (finding["waiting_ranks"], finding["operations"]) == ([0, 2], ["all_reduce"])
+    assert finding["confidence"] == "certain"
