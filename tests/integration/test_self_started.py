@@ -1,4 +1,4 @@
-"""PyTorch jobs that start their own ranks, or whose launcher starts them again."""
+"""Jobs that start their own ranks, or whose launcher starts them again."""
 
 import pytest
 
@@ -10,6 +10,7 @@ from tests.harness import (
     culprit_lines,
     free_port,
     hvd_debug,
+    mpirun,
     on_path,
     torchrun,
     until,
@@ -55,3 +56,17 @@ def test_the_first_attempts_failure_is_told_after_a_restart(run):
     assert "a bad shard" in take_snapshot(pid=job.pid, stall_after=1).snapshot.job.first_failure
     (job.folder / "go-1").touch()
     assert job.wait() == 0 and not job.bundles
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_spawned_mpi_processes_are_numbered_after_their_parents(start, run, prepared):
+    command = mpirun(1, "mpi_spawn.py")
+    job = (run(command, stall_after=600) if prepared else start(command)).armed()
+
+    def ranks():
+        reports = take_snapshot(pid=job.pid, stall_after=1).snapshot.reports
+        by_start = sorted(reports, key=lambda report: report.process.pid)
+        return len(reports) == 4 and [report.identity.rank for report in by_start]
+
+    assert until(ranks, "four ranks") == [0, 1, 2, 3]
+    assert causes(job.hang()) == [("lagging", [2])]

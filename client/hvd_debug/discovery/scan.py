@@ -38,8 +38,9 @@ def scan() -> tuple[list[Job], list[Unnumbered]]:
     others = candidates.find(stats)
     clusters = list(self_numbered.find(others, stats))
     started = list(spawned.find(others))
+    # The ranks that got their numbers after they had started, also by root.
     own = {rank.root: rank for rank in started if isinstance(rank, RankProcess)}
-    _settle_inherited_numbers(ranks, own)
+    _drop_duplicates(ranks, own)
 
     # A process with ranks below it is a launcher that we do not know by name, unless it is
     # numbered as one of them, as Lightning's rank 0 is.
@@ -55,7 +56,7 @@ def scan() -> tuple[list[Job], list[Unnumbered]]:
     return list(jobs.values()), [one for one in clusters + started if isinstance(one, Unnumbered)]
 
 
-def _settle_inherited_numbers(ranks: dict[int, RankProcess], own: dict[int, RankProcess]) -> None:
+def _drop_duplicates(ranks: dict[int, RankProcess], own: dict[int, RankProcess]) -> None:
     """Of a process that has set RANK and a child that has inherited it, only one is the rank.
 
     If the parent has sockets, the child is its worker. If not, it set RANK only for that child.
@@ -81,7 +82,7 @@ def _add_cluster(jobs: dict[str, Job], cluster: Job) -> None:
 
 
 def _live_processes() -> dict[int, procfs.Stat]:
-    stats = rank_process.processes()
+    stats = procfs.processes()
     return {pid: stat for pid, stat in stats.items() if stat.state != "Z" and pid != os.getpid()}
 
 

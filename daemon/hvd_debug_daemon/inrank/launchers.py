@@ -24,9 +24,10 @@ Launcher = namedtuple(
         "daemons",  # the programs that start the ranks on each host
         "job",  # the variables that together name one launch, on every host
         "job_option",  # or the option of its daemon that does
+        "spawned",  # the variable that marks a process started by MPI_Comm_spawn
         "per_rank",  # a pattern for the variables that it sets for each rank or each launch
     ],
-    defaults=["", "", "", (), (), (), "", ""],
+    defaults=["", "", "", (), (), (), "", "", ""],
 )
 
 HOROVOD = Launcher(
@@ -45,6 +46,7 @@ OPEN_MPI = Launcher(
     daemons=("orted", "prted"),
     # Up to Open MPI 4 the namespace holds only 16 bits of hash, so mpirun's address is added.
     job=("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_hnp_uri"),
+    spawned="OMPI_PARENT_PORT",
     per_rank=r"(PRTE|ORTE)_\w+|OMPI_(?!MCA_(btl|pml|mtl|coll|osc|oob))\w+",
 )
 HYDRA = Launcher(  # MPICH and Intel MPI
@@ -55,6 +57,7 @@ HYDRA = Launcher(  # MPICH and Intel MPI
     daemons=("hydra_pmi_proxy", "hydra_bstrap_proxy"),
     job=("I_MPI_HYDRA_UUID",),
     job_option="--control-port",  # MPICH has no variable for it
+    spawned="PMI_SPAWNED",
     per_rank=r"(PMI|HYDRA|HYDI)_\w+|MPI_LOCAL\w+|MPIR_CVAR_CH3_INTERFACE_HOSTNAME"
     r"|GFORTRAN_UNBUFFERED_PRECONNECTED|I_MPI_(HYDRA_UUID|INFO_\w+|PIN_(INFO|MAPPING)|RETURN_\w+)",
 )
@@ -148,8 +151,39 @@ def place_of(pid: int) -> Place | None:
         if not same_rank:
             fresh = [value for name, value in numbers.items() if inherited.get(name) != value]
             rank, world_size = (fresh or list(numbers.values()))[0]
-            return Place(rank, world_size, pid)
+            earlier = _ranks_of_earlier_worlds(pid)
+            return Place(earlier + rank, 0 if earlier else world_size, pid)
         pid, numbers = parent, inherited
+
+
+def _ranks_of_earlier_worlds(pid: int) -> int:
+    """MPI_Comm_spawn starts a world that counts from 0 again. We number it after the earlier ones.
+
+    Those are found among the launcher's other children, which it starts in the order of their
+    ranks. A spawned rank gives no world size, since the job may grow again.
+    """
+    variables = procfs.environment(pid)
+    launcher = next((row for row in LAUNCHERS if variables.get(row.spawned, "0") != "0"), None)
+    if launcher is None:
+        return 0
+    stats = procfs.processes()
+    daemon = procfs.stat(pid).parent
+    daemons, above = {daemon}, procfs.stat(daemon).parent
+    if above and program(procfs.command(daemon)) in HYDRA.daemons and is_launcher(above):
+        # Hydra may have started another proxy for each world.
+        daemons = {one for one, stat in stats.items() if stat.parent == above}
+    earlier = last_rank = last_size = 0
+    for one in (one for one, stat in stats.items() if stat.parent in daemons):
+        try:
+            rank, size = _numbers(procfs.environment(one))[launcher.rank]
+        except (OSError, KeyError):
+            continue
+        if rank <= last_rank or size != last_size:
+            earlier += last_size
+        if one == pid:
+            break
+        last_rank, last_size = rank, size
+    return earlier
 
 
 def _numbers(variables: dict[str, str]) -> dict[str, tuple[int, int]]:

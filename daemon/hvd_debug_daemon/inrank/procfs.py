@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import namedtuple
 
 # `started` is in clock ticks since boot.
@@ -12,6 +13,17 @@ Stat = namedtuple("Stat", "state parent started")
 def stat(pid: int) -> Stat:
     fields = stat_fields(pid)
     return Stat(fields[3], int(fields[4]), int(fields[22]))
+
+
+def processes() -> dict[int, Stat]:
+    """All on this host, oldest first."""
+    stats = {}
+    for name in filter(str.isdecimal, os.listdir("/proc")):
+        try:
+            stats[int(name)] = stat(int(name))
+        except (OSError, IndexError):  # it has just ended
+            continue
+    return dict(sorted(stats.items(), key=lambda item: (item[1].started, item[0])))
 
 
 def stat_fields(pid: int, name: str = "stat") -> list[str]:

@@ -130,7 +130,7 @@ def world_size(ranks: list[RankConnection]) -> int:
 
 def is_complete(ranks: list[RankConnection]) -> bool:
     covered = [connection for connection in ranks if connection.is_covered]
-    return bool(covered) and len({m.identity.rank for m in covered}) >= world_size(covered)
+    return bool(covered) and {m.identity.rank for m in covered} >= set(range(world_size(covered)))
 
 
 def is_elastic(ranks: list[RankConnection]) -> bool:
@@ -151,7 +151,8 @@ def _belongs(connection: RankConnection, size: int) -> bool:
 
 
 def _fits(connection: RankConnection, size: int) -> bool:
-    return not size or connection.identity.rank < size
+    is_spawned = connection.is_proven and not connection.identity.world_size
+    return not size or connection.identity.rank < size or is_spawned
 
 
 def _is_fixed(connection: RankConnection) -> bool:
