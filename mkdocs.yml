@@ -23,6 +23,7 @@ nav:
       - Commands: commands.md
       - Findings: findings.md
       - What a rank is doing: activity.md
+      - MPI in compiled code: compiled.md
       - Logs: logs.md
       - Reports: reports.md
       - Bundles: bundles.md

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from posixpath import basename
 
+from hvd_debug_proto.report_pb2 import Frame
+
 from ..ranks import RankSet
 from ..verdict import Finding, Location, Operation, RankState, Verdict, Waiting
 from ..wording import in_order
@@ -48,7 +50,7 @@ def describe_arguments(arguments: dict[str, str]) -> list[str]:
     return [f"{name} {value}" for name, value in arguments.items()]
 
 
-def file_and_line(location: Location | None) -> str:
+def file_and_line(location: Location | Frame | None) -> str:
     """A program without debugging information has no line numbers."""
     if location is None:
         return ""

@@ -6,7 +6,6 @@ from base64 import b64encode
 from functools import cache
 from hashlib import sha256
 from importlib.resources import files
-from posixpath import basename
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
@@ -21,6 +20,7 @@ from .finding_facts import describe_operation, file_and_line, waiters
 from .plain import cut, printable
 from .rank_map import ROLES, Roles, rank_map, ranks_by_host
 from .rank_table import RankTable
+from .short_names import ShortNames
 from .stack_rows import stack_forks
 from .stack_tree import merged_stacks
 
@@ -34,6 +34,7 @@ def render_html(verdict: Verdict, snapshot: Snapshot | None) -> str:
     template = _environment().get_template("report.html")
     return template.render(
         verdict=verdict,
+        headline=ShortNames(verdict).within(cut(verdict.summary, _LONGEST_TEXT)),
         snapshot=job,
         from_log=not job.HasField("job"),
         roles=roles,
@@ -75,7 +76,6 @@ def _environment() -> Environment:
         some=some,
         uncut=escape,  # for text that is already printable and of a bounded size
         sentence=_sentence,
-        basename=basename,
         count_of=lambda number, noun: f"{number:,} {noun}{'s' * (number != 1)}",
         seconds=lambda seconds: f"{seconds:,.0f} s",
     )

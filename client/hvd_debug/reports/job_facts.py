@@ -142,13 +142,16 @@ def source_lines(finding: Finding, snapshot: Snapshot) -> list[SourceLine]:
     if place is None:
         return []
     ranks = set(finding.ranks or finding.waiting_ranks)
-    for report in snapshot.reports:
-        for frame in _frames(report, snapshot) if report.identity.rank in ranks else ():
-            if (frame.file, frame.line) == (place.file, place.line) and frame.context:
-                return [
-                    SourceLine(number, text[:4000].expandtabs(4), number == place.line)
-                    for number, text in enumerate(frame.context[:40], frame.context_start)
-                ]
+    for report in (each for each in snapshot.reports if each.identity.rank in ranks):
+        frames = _frames(report, snapshot)
+        here = [each for each in frames if (each.file, each.line) == (place.file, place.line)]
+        # A recorded call has one line of source, and a stack's frame has several.
+        frame = max(here, key=lambda frame: len(frame.context), default=None)
+        if frame and frame.context:
+            return [
+                SourceLine(number, text[:4000].expandtabs(4), number == place.line)
+                for number, text in enumerate(frame.context[:40], frame.context_start)
+            ]
     return [SourceLine(place.line, place.source[:4000], True)] if place.source else []
 
 

@@ -56,6 +56,8 @@ def _frames(branch: Branch, file: str | None) -> str:
 def _frame(frame: Frame, file_before: str | None, *, with_source: bool) -> str:
     if not frame.own:
         return f"{library_of(frame)} {frame.function}".strip()
+    if not frame.line:  # a program that was built without -g
+        return frame.function
     name = frame.function if frame.file == file_before else basename(frame.file)
     name = name.replace("<module>", "")
     source = source_line(frame) if with_source else ""
