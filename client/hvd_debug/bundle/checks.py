@@ -36,9 +36,6 @@ class InvalidData(Exception):
     """A bundle or a report is refused. The message is a clause that says why."""
 
 
-Unsound = InvalidData
-
-
 def check(snapshot: Snapshot) -> None:
     _check_fields([snapshot], lambda table, key: key in getattr(snapshot.parts, table))
     groups = [members.ranks for members in snapshot.parts.members.values()]
