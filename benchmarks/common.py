@@ -3,7 +3,7 @@
 import statistics
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 from tests.harness import Job
@@ -33,7 +33,8 @@ def started(command, env=None):
         try:
             yield job
         finally:
-            job.end()
+            with redirect_stdout(None):  # it prints the job's output, for a failing test
+                job.end()
 
 
 def launch(np, case, *arguments):

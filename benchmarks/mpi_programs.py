@@ -12,13 +12,18 @@ import re
 import subprocess
 import sys
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from benchmarks.common import started
-from tests.harness import HVD_DEBUG, until, verdict_of
+from hvd_debug import open_bundle
+from tests.harness import HVD_DEBUG, until
 
 RUN = [HVD_DEBUG, "run", "--stall-after", "3", "--"]
-LIMIT_S = 30
+GDB = ["gdb", "-nx", "-batch", "-iex", "set debug-file-directory", "-ex", "thread apply all bt"]
+LIMIT_S = 60
 
 
 def launch(program):
@@ -29,10 +34,12 @@ def launch(program):
 def gdb_stacks(job, program):
     stacks = {}
     for process in job.processes():
-        if process.exe() == str(program.resolve()):
-            command = ["gdb", "-p", str(process.pid), "-batch", "-ex", "thread apply all bt"]
-            rank = int(process.environ()["PMI_RANK"])
-            stacks[rank] = subprocess.run(command, capture_output=True, text=True).stdout
+        with suppress(psutil.NoSuchProcess):  # one of our readers
+            if process.exe() == str(program.resolve()):
+                command, rank = [*GDB, "-p", str(process.pid)], int(process.environ()["PMI_RANK"])
+                while "#0" not in stacks.get(rank, ""):  # our reader may have been attached
+                    stacks[rank] = subprocess.run(command, capture_output=True, text=True).stdout
+                    process.exe()  # raises once it has ended
     return stacks
 
 
@@ -49,7 +56,7 @@ def agrees(finding, stacks):
 def score_hanging(program):
     with launch(program) as job:
         until(lambda: "hvd-debug: wrote" in job.output or job.process.poll() is not None)
-        verdict = verdict_of("show", job.bundles[0]) if job.bundles else {"findings": []}
+        verdict = open_bundle(job.bundles[0]).verdict.to_dict() if job.bundles else {"findings": []}
         findings = [finding for finding in verdict["findings"] if finding["ranks"]]
         if not findings or job.process.poll() is not None:
             return "unknown", verdict.get("summary", "no verdict")

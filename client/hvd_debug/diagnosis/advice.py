@@ -78,8 +78,14 @@ ADVICE: dict[str, str | dict[str, str]] = {
         ANY: "If the ranks have unequal numbers of steps, even out their shares of the data.",
     },
     # The network
-    "no_groups": "Stacks do not show groups or arguments, so the calls may differ in those. "
-    "Start the job with `hvd-debug run` to see them.",
+    "no_groups": {
+        **dict.fromkeys(
+            ("mpi4py", TORCH, "horovod"),
+            "Stacks do not show groups or arguments, so the calls may differ in those. "
+            "Start the job with `hvd-debug run` to see them.",
+        ),
+        ANY: "Stacks do not show groups or arguments. Check that the ranks' calls agree in those.",
+    },
     "interface": "Check the network between the hosts. Name the interface that joins them, and "
     "not docker0 or lo{interface_settings}.",
     "firewall": "Check that no firewall stands between the hosts.",
