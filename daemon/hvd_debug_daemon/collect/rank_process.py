@@ -30,20 +30,11 @@ def is_python(pid: int) -> bool:
     return bool(INTERPRETER.search(program))
 
 
-def processes() -> dict[int, procfs.Stat]:
-    """Every process on this host, oldest first."""
-    stats = {}
-    for name in filter(str.isdecimal, os.listdir("/proc")):
-        with suppress(OSError, IndexError):
-            stats[int(name)] = procfs.stat(int(name))
-    return dict(sorted(stats.items(), key=lambda item: (item[1].started, item[0])))
-
-
 def descendants(
     pid: int, skip: Callable[[int], bool] = lambda _: False, *, fresh: bool = False
 ) -> list[int]:
     """The process's descendants, oldest first, less the subtrees whose top `skip` accepts."""
-    stats = processes() if fresh else shared.once("processes", processes)
+    stats = procfs.processes() if fresh else shared.once("processes", procfs.processes)
     family, parents = {pid}, {pid}
     while parents := {
         p for p in stats.keys() - family if stats[p].parent in parents and not skip(p)
