@@ -14,6 +14,7 @@ import click
 from hvd_debug_daemon import log
 
 from ..errors import HvdDebugError
+from ..reports.plain import accept_any_text, printable
 from ..user_environment import drop_saved_variables
 from ..version import VERSION
 
@@ -35,6 +36,7 @@ class _Commands(click.Group):
         sys.argv[0] = sys.argv[0].removesuffix("-main")  # the `hvd-debug` script has started us
         drop_saved_variables()
         _reserve_closed_descriptors()
+        accept_any_text(sys.stdout, sys.stderr)
         try:
             log.start("command")
         except OSError as error:
@@ -57,8 +59,6 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except HvdDebugError as error:
-            from ..reports.plain import printable
-
             lines = map(printable, [str(error), *error.choices])
             raise click.ClickException("\n".join(lines)) from None
 
