@@ -139,6 +139,7 @@ def test_requests_stay_open_until_a_wait_or_test_completes_them(tmp_path):
             MPI.Request.Waitall([again, world.Irecv(data, MPI.PROC_NULL)])
         again.Start()
         world.Iprobe()
+        world.sendrecv(1, MPI.PROC_NULL, source=MPI.PROC_NULL)
         os._exit(0)
     """
     (recorded,) = run(tmp_path, source, PYTHON).recorded()
@@ -152,6 +153,7 @@ def test_requests_stay_open_until_a_wait_or_test_completes_them(tmp_path):
         ("irecv", 1, True, True, False),
         ("irecv", 3, True, False, False),
     ]
+    assert "sendrecv" not in [call.name for call in recorded.recording.recent]
 
 
 def test_messages_are_counted_by_peer_also_after_any_source(tmp_path):

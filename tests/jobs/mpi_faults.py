@@ -4,6 +4,7 @@
 """
 
 import os
+import queue
 import signal
 import sys
 import threading
@@ -11,6 +12,7 @@ import time
 
 import numpy
 from mpi4py import MPI
+from mpi4py.futures import MPICommExecutor
 
 world = MPI.COMM_WORLD
 rank = world.rank
@@ -138,6 +140,100 @@ def lags_beside_its_listener():
         listener.join()
 
 
+def lags_behind_false_leads():
+    """Heartbeats go on, rank 1 only polls, and rank 3 has sent its part of a large Waitall."""
+    beats, done = world.Dup(), threading.Event()
+
+    def beat():
+        while not beats.allreduce(done.is_set(), MPI.LAND):
+            time.sleep(0.3)
+
+    heart = threading.Thread(target=beat)
+    heart.start()
+    if rank == 0:
+        world.recv(tag=0), world.recv(tag=0)
+        pairs = [(peer, tag) for peer in (2, 3) for tag in range(1, 251)]
+        MPI.Request.Waitall([world.Irecv(numpy.empty(1), *pair) for pair in pairs])
+        world.send("task", dest=1)
+    elif rank == 1:
+        while True:
+            if world.Iprobe(source=0):
+                world.recv(source=0)
+                break
+            time.sleep(0.05)
+    else:
+        world.send("ready", dest=0)
+        time.sleep(0.5 * FAULTY)
+        if fault_on(2):
+            time.sleep(3600)  # CULPRIT
+        for tag in range(1, 251):
+            world.Send(numpy.ones(1), 0, tag)
+        time.sleep(3600 * FAULTY)
+    done.set()
+    heart.join()
+
+
+def skips_a_fence():
+    window = MPI.Win.Allocate(8, comm=world)
+    window.Fence()
+    if not fault_on(1):
+        window.Fence()
+    world.Barrier()  # CULPRIT
+    window.Free()
+
+
+def keeps_a_lock():
+    window = MPI.Win.Allocate(8, comm=world)
+    if rank == 2:
+        window.Lock(0)
+        window.Put(numpy.ones(1), 0)
+        window.Flush(0)
+        if not fault_on(2):
+            window.Unlock(0)
+    world.Barrier()
+    if rank == 1:
+        window.Lock(0)
+        window.Put(numpy.ones(1), 0)
+        window.Unlock(0)
+    world.Barrier()
+    window.Free()
+
+
+def task(number):
+    if number == 3 and FAULTY:
+        open("armed", "w").close()
+        time.sleep(3600)
+    return number
+
+
+def has_a_stuck_task():
+    with MPICommExecutor(world) as pool:
+        if pool:
+            list(pool.map(task, range(6)))
+
+
+def works_beside_listeners_and_stop_flags():
+    """No fault, and no message, until the file `release`."""
+    control, batches = world.Dup(), queue.Queue(1)
+    listener = threading.Thread(target=lambda: control.recv(source=rank ^ 1))
+    stop = world.irecv(source=rank ^ 1)
+
+    def prefetch():
+        while FAULTY and not os.path.exists("release"):
+            time.sleep(0.05)
+            batches.put(True)
+        batches.put(False)
+
+    listener.start()
+    threading.Thread(target=prefetch).start()
+    open("armed", "w").close()
+    while batches.get():
+        stop.test()
+    for comm in (control, world):
+        comm.send("stop", dest=rank ^ 1)
+    stop.wait(), listener.join()
+
+
 def idles_beside_working_peers():
     """No fault: rank 3 waits for as long as the others work, which is until the file `release`."""
     workers = world.Split(rank == 3)
@@ -151,8 +247,8 @@ def idles_beside_working_peers():
         world.send("done", dest=3)
 
 
-CASES = [value for value in list(vars().values()) if type(value) is type(fault_on)][1:]
-for case in CASES:
-    if sys.argv[1] in (case.__name__, "all"):
+FUNCTIONS = [value for value in list(vars().values()) if type(value) is type(fault_on)]
+for case in FUNCTIONS:
+    if sys.argv[1] in (case.__name__, "all") and case not in (fault_on, task):
         world.Barrier()
         case()
