@@ -25,6 +25,7 @@ hypothesis.settings.load_profile("repeatable")
 def pytest_configure():
     """Set up what every job inherits from this process."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # which would double every rank's start-up
+    os.environ.pop("COLUMNS", None)  # readline sets it, and our reports would wrap at it
     # MPICH's naps last as long as the kernel's timer slack, which is 50 µs by default.
     Path("/proc/self/timerslack_ns").write_text("500000")
     # Undo `&` and `nohup`, which ignore these signals.

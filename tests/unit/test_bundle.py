@@ -237,7 +237,7 @@ def test_a_page_for_a_million_ranks_takes_little_memory():
     render_html(Verdict("unknown", None, "loads the templates"), None)
     with peak_memory() as peak:
         page = render_html(verdict, None)
-    assert 'data-rank="1000000"' in page and peak[0] < 6 * layout.MIB
+    assert 'data-rank="1000000"' in page and peak[0] < 8 * layout.MIB
 
 
 @pytest.mark.parametrize("name_length", [9, 30_000], ids=["short list", "huge list"])

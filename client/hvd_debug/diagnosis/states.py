@@ -20,8 +20,8 @@ from hvd_debug_proto.report_pb2 import RankReport, StackCall
 
 from ..ranks import RankSet
 from .evidence import Evidence
+from .polling import may_be_polling
 from .threads import SLEEPS, ThreadView, explaining_thread
-from .waits.recorded.calls import may_be_polling
 
 GPU = "cuda"  # the library of a wait for the GPU, which is no operation between ranks
 _BUSY_PERCENT = 50  # a collective that waits for a peer keeps its GPU at 100%

@@ -9,12 +9,12 @@ from hvd_debug_proto.report_pb2 import Call, RankReport
 
 from ....verdict import Location
 from ...evidence import Evidence, location_of
+from ...polling import is_being_tested
 from ...threads import explaining_thread
 from ...victims import is_victims_error
 from .callers import holds_up_the_rank, thread_of
 
 DDP_BACKWARD = "DDP backward"
-_POLLING_S = 10.0  # a request that has not been tested for this long is no longer polled
 _SAME_ROUND_S = 1.0
 _GROUP_MEMBER = re.compile(r"_\d+of\d+$")  # Horovod adds this to a grouped operation's name
 _POLL = re.compile(r"test(all|any|some)?|im?probe", re.I)
@@ -33,15 +33,6 @@ def waited_on(evidence: Evidence, report: RankReport) -> list[Call]:
         if holds_up_the_rank(evidence, report, call)
         and not is_still_computing(evidence, report, call)
     ]
-
-
-def may_be_polling(evidence: Evidence, report: RankReport) -> bool:
-    """Whether the main thread keeps testing a request and sleeping, so that it may be waiting."""
-    is_asleep = all(thread.state != "R" for thread in report.process.threads[:1])
-    return is_asleep and any(
-        _is_being_tested(call) and not call.thread and call.polled_s < evidence.threshold_s / 2
-        for call in report.recording.open
-    )
 
 
 def submission_site(evidence: Evidence, rank: int, names: Sequence[str]) -> Location | None:
@@ -68,17 +59,13 @@ def _last_failed(recent: Sequence[Call]) -> list[Call]:
     return [first]
 
 
-def _is_being_tested(call: Call) -> bool:
-    return call.HasField("polled_s") and call.polled_s < _POLLING_S and not call.blocking
-
-
 def _polled(evidence: Evidence, report: RankReport, calls: list[Call]) -> list[Call]:
     """The requests that a thread tests in a loop that does nothing else, as waits for them.
 
     A stop flag that is tested between steps is no wait.
     """
     by_thread: dict[int, list[Call]] = {}
-    for call in filter(_is_being_tested, calls):
+    for call in filter(is_being_tested, calls):
         by_thread.setdefault(call.thread, []).append(call)
     waits = []
     for tid, tested in by_thread.items():
