@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .api import Diagnosis, open_bundle, take_snapshot
     from .errors import HvdDebugError
-    from .verdict import Finding, Location, Verdict
+    from .verdict import Finding, Location, Straggler, Verdict
 
 __all__ = [
     "Diagnosis",
     "Finding",
     "HvdDebugError",
     "Location",
+    "Straggler",
     "Verdict",
     "open_bundle",
     "take_snapshot",

@@ -48,6 +48,7 @@ def take_snapshot(
     stall_after: float = SNAPSHOT_STALL_AFTER_S,
     anonymize: bool = False,
     nccl_ras: bool = False,
+    sample: int = 0,
     on_waiting: Callable[[float], None] = lambda _: None,
 ) -> Diagnosis:
     """Diagnose a live job: the one with this process or id, or else the only one running.
@@ -55,15 +56,18 @@ def take_snapshot(
     `job` may also name a Slurm job or an MPIJob, and `hosts` are reached through ssh.
     While the verdict is open, `on_waiting` is told how many more seconds it may take.
     With `nccl_ras`, NCCL's RAS service is asked too, unless the job is seen to progress.
+    With `sample`, every rank is first sampled for that many seconds, to find a straggler.
     """
     from .controller.connect import connect, prefetched
 
     with connect(pid, job, hosts.split(",") if isinstance(hosts, str) else hosts) as source:
-        source = prefetched(source)
+        source = source if sample else prefetched(source)
         from . import privacy  # noqa: F401
+        from .controller import sampling
         from .controller.observe import observe
 
-        seen = observe(source, stall_after, on_waiting)
+        sampling.sample(source, sample)
+        seen = sampling.SuspectSampler(source).confirm(observe(source, stall_after, on_waiting))
     if nccl_ras and seen.verdict.status != "progressing":
         from .controller.nccl_ras import NcclRas
 

@@ -87,6 +87,20 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Straggler:
+    """Ranks that their peers keep waiting for, in a job that makes progress."""
+
+    ranks: list[int]
+    lost_fraction: float  # of the job's time
+    location: Location | None  # where they spend the difference
+    summary: str
+    peers: list[int]  # the ranks that they were compared with
+    seconds: float  # for how long
+    last_fraction: float | None = None  # of recent steps; None where calls are not recorded
+    differences: list[Difference] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Stall:
     """A warning or time-out in the job's output, with its repeats folded in."""
 
@@ -139,6 +153,7 @@ class Verdict:
     unseen: list[Unseen] = field(default_factory=list)
     rank_states: list[RankState] = field(default_factory=list)  # empty for a log
     libraries: list[str] = field(default_factory=list)  # as in diagnosis/libraries.py
+    stragglers: list[Straggler] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The documented JSON form."""

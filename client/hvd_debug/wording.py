@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from posixpath import basename
 
+from hvd_debug_proto.report_pb2 import Frame
 from hvd_debug_proto.surroundings_pb2 import Gpu
 
 from .ranks import ranges
-from .verdict import Difference
+from .verdict import Difference, Location
 
 _NUMBER = re.compile(r"[0-9]+")
 
@@ -46,3 +48,10 @@ def describe_gpu(gpu: Gpu) -> str:
     if gpu.memory.limit_bytes:
         facts.append(f"{gpu.memory.used_bytes >> 20} of {gpu.memory.limit_bytes >> 20} MiB")
     return ", ".join([*facts, *gpu.errors])
+
+
+def file_and_line(location: Location | Frame | None) -> str:
+    """A program without debugging information has no line numbers."""
+    if location is None:
+        return ""
+    return basename(location.file) + (f":{location.line}" if location.line else "")

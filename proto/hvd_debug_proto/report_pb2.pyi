@@ -92,6 +92,8 @@ class RankReport(google.protobuf.message.Message):
     NATIVE_THREADS_FIELD_NUMBER: builtins.int
     WORK_FIELD_NUMBER: builtins.int
     FLIGHT_RECORDER_FIELD_NUMBER: builtins.int
+    HISTORY_FIELD_NUMBER: builtins.int
+    PROFILE_FIELD_NUMBER: builtins.int
     @property
     def identity(self) -> global___Identity: ...
     @property
@@ -141,6 +143,12 @@ class RankReport(google.protobuf.message.Message):
         """PyTorch's Flight Recorder, Gloo's and NCCL's together. Absent when it is off or holds nothing.
         Its calls are never `blocking`: it knows what is unfinished, not which thread waits for it.
         """
+    @property
+    def history(self) -> global___History:
+        """Absent unless a sidecar or `run` has been watching the rank."""
+    @property
+    def profile(self) -> global___Profile:
+        """Present for some minutes after a request of depth PROFILE."""
     def __init__(
         self,
         *,
@@ -163,9 +171,11 @@ class RankReport(google.protobuf.message.Message):
         native_threads: collections.abc.Iterable[global___NativeThread] | None = ...,
         work: global___Work | None = ...,
         flight_recorder: global___Recording | None = ...,
+        history: global___History | None = ...,
+        profile: global___Profile | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["ending", b"ending", "flight_recorder", b"flight_recorder", "horovod", b"horovod", "identity", b"identity", "parts", b"parts", "process", b"process", "progress", b"progress", "recording", b"recording", "stack_call", b"stack_call", "surroundings", b"surroundings", "work", b"work"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["children", b"children", "ending", b"ending", "environment", b"environment", "flight_recorder", b"flight_recorder", "gaps", b"gaps", "horovod", b"horovod", "identity", b"identity", "launcher_variables", b"launcher_variables", "native_threads", b"native_threads", "parts", b"parts", "process", b"process", "progress", b"progress", "recording", b"recording", "sampled_ago_s", b"sampled_ago_s", "scripts", b"scripts", "stack_call", b"stack_call", "surroundings", b"surroundings", "versions", b"versions", "work", b"work"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["ending", b"ending", "flight_recorder", b"flight_recorder", "history", b"history", "horovod", b"horovod", "identity", b"identity", "parts", b"parts", "process", b"process", "profile", b"profile", "progress", b"progress", "recording", b"recording", "stack_call", b"stack_call", "surroundings", b"surroundings", "work", b"work"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["children", b"children", "ending", b"ending", "environment", b"environment", "flight_recorder", b"flight_recorder", "gaps", b"gaps", "history", b"history", "horovod", b"horovod", "identity", b"identity", "launcher_variables", b"launcher_variables", "native_threads", b"native_threads", "parts", b"parts", "process", b"process", "profile", b"profile", "progress", b"progress", "recording", b"recording", "sampled_ago_s", b"sampled_ago_s", "scripts", b"scripts", "stack_call", b"stack_call", "surroundings", b"surroundings", "versions", b"versions", "work", b"work"]) -> None: ...
 
 global___RankReport = RankReport
 
@@ -1163,6 +1173,103 @@ class Progress(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_unsuspended_s", b"_unsuspended_s"]) -> typing_extensions.Literal["unsuspended_s"] | None: ...
 
 global___Progress = Progress
+
+@typing_extensions.final
+class History(google.protobuf.message.Message):
+    """The rank's recent past, as consecutive intervals that get longer towards the oldest.
+    Each series holds one little-endian half-precision float for each interval, oldest first, and
+    NaN where it was not measured. history.py reads and writes them.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SECONDS_FIELD_NUMBER: builtins.int
+    KILO_OPERATIONS_PER_S_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
+    CPU_PERCENT_FIELD_NUMBER: builtins.int
+    MEMORY_GIB_FIELD_NUMBER: builtins.int
+    AGE_S_FIELD_NUMBER: builtins.int
+    seconds: builtins.bytes
+    kilo_operations_per_s: builtins.bytes
+    """Thousands of operations a second."""
+    waiting: builtins.bytes
+    """The share of the time in which the rank had communication under way, from 0 to 1."""
+    cpu_percent: builtins.bytes
+    """Of one core."""
+    memory_gib: builtins.bytes
+    """Resident."""
+    age_s: builtins.float
+    """Since the end of the last interval."""
+    def __init__(
+        self,
+        *,
+        seconds: builtins.bytes = ...,
+        kilo_operations_per_s: builtins.bytes = ...,
+        waiting: builtins.bytes = ...,
+        cpu_percent: builtins.bytes = ...,
+        memory_gib: builtins.bytes = ...,
+        age_s: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["age_s", b"age_s", "cpu_percent", b"cpu_percent", "kilo_operations_per_s", b"kilo_operations_per_s", "memory_gib", b"memory_gib", "seconds", b"seconds", "waiting", b"waiting"]) -> None: ...
+
+global___History = History
+
+@typing_extensions.final
+class Profile(google.protobuf.message.Message):
+    """Where the rank's training thread spends its time, from runs of samples of one second each."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WAITING_FIELD_NUMBER: builtins.int
+    SAMPLES_FIELD_NUMBER: builtins.int
+    PLACES_FIELD_NUMBER: builtins.int
+    AGE_S_FIELD_NUMBER: builtins.int
+    @property
+    def waiting(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """For each run, oldest first: the share of its samples that were in a communication call."""
+    samples: builtins.int
+    @property
+    def places(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Place]:
+        """The places with the most samples."""
+    age_s: builtins.float
+    """Since the last run."""
+    def __init__(
+        self,
+        *,
+        waiting: collections.abc.Iterable[builtins.float] | None = ...,
+        samples: builtins.int = ...,
+        places: collections.abc.Iterable[global___Place] | None = ...,
+        age_s: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["age_s", b"age_s", "places", b"places", "samples", b"samples", "waiting", b"waiting"]) -> None: ...
+
+global___Profile = Profile
+
+@typing_extensions.final
+class Place(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FRAME_FIELD_NUMBER: builtins.int
+    SAMPLES_FIELD_NUMBER: builtins.int
+    CALL_FIELD_NUMBER: builtins.int
+    @property
+    def frame(self) -> global___Frame:
+        """The innermost frame of the user's code."""
+    samples: builtins.int
+    @property
+    def call(self) -> global___StackCall:
+        """The communication call that it was in; absent if it was working."""
+    def __init__(
+        self,
+        *,
+        frame: global___Frame | None = ...,
+        samples: builtins.int = ...,
+        call: global___StackCall | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["call", b"call", "frame", b"frame"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["call", b"call", "frame", b"frame", "samples", b"samples"]) -> None: ...
+
+global___Place = Place
 
 @typing_extensions.final
 class Ending(google.protobuf.message.Message):

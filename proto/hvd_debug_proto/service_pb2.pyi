@@ -35,6 +35,8 @@ class _DepthEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     """COUNTERS, and native stacks. This alone pauses the rank, for under 2 s, and only once until it
     next completes an operation.
     """
+    PROFILE: _Depth.ValueType  # 4
+    """COUNTERS, and one more second of samples for `RankReport.profile`."""
 
 class Depth(_Depth, metaclass=_DepthEnumTypeWrapper): ...
 
@@ -48,6 +50,8 @@ NATIVE: Depth.ValueType  # 3
 """COUNTERS, and native stacks. This alone pauses the rank, for under 2 s, and only once until it
 next completes an operation.
 """
+PROFILE: Depth.ValueType  # 4
+"""COUNTERS, and one more second of samples for `RankReport.profile`."""
 global___Depth = Depth
 
 @typing_extensions.final
@@ -115,7 +119,9 @@ class SnapshotRequest(google.protobuf.message.Message):
     depth: global___Depth.ValueType
     @property
     def suspects(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Ranks to read at depth ACTIVITY. With depth NATIVE: the only ranks to read at that depth."""
+        """Ranks to read at depth ACTIVITY. With depth NATIVE or PROFILE: the only ranks to read at that
+        depth, and for PROFILE none means all.
+        """
     def __init__(
         self,
         *,
@@ -135,6 +141,7 @@ class SidecarMessage(google.protobuf.message.Message):
     REPORT_FIELD_NUMBER: builtins.int
     LAST_REPORT_FIELD_NUMBER: builtins.int
     OFFER_FIELD_NUMBER: builtins.int
+    PACE_FIELD_NUMBER: builtins.int
     ANSWERS_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello:
@@ -147,6 +154,9 @@ class SidecarMessage(google.protobuf.message.Message):
     def last_report(self) -> hvd_debug_proto.report_pb2.RankReport: ...
     @property
     def offer(self) -> global___Offer: ...
+    @property
+    def pace(self) -> global___Pace:
+        """Sent every few seconds while it changes."""
     answers: builtins.int
     """The request that `report` or `offer` answers. With no body: that request is being worked on."""
     def __init__(
@@ -157,13 +167,38 @@ class SidecarMessage(google.protobuf.message.Message):
         report: hvd_debug_proto.report_pb2.RankReport | None = ...,
         last_report: hvd_debug_proto.report_pb2.RankReport | None = ...,
         offer: global___Offer | None = ...,
+        pace: global___Pace | None = ...,
         answers: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["body", b"body", "hello", b"hello", "last_report", b"last_report", "offer", b"offer", "report", b"report", "waiting_s", b"waiting_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["answers", b"answers", "body", b"body", "hello", b"hello", "last_report", b"last_report", "offer", b"offer", "report", b"report", "waiting_s", b"waiting_s"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["body", b"body"]) -> typing_extensions.Literal["hello", "waiting_s", "report", "last_report", "offer"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["body", b"body", "hello", b"hello", "last_report", b"last_report", "offer", b"offer", "pace", b"pace", "report", b"report", "waiting_s", b"waiting_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["answers", b"answers", "body", b"body", "hello", b"hello", "last_report", b"last_report", "offer", b"offer", "pace", b"pace", "report", b"report", "waiting_s", b"waiting_s"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["body", b"body"]) -> typing_extensions.Literal["hello", "waiting_s", "report", "last_report", "offer", "pace"] | None: ...
 
 global___SidecarMessage = SidecarMessage
+
+@typing_extensions.final
+class Pace(google.protobuf.message.Message):
+    """Enough to tell, without a snapshot, whether a job may have a straggler."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WAITING_FIELD_NUMBER: builtins.int
+    OPERATIONS_FIELD_NUMBER: builtins.int
+    waiting: builtins.float
+    """The share of the last 20 s in which the rank had communication under way; absent if unknown."""
+    operations: builtins.int
+    """How many operations it has completed since the watching began."""
+    def __init__(
+        self,
+        *,
+        waiting: builtins.float | None = ...,
+        operations: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_waiting", b"_waiting", "waiting", b"waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_waiting", b"_waiting", "operations", b"operations", "waiting", b"waiting"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_waiting", b"_waiting"]) -> typing_extensions.Literal["waiting"] | None: ...
+
+global___Pace = Pace
 
 @typing_extensions.final
 class Offer(google.protobuf.message.Message):

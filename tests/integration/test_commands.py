@@ -72,8 +72,8 @@ def test_a_failing_py_spy_leaves_the_evidence_of_the_queue(start):
     verdict = verdict_of("snapshot", "--pid", job.pid, env=broken)
     assert causes(verdict) == [("lagging", [1])]
     (finding,) = verdict["findings"]
-    # Without its stack, rank 1 could be waiting in another library.
-    assert (finding["location"], finding["confidence"]) == (None, "possible")
+    # Its native stack shows that rank 1 waits in no other library, but gives no line.
+    assert (finding["location"], finding["confidence"]) == (None, "likely")
     assert finding["operations"] == ["allreduce.grad"]
     assert [(gap["what"], gap["ranks"]) for gap in verdict["unseen"]] == [("stacks", [0, 1])]
 

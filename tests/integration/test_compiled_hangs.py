@@ -46,7 +46,8 @@ def test_run_notices_a_hang_in_c(run, solver, case, size, kind, ranks, activity,
     assert (place(finding), finding["activity"]) == (culprit("solver.c", case), activity)
     assert "CULPRIT" in finding["location"]["source"]
     assert operation in finding["operations"]
-    assert finding["confidence"] != "certain"  # stacks show no groups or peers
+    # Stacks show no groups or peers, but MPI_Init needs every rank.
+    assert (finding["confidence"] == "certain") == (kind == "never_joined")
 
 
 def test_an_unprepared_fortran_job_and_a_stopped_rank(start, tmp_path):

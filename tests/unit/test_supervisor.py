@@ -19,6 +19,7 @@ LAUNCHER = 4321
 class Supervised(ScriptedJob):
     """Stands in for `WatchedJob`."""
 
+    waiting_spread = 0.0
     threshold_s, has_ranks, cancelled_at, doubt = THRESHOLD_S, True, None, None
 
     def __init__(self, out, **settings):

@@ -9,7 +9,7 @@ import click
 from ..api import SNAPSHOT_STALL_AFTER_S
 from .delivery import report_options
 from .live import diagnose_live
-from .options import nccl_ras_option, stall_after_option, target_options
+from .options import nccl_ras_option, sample_option, stall_after_option, target_options
 
 
 @click.command("bundle")
@@ -24,6 +24,7 @@ from .options import nccl_ras_option, stall_after_option, target_options
 @target_options
 @stall_after_option(SNAPSHOT_STALL_AFTER_S)
 @nccl_ras_option
+@sample_option
 @report_options
 def command(**options: Any) -> None:
     """Save a snapshot of a live job for a bug report, with secrets removed."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
+from ..errors import HvdDebugError
 from ..reports.plain import accept_any_text, printable
 
 if TYPE_CHECKING:
@@ -37,7 +38,12 @@ def report_options(command: Callable[..., None]) -> Callable[..., None]:
         type=click.Path(dir_okay=False, path_type=Path),
         help="Also write a self-contained web page to FILE.",
     )
-    return json_option(markdown_option(html_option(anonymize_option(command))))
+    trace_option = click.option(
+        "--trace",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Also write the ranks' recent operations and history to FILE, for Perfetto.",
+    )
+    return json_option(markdown_option(html_option(trace_option(anonymize_option(command)))))
 
 
 def say_removed(removed: list[str]) -> None:
@@ -60,13 +66,24 @@ def deliver(verdict: Verdict, snapshot: Snapshot | None, **formats: Any) -> NoRe
     _print(verdict, snapshot, formats)
     # After the verdict, so that a full disk does not cost the user the answer.
     if formats["html"]:
-        from ..atomic_write import atomic_write
         from ..reports.html import render_html
 
-        with atomic_write(formats["html"]) as file:
-            file.write(render_html(verdict, snapshot).encode(errors="replace"))
-        click.echo(printable(f"Wrote {formats['html']}"), err=True)
+        _write(formats["html"], render_html(verdict, snapshot))
+    if formats["trace"]:
+        from ..reports.trace import trace
+
+        if snapshot is None:
+            raise HvdDebugError("A log holds no operations to trace.", "Leave out --trace.")
+        _write(formats["trace"], json.dumps(trace(verdict, snapshot)))
     raise click.exceptions.Exit(EXIT_HUNG if verdict.status == "hung" else 0)
+
+
+def _write(path: Path, text: str) -> None:
+    from ..atomic_write import atomic_write
+
+    with atomic_write(path) as file:
+        file.write(text.encode(errors="replace"))
+    click.echo(printable(f"Wrote {path}"), err=True)
 
 
 def _print(verdict: Verdict, snapshot: Snapshot | None, formats: dict[str, Any]) -> None:

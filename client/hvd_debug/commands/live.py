@@ -20,6 +20,7 @@ def diagnose_live(
     hosts: list[str],
     stall_after: float,
     nccl_ras: bool,
+    sample: int | None,
     bundle: Path | None,
     **formats: Any,
 ) -> NoReturn:
@@ -30,6 +31,7 @@ def diagnose_live(
         hosts=hosts,
         stall_after=stall_after,
         nccl_ras=nccl_ras,
+        sample=sample or 0,
         anonymize=formats["anonymize"],
         on_waiting=_progress(),
     )
@@ -39,7 +41,7 @@ def diagnose_live(
         if bundle:
             found.save(bundle)
             click.echo(printable(f"Wrote {bundle}"), err=True)
-        if bundle or formats["html"] or formats["markdown"]:
+        if bundle or formats["html"] or formats["trace"] or formats["markdown"]:
             say_removed(found.removed)
         _fail_if_unreadable(found)
 

@@ -45,6 +45,15 @@ nccl_ras_option = click.option(
 )
 
 
+sample_option = click.option(
+    "--sample",
+    type=click.IntRange(3, 60),
+    metavar="SECONDS",
+    help="Sample every rank for this long, to find a straggler in a job that was started without "
+    "us. Five seconds are a good start.",
+)
+
+
 def target_options(command: Command) -> Command:
     """Adds `pid`, `job` and `hosts`, the arguments of `controller.connect.connect`."""
     pid = click.option(

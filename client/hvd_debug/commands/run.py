@@ -1,10 +1,12 @@
 from __future__ import annotations
 
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
+from .. import network
 from ..run.settings import Settings
 from ..run.wrapper import run
 from .options import PASS_THROUGH, Seconds, nccl_ras_option, stall_after_option
@@ -15,6 +17,16 @@ def _words(_: click.Context, __: click.Parameter, value: str | None) -> list[str
         return shlex.split(value or "")
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
+
+
+def _address(_: click.Context, __: click.Parameter, value: str | None) -> tuple[str, int] | None:
+    if value is None:
+        return None
+    with suppress(ValueError):
+        host, port = network.split(value)
+        if 0 < port < 1 << 16:
+            return host or "127.0.0.1", port
+    raise click.BadParameter("give a port, as in 9400 or 0.0.0.0:9400.")
 
 
 @click.command("run", context_settings=PASS_THROUGH)
@@ -48,6 +60,12 @@ def _words(_: click.Context, __: click.Parameter, value: str | None) -> list[str
     help="Where bundles go.  [default: the current folder]",
 )
 @nccl_ras_option
+@click.option(
+    "--metrics",
+    metavar="[HOST:]PORT",
+    callback=_address,
+    help="Serve Prometheus metrics there; on the loopback interface unless a HOST is given.",
+)
 @click.argument("words", metavar="-- LAUNCHER...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(
     stall_after: float | None,
@@ -56,6 +74,7 @@ def command(
     hook: list[str],
     out: Path,
     nccl_ras: bool,
+    metrics: tuple[str, int] | None,
     words: tuple[str, ...],
 ) -> None:
     """Run a launch command unchanged, and diagnose the job when it hangs.
@@ -67,6 +86,13 @@ def command(
         raise click.UsageError("--abort-after needs --on-hang abort.")
     run(
         Settings(
-            list(words), stall_after, on_hang == "abort", abort_after or 0.0, hook, out, nccl_ras
+            list(words),
+            stall_after,
+            on_hang == "abort",
+            abort_after or 0.0,
+            hook,
+            out,
+            nccl_ras,
+            metrics,
         )
     )

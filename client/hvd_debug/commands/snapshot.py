@@ -8,13 +8,14 @@ import click
 from ..api import SNAPSHOT_STALL_AFTER_S
 from .delivery import report_options
 from .live import diagnose_live
-from .options import nccl_ras_option, stall_after_option, target_options
+from .options import nccl_ras_option, sample_option, stall_after_option, target_options
 
 
 @click.command("snapshot")
 @target_options
 @stall_after_option(SNAPSHOT_STALL_AFTER_S)
 @nccl_ras_option
+@sample_option
 @click.option(
     "--bundle", type=click.Path(dir_okay=False, path_type=Path), help="Also save a bundle as FILE."
 )

@@ -12,16 +12,18 @@ from rich.live import Live
 from hvd_debug_proto.service_pb2 import STACKS
 
 from ..api import SNAPSHOT_STALL_AFTER_S
+from ..controller import sampling
 from ..controller.connect import SnapshotSource, connect
 from ..controller.observe import Observation
 from ..privacy import redact
 from ..reports.live_table import live_table
-from .options import stall_after_option, target_options
+from .options import sample_option, stall_after_option, target_options
 
 
 @click.command("watch")
 @target_options
 @stall_after_option(SNAPSHOT_STALL_AFTER_S)
+@sample_option
 @click.option(
     "--interval",
     type=click.FloatRange(0.2, 3600),
@@ -31,11 +33,16 @@ from .options import stall_after_option, target_options
     help="The pause between snapshots.",
 )
 def command(
-    pid: int | None, job: str | None, hosts: list[str], stall_after: float, interval: float
+    pid: int | None,
+    job: str | None,
+    hosts: list[str],
+    stall_after: float,
+    sample: int | None,
+    interval: float,
 ) -> None:
     """Show each rank's operation, age and line, live, until Ctrl-C or the job's end."""
     with suppress(KeyboardInterrupt), connect(pid, job, hosts) as source:
-        frames = _frames(source, stall_after, interval)
+        frames = _frames(source, stall_after, interval, sample or 0)
         if sys.stdout.isatty():
             with Live(auto_refresh=False) as screen:
                 for frame in frames:
@@ -47,11 +54,14 @@ def command(
 
 
 def _frames(
-    source: SnapshotSource, stall_after_s: float, interval_s: float
+    source: SnapshotSource, stall_after_s: float, interval_s: float, sample_s: int
 ) -> Iterator[RenderableType]:
+    sampler = sampling.SuspectSampler(source)
     while True:
+        sampling.sample(source, sample_s)
         seen = Observation.of(redact(source(STACKS)).snapshot, stall_after_s)
         yield live_table(seen.verdict)
+        sampler.confirm(seen)  # the next frame shows the result
         if not seen.analysis.evidence.where(lambda report: not report.ending.gone):
             return
         time.sleep(interval_s)

@@ -12,7 +12,7 @@ from datetime import datetime, timezone
 from hvd_debug_daemon.probes import shared
 from hvd_debug_proto import parts
 from hvd_debug_proto.report_pb2 import RankReport
-from hvd_debug_proto.service_pb2 import ACTIVITY, COUNTERS, NATIVE, Depth, ReportRequest
+from hvd_debug_proto.service_pb2 import ACTIVITY, COUNTERS, NATIVE, PROFILE, Depth, ReportRequest
 from hvd_debug_proto.snapshot_pb2 import Absence, Job, Snapshot
 
 from .absences import absent, add_missing_ranks
@@ -49,11 +49,12 @@ def poll(
     snapshot = Snapshot(job=job, taken_at=datetime.now(timezone.utc).isoformat(timespec="seconds"))
 
     def ask(some: Sequence[Source], known: Sequence[str] = ()) -> _Asked:
-        usual = ReportRequest(depth=COUNTERS if depth == NATIVE else depth, known_parts=known)
-        detailed = ReportRequest(depth=NATIVE if depth == NATIVE else ACTIVITY, known_parts=known)
+        is_for_suspects = depth == NATIVE or (depth == PROFILE and bool(suspects))
+        usual = ReportRequest(depth=COUNTERS if is_for_suspects else depth, known_parts=known)
+        detailed = ReportRequest(depth=depth if is_for_suspects else ACTIVITY, known_parts=known)
         return {s.ask(detailed if s.identity.rank in suspects else usual): s for s in some}
 
-    grace_s = _GRACE_S + (_ACTIVITY_S if suspects or depth == ACTIVITY else 0)
+    grace_s = _GRACE_S + (_ACTIVITY_S if suspects or depth in (ACTIVITY, PROFILE) else 0)
     with shared.one_look():
         asked, known = _known_parts(
             ask(sources[:_FIRST_BATCH] if len(sources) > _BATCH_ABOVE else ())

@@ -22,6 +22,7 @@ from .rules.stopped import stopped
 from .rules.transport import transport
 from .rules.unreachable import unreachable
 from .states import has_moved
+from .stragglers.rule import stragglers
 from .wording import CONFIDENCES, describe_wait
 
 RULES = (failed, stopped, lagging, cycles, absent)
@@ -50,6 +51,8 @@ def _verdict(analysis: Analysis) -> Verdict:
 
     findings = explained(evidence, sorted(findings, key=_likeliest_first))
     status, summary = _status(analysis, findings, is_hung)
+    libraries = libraries_of(evidence)
+    slow, untold = stragglers(evidence, libraries) if status == "progressing" else ([], [])
     return Verdict(
         status=status,
         world_size=len(evidence.world) or None,
@@ -60,9 +63,10 @@ def _verdict(analysis: Analysis) -> Verdict:
             Waiting(list(w.ranks), list(w.awaited), list(w.operations), round(w.age_s, 1))
             for w in analysis.graph.waits[:MAX_WAITS]
         ],
-        unseen=_unseen(evidence),
-        libraries=sorted(libraries_of(evidence)),
+        unseen=_unseen(evidence) + untold,
+        libraries=sorted(libraries),
         rank_states=rank_states(analysis, findings),
+        stragglers=slow,
     )
 
 

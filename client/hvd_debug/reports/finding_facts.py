@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from posixpath import basename
-
-from hvd_debug_proto.report_pb2 import Frame
 
 from ..ranks import RankSet
-from ..verdict import Finding, Location, Operation, RankState, Verdict, Waiting
-from ..wording import in_order
+from ..verdict import Finding, Operation, RankState, Verdict, Waiting
+from ..wording import file_and_line, in_order
 
 
 @dataclass(frozen=True)
@@ -48,10 +45,3 @@ def describe_operation(operation: Operation) -> str:
 
 def describe_arguments(arguments: dict[str, str]) -> list[str]:
     return [f"{name} {value}" for name, value in arguments.items()]
-
-
-def file_and_line(location: Location | Frame | None) -> str:
-    """A program without debugging information has no line numbers."""
-    if location is None:
-        return ""
-    return basename(location.file) + (f":{location.line}" if location.line else "")

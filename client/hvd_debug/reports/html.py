@@ -14,15 +14,16 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..ranks import MAX_RANKS, named, ranges
 from ..verdict import Verdict
-from ..wording import describe_difference, in_order, some
+from ..wording import describe_difference, file_and_line, in_order, some
 from . import host_facts, job_facts, wait_graph
-from .finding_facts import describe_operation, file_and_line, waiters
+from .finding_facts import describe_operation, waiters
 from .plain import cut, printable
 from .rank_map import ROLES, Roles, rank_map, ranks_by_host
 from .rank_table import RankTable
 from .short_names import ShortNames
 from .stack_rows import stack_forks
 from .stack_tree import merged_stacks
+from .timeline import timeline
 
 _LONGEST_TEXT = 4000
 
@@ -40,6 +41,7 @@ def render_html(verdict: Verdict, snapshot: Snapshot | None) -> str:
         roles=roles,
         map=rank_map(roles, job),
         graph=wait_graph.wait_graph(verdict, roles),
+        timeline=timeline(job, roles),
         forks=stack_forks(merged_stacks(verdict, job, brief=False), roles),
         table=RankTable(verdict, job),
         tracebacks=job_facts.tracebacks(verdict, job),

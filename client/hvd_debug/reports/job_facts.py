@@ -13,7 +13,7 @@ from hvd_debug_proto.report_pb2 import Frame, RankReport
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..ranks import named, verb
-from ..verdict import Finding, Verdict
+from ..verdict import Finding, Straggler, Verdict
 from .stack_tree import describe_ending, frames_of
 
 _FRAMEWORKS = r"tensorflow(-cpu|-gpu|-rocm)?|tf-nightly|keras|torch|mxnet(-cu\d+)?|jax"
@@ -136,12 +136,12 @@ def _frame_line(frame: Frame) -> str:
     return f"  {frame.file.rpartition('-packages/')[2]}:{frame.line} in {frame.function}"
 
 
-def source_lines(finding: Finding, snapshot: Snapshot) -> list[SourceLine]:
+def source_lines(finding: Finding | Straggler, snapshot: Snapshot) -> list[SourceLine]:
     """The lines around a finding's location, as one of its own ranks has them."""
     place = finding.location
     if place is None:
         return []
-    ranks = set(finding.ranks or finding.waiting_ranks)
+    ranks = set(finding.ranks or (finding.waiting_ranks if isinstance(finding, Finding) else ()))
     for report in (each for each in snapshot.reports if each.identity.rank in ranks):
         frames = _frames(report, snapshot)
         here = [each for each in frames if (each.file, each.line) == (place.file, place.line)]
@@ -158,6 +158,7 @@ def source_lines(finding: Finding, snapshot: Snapshot) -> list[SourceLine]:
 def _frames(report: RankReport, snapshot: Snapshot) -> Iterator[Frame]:
     yield from report.ending.frames
     yield from (call.site for call in report.recording.open)
+    yield from (place.frame for place in report.profile.places)
     processes = (report.process, *report.children)
     for key in {thread.stack for process in processes for thread in process.threads}:
         yield from frames_of(snapshot, key)

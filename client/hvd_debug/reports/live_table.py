@@ -8,8 +8,7 @@ from rich.text import Text
 
 from ..ranks import ranges
 from ..verdict import RankState, Verdict
-from ..wording import in_order, some
-from .finding_facts import file_and_line
+from ..wording import file_and_line, in_order, some
 from .plain import cut, printable
 from .short_names import ShortNames
 from .text import COLOURS
@@ -32,7 +31,10 @@ def live_table(verdict: Verdict) -> RenderableType:
     for row in rows[:_MAX_ROWS]:
         table.add_row(*_cells(row, names))
     more = [Text(f" … {len(rows) - _MAX_ROWS} more rows")] if len(rows) > _MAX_ROWS else []
-    return Group(headline, table, *more)
+    slow = [
+        Text(printable(f"Straggler: {one.summary}"), "yellow") for one in verdict.stragglers[:3]
+    ]
+    return Group(headline, *slow, table, *more)
 
 
 def _cells(row: RankState, names: ShortNames) -> list[Text]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..ranks import named
-from ..verdict import Verdict
+from ..verdict import Finding, Straggler, Verdict
 from ..wording import in_order
 from . import host_facts, job_facts
 from .job_facts import Setting
@@ -113,7 +113,8 @@ def _sections(verdict: Verdict, snapshot: Snapshot) -> Iterator[tuple[str, list[
 
 
 def _source(verdict: Verdict, snapshot: Snapshot) -> Iterator[str]:
-    for finding in verdict.findings[:5]:
+    causes: list[Finding | Straggler] = [*verdict.findings, *verdict.stragglers]
+    for finding in causes[:5]:
         if finding.location and (lines := job_facts.source_lines(finding, snapshot)):
             yield f"{finding.location.file} in {finding.location.function}"
             for line in lines:

@@ -16,6 +16,7 @@ from ..verdict import Verdict
 ROLES = {
     "cause": "Cause",
     "suspect": "Possible cause",
+    "straggler": "Straggler",
     "waiting": "Waiting",
     "unknown": "Not known",
     "running": "Not waiting",
@@ -33,6 +34,7 @@ class Roles:
         candidates: dict[str, list[Sequence[int]]] = {
             "cause": [f.ranks for f in findings if f.confidence != "possible"],
             "suspect": [f.ranks for f in findings],
+            "straggler": [each.ranks for each in verdict.stragglers],
             "waiting": [
                 *(f.waiting_ranks for f in findings),
                 *(wait.ranks for wait in verdict.waits),
@@ -47,7 +49,7 @@ class Roles:
         for role, lists in candidates.items():
             self.ranks[role] = RankSet.union(map(RankSet, lists)) - self.everyone
             self.everyone |= self.ranks[role]
-        self.blamed = self.ranks["cause"] | self.ranks["suspect"]
+        self.blamed = self.ranks["cause"] | self.ranks["suspect"] | self.ranks["straggler"]
 
     def shared_by(self, ranks: RankSet) -> str:
         """The role that all of these ranks have, or else an empty string."""

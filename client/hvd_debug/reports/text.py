@@ -13,9 +13,9 @@ import click
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..ranks import RankSet, named, ranges
-from ..verdict import Finding, Location, Side, Verdict
-from ..wording import describe_difference, in_order, some
-from .finding_facts import Waiters, describe_arguments, describe_operation, file_and_line, waiters
+from ..verdict import Finding, Location, Side, Straggler, Verdict
+from ..wording import describe_difference, file_and_line, in_order, some
+from .finding_facts import Waiters, describe_arguments, describe_operation, waiters
 from .job_facts import inferred_numbers
 from .plain import accept_any_text, cut, encodable, printable
 from .short_names import ShortNames
@@ -107,9 +107,12 @@ def _rows(verdict: Verdict, snapshot: Snapshot) -> Iterator[_Row]:
             yield from (_BLANK, _Row(None, f"Also: {finding.summary}"))
         yield _BLANK
         yield from _finding(finding, verdict)
+    for straggler in verdict.stragglers[:_FULL_FINDINGS]:
+        yield from (_BLANK, *_straggler(straggler))
     tree = merged_stacks(verdict, snapshot, brief=True) if verdict.status != "progressing" else []
     blocks = [
         _block("Also", list(map(_in_brief, verdict.findings[_FULL_FINDINGS:]))),
+        _block("Also slow", [each.summary for each in verdict.stragglers[_FULL_FINDINGS:]]),
         _block("Stacks", stack_lines(tree), _TREE_ROWS),
         _block("Note", inferred_numbers(snapshot)),
         _block("Not seen", _unseen(verdict)),
@@ -143,6 +146,14 @@ def _finding(finding: Finding, verdict: Verdict) -> Iterator[_Row]:
     if finding.confidence != "certain":
         yield from _block("Confidence", [finding.confidence])
     yield from _block("Try", finding.advice)
+
+
+def _straggler(straggler: Straggler) -> Iterator[_Row]:
+    yield from (_Row(None, f"Straggler: {straggler.summary}"), _BLANK)
+    yield from _block("Where", [_place(straggler.location)] if straggler.location else [])
+    yield from _block("Compared", [f"with {named(straggler.peers)}, over {straggler.seconds} s"])
+    differences = [describe_difference(difference) for difference in straggler.differences]
+    yield from _block("It differs" if len(straggler.ranks) == 1 else "They differ", differences)
 
 
 def _submitted(operations: list[str], finding: Finding, verdict: Verdict) -> str:

@@ -17,3 +17,4 @@ class Settings:
     hook: list[str] = field(default_factory=list)
     out: Path = Path()
     nccl_ras: bool = False
+    metrics: tuple[str, int] | None = None

@@ -21,12 +21,14 @@ from ..controller.nccl_ras import NcclRas
 from ..controller.observe import examine
 from ..diagnosis import diagnose
 from ..messages import say, say_once
+from ..verdict import Straggler
 from . import link
 from .abort import abort
 from .announce import announce, run_hook
 from .output import Output
 from .precancel_snapshot import PrecancelSnapshot
 from .settings import Settings
+from .straggler_watch import StragglerWatch
 from .watchdog import Actions, Watchdog
 from .watched_job import WatchedJob
 
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 _STEP_S = 0.25
 _RAS_AFTER_S = 20.0  # the shortest default of --stall-after
 _LAST_REPORTS_S = 2.0
+_PACE_S = 8.0  # how old the news of an operation may be
 _LEADER_ABORTS = "the leader aborts"
 _WRAPPER_KILLED = "the wrapper was killed"
 _log = logging.getLogger(__name__)
@@ -51,7 +54,12 @@ def supervise(
 ) -> None:
     job = WatchedJob(settings, job_id, port, Output(copies))
     job.serve(folder)
-    Supervisor(settings, job, wrapper).run()
+    supervisor = Supervisor(settings, job, wrapper)
+    if settings.metrics:
+        from . import metrics
+
+        metrics.serve(settings.metrics, job_id, lambda: metrics.JobState(*supervisor.state()))
+    supervisor.run()
     if folder:  # a wrapper that was killed cannot
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -72,6 +80,8 @@ class Supervisor:
             look = NcclRas(clock).around(look, 0.9 * (settings.stall_after_s or _RAS_AFTER_S))
         self._watchdog = Watchdog(look, actions, settings.abort_after_s, clock)
         self._precancel = PrecancelSnapshot(job.look, clock)
+        self._stragglers = StragglerWatch(job.look, clock)
+        self._straggler_look: Future[None] | None = None
         self._events: queue.SimpleQueue[tuple[str, int]] = queue.SimpleQueue()
         self._hooks: list[Future[None]] = []
         self._launcher = 0
@@ -127,6 +137,22 @@ class Supervisor:
         if not job.peers.is_following:
             self._precancel.note(is_stalled and oldest_s < job.threshold_s)
             self._watchdog.step(job.threshold_s, oldest_s, job.output.alarms, job.output.size)
+            self._look_for_stragglers()
+
+    def state(self) -> tuple[str, int, float, int, list[Straggler]]:
+        """The fields of `metrics.JobState`."""
+        job = self._job
+        is_working = self._clock.monotonic() - job.worked_at < job.threshold_s + _PACE_S
+        state = "hung" if self._watchdog.is_hung else "progressing" if is_working else "unknown"
+        return state, job.rank_count, job.oldest_wait_s, job.operations, self._stragglers.stragglers
+
+    def _look_for_stragglers(self) -> None:
+        """On another thread, since sampling takes seconds in which a hang may begin."""
+        is_free = self._straggler_look is None or self._straggler_look.done()
+        is_flowing = not (self._watchdog.is_hung or self._wrapper.is_stalled)
+        if is_free and is_flowing and self._stragglers.is_due(self._job.waiting_spread):
+            threshold_s = self._job.threshold_s
+            self._straggler_look = in_background(lambda: self._stragglers.look(threshold_s))
 
     def _listen(self) -> None:
         for event, number in self._wrapper.events():

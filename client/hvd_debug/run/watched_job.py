@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections.abc import Callable, Collection
@@ -53,6 +54,7 @@ class WatchedJob:
         self._undisputed_at = self._next_refresh = time.monotonic()
         self._next_search = time.monotonic() + _SEARCH_S
         self._has_seen_restart = False
+        self.operations, self.worked_at, self.waiting_spread = 0, -math.inf, 0.0
 
     def serve(self, folder: str | None) -> None:
         if folder:
@@ -80,6 +82,10 @@ class WatchedJob:
         return bool(self._registry.ranks())
 
     @property
+    def rank_count(self) -> int:
+        return len(self._ranks)
+
+    @property
     def oldest_wait_s(self) -> float:
         return max((rank.waiting_s for rank in self._ranks), default=0.0)
 
@@ -99,6 +105,11 @@ class WatchedJob:
                 self._registry.adopt_local_ranks()
         self._registry.tick_direct_ranks(self._ranks)
         self.tell_first_failure()
+        paces = [rank.pace for rank in self._ranks]
+        shares = [pace.waiting for pace in paces if pace.HasField("waiting")]
+        self.waiting_spread = max(shares, default=0.0) - min(shares, default=0.0)
+        if (operations := sum(pace.operations for pace in paces)) != self.operations:
+            self.operations, self.worked_at = operations, now
         if is_elastic(connections) or not (dispute := trust.dispute(connections)):
             self._undisputed_at = now
         elif now - self._undisputed_at >= _DISPUTE_S:

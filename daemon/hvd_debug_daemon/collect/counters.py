@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -67,7 +68,9 @@ class Counters:
         self._note(state)
 
     def read_pulse(self, folder: Path) -> None:
-        before, self._pulse = self._pulse, recording.pulse(folder, self._pid)
+        before, self._pulse = self._pulse, None
+        with suppress(ValueError):  # the report says why the recording cannot be used
+            self._pulse = recording.pulse(folder, self._pid)
         moment = self._pulse and self._pulse.completed_at
         if moment and not (before and before.completed_at == moment):
             self._on_completion(moment, 0.0)

@@ -53,6 +53,11 @@ class FlightHistory:
         starts = (max(g.open_since, g.completed_at) for g in groups if g.open_since is not None)
         return max(self._looked_at - min(starts, default=self._looked_at), 0.0)
 
+    @property
+    def completed(self) -> int:
+        """Grows with each operation that a group completes."""
+        return sum(max(group.status.completed, 0) for group in self._groups.values())
+
     def read(self, mapped_files: Mapping[str, int], *, calls: bool) -> None:
         """Reads the groups' counts, and the calls too if `calls` is set or a wait lasts.
 

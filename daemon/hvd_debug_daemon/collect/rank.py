@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hvd_debug_proto.report_pb2 import Identity, RankReport
-from hvd_debug_proto.service_pb2 import Depth
+from hvd_debug_proto.service_pb2 import Depth, Pace
 
 from ..probes.death import Death
 from . import rank_process
@@ -54,6 +54,9 @@ class Rank:
     @property
     def is_working(self) -> bool:
         return self._reader.is_working
+
+    def pace(self) -> Pace:
+        return self._reader.pace()
 
     def tick_period_s(self, stall_after_s: float) -> float:
         return self._reader.tick_period_s(stall_after_s)

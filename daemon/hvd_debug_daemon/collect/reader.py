@@ -6,6 +6,7 @@ The sidecar holds one reader. For a rank that has no sidecar, the controller hol
 from __future__ import annotations
 
 import logging
+import math
 import os
 import threading
 import time
@@ -14,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hvd_debug_proto.report_pb2 import Gap, Identity, Process, RankReport, Work
-from hvd_debug_proto.service_pb2 import ACTIVITY, NATIVE, STACKS, Depth
+from hvd_debug_proto.service_pb2 import ACTIVITY, NATIVE, PROFILE, STACKS, Depth, Pace
 
 from ..background import in_background
 from ..clock import Clock
@@ -35,6 +36,8 @@ from ..probes.errors import Unreadable
 from . import children
 from .counters import Counters
 from .host_context import HostContext
+from .pace import PaceMeter
+from .profile import ProfileHistory
 from .progress import ProgressHistory
 from .stack_history import StackHistory
 from .suspensions import Suspensions
@@ -70,12 +73,15 @@ class RankReader:
         self._cpu: tuple[float, float] | None = None
         self._threads: list[threads.Sample] = []
         self._were_still = False
+        self._stacks_lost_at = -math.inf
         self._children: list[children.Child] = []
         self._work_meter = WorkMeter(pid, identity, clock)
         self._work: Work | None = None
         self._host_context = HostContext(pid, self._probe)
         self._native: list[native.Sample] = []
         self._native_at = 0.0
+        self._pace = PaceMeter(pid, folder, self._counters, clock)
+        self._profile = ProfileHistory(pid, clock)
 
     @property
     def alive(self) -> bool:
@@ -86,6 +92,9 @@ class RankReader:
         """It has just been seen to complete an operation, and waits on none."""
         is_recent = self._clock.monotonic() - self._progress.completed_at < _JUST_NOW_S
         return is_recent and self._waiting_s() < _JUST_NOW_S
+
+    def pace(self) -> Pace:
+        return self._pace.pace()
 
     def tick_period_s(self, stall_after_s: float) -> float:
         """When to tick next. A wait is noticed within two ticks, and most carry their own start."""
@@ -107,6 +116,9 @@ class RankReader:
             is_idle = now - counted_at >= min(4.0, stall_after_s / 3)
             if is_idle and (self._read_at <= counted_at or now - self._read_at >= period_s):
                 self._read_details()
+            if self._pace.is_due:
+                self._probe("history", lambda: self._pace.measure(self._progress.completed_at))
+                self._gaps.pop("history", None)  # the other probes say why a rank is unreadable
             self._suspensions.observe()
             self._suspensions.longest_gap_s = self.tick_period_s(stall_after_s) + _LATE_TICK_S
             waiting_s = self._waiting_s()
@@ -126,6 +138,9 @@ class RankReader:
                     self._read_details()
             if depth == ACTIVITY and self._stacks.read_at is not None:
                 self._probe("activity", self._read_activity, _PY_SPY_S)
+            if depth == PROFILE:
+                self._read_counters(requests=False)
+                self._probe("profile", self._read_profile, _PY_SPY_S)
             if self._progress.needs_longest_sleep:
                 self._probe("sleep", self._read_longest_sleep)
             if depth == NATIVE and self._native_at <= self._progress.completed_at:
@@ -189,7 +204,10 @@ class RankReader:
     def _read_details(self) -> None:
         self._read_at, self._work = self._clock.monotonic(), None
         self._probe("process", self._read_process)
+        had_stacks = self._stacks.read_at is not None and "stacks" not in self._gaps
         self._probe("stacks", self._read_stacks, _PY_SPY_S)
+        if "stacks" in self._gaps and had_stacks:
+            self._stacks_lost_at = self._clock.monotonic()
         if "stacks" in self._gaps and self.alive:
             self._stacks.forget_call()
             self._probe("threads", self._read_bare_thread)
@@ -259,6 +277,11 @@ class RankReader:
             self._work = work.result()
         self._read_at = self._clock.monotonic()  # or a tick would replace these samples at once
 
+    def _read_profile(self) -> None:
+        if compiled.is_compiled(self._counters.files):
+            raise Unreadable("only Python ranks are sampled", "Use an MPI profiler.")
+        self._profile.sample(self._counters.frameworks)
+
     def _read_longest_sleep(self) -> None:
         self._progress.note_longest_sleep(process.longest_sleep_s(self.pid))
 
@@ -284,10 +307,14 @@ class RankReader:
         self._host_context.add_to(report)
         self._add_recording(report)
         self._counters.flight.add_to(report)
+        self._pace.add_to(report)
+        self._profile.add_to(report)
         self._suspensions.deduct_from(report, stacks_read_at=self._stacks.read_at)
         is_unexplained = "stacks" in self._gaps and not report.HasField("ending")
         if is_unexplained and finalizing.is_finalizing(self.pid, self._counters.files):
-            report.ending.orderly, report.ending.age_s = True, report.progress.idle_s
+            # If its stacks were readable before, it did not end when it became idle, but later.
+            age_s = self._clock.monotonic() - self._stacks_lost_at
+            report.ending.orderly, report.ending.age_s = True, min(report.progress.idle_s, age_s)
         if report.HasField("ending") and "stacks" in self._gaps:  # as in a hang in MPI_Finalize
             self._gaps["stacks"] = Gap(what="stacks", why="its interpreter has shut down")
         report.gaps.extend(self._gaps.values())

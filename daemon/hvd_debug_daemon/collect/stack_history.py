@@ -58,7 +58,7 @@ class StackHistory:
             self._call.background or self._call.step == StackCall.DEVICE_SYNC
         )
         main = threads[0]
-        place = sum(map(_place, threads), ()) if _hands_over(main) else _place(main)
+        place = sum(map(_place, threads), ()) if hands_over(main) else _place(main)
         has_moved = place != self.place or (returned and is_minor)
         if self.read_at is not None and (has_moved or (ran and self._was_released(main, now))):
             self._moved_at = now
@@ -125,7 +125,7 @@ class StackHistory:
                 return thread, call
         # Other threads use the framework for such things as preparing input.
         in_steps = [one for one in calls if one[1].step not in _NOT_A_STEP]
-        if not in_steps or not (in_steps[0][0] is main or _hands_over(main)):
+        if not in_steps or not (in_steps[0][0] is main or hands_over(main)):
             return None, None
         thread, call = in_steps[0]
         packages = [module.PACKAGE for module in filter(frameworks.numbers_itself, loaded)]
@@ -170,7 +170,7 @@ def _holds_up_the_rank(call: StackCall, thread: Sample, main: Sample, has_worker
     is_message = call.kind not in (COLLECTIVE, STARTUP)
     if thread is main:
         return True
-    if _hands_over(main):
+    if hands_over(main):
         call.background = is_message and has_workers
         return True
     call.background = True
@@ -180,7 +180,7 @@ def _holds_up_the_rank(call: StackCall, thread: Sample, main: Sample, has_worker
     return main.usage is None or main.usage.state != "R"
 
 
-def _hands_over(main: Sample) -> bool:
+def hands_over(main: Sample) -> bool:
     """True if the main thread leaves the user's work to other threads, as Ray's does."""
     return innermost_own(main.frames) is None or _is_in(main, _JOINS)
 

@@ -88,7 +88,7 @@ def glance(memory: Memory, known: State) -> State | None:
             cache = read_cache(memory, old.cache.head_at, old.cache.size_at)
             sets[number] = old._replace(pending={}, negotiations={}, cache=cache)
         if any(new.cache.was_used_since(known.sets[n].cache) for n, new in sets.items()):
-            return State(known.phase, sets)
+            return State(known.phase, sets, handles_at=known.handles_at)
     return None
 
 
@@ -133,7 +133,8 @@ def _state_with_sets(memory: Memory, image: Image, memo: Memo, requests: bool) -
     (cycle_ns,) = memory.unpack("q", table + _LAST_CYCLE_START)  # large queues take seconds
     others = table + _LAST_CYCLE_START, min(table + _OTHER_GLOBALS, image.end)
     # PyTorch's HandleManager is a counter followed by a map.
-    handles = sum(memory.unpack("I", at - 8)[0] for at in memory.maps_between(*others))
+    handles_at = tuple(at - 8 for at in memory.maps_between(*others))
+    handles = sum(memory.unpack("I", at)[0] for at in handles_at)
     memo.finalizers = memo.finalizers or horovod_gpu.find_pool(memory, *others)
     return State(
         Horovod.RUNNING,
@@ -141,6 +142,7 @@ def _state_with_sets(memory: Memory, image: Image, memo: Memo, requests: bool) -
         moment(cycle_ns) if cycle_ns else None,
         handles,
         memo.finalizers and horovod_gpu.unfinished(memory, memo.finalizers),
+        handles_at,
     )
 
 

@@ -22,6 +22,8 @@ _MESSAGE_TABLE = 144
 _REQUEST_NAME = 24
 _REQUEST_TAILS = (48, 40, 24)  # from the shape to the end
 
+_MAP_COUNT = 24  # in std::unordered_map
+
 _ATTEMPTS = 5
 _SAMPLED_ITEMS = 256
 _LARGE_TABLE = 2000
@@ -134,6 +136,7 @@ def read(
         {name: Negotiation(started, given.get(name, {})) for name, started in uncached.items()},
         memory.unpack("i", inspector + _STALL_WARNING_TIME)[0],
         _find_cache(memory, cache),
+        queue + _MAP_COUNT,
     )
 
 
@@ -142,7 +145,7 @@ def _find_cache(memory: Memory, cache: int) -> Cache:
     names = next(memory.maps_between(cache, cache + 2 * MAP_SIZE), None)
     if names is None:
         raise Invalid
-    return read_cache(memory, cache + 8, names + 24)
+    return read_cache(memory, cache + 8, names + _MAP_COUNT)
 
 
 def read_cache(memory: Memory, head_at: int, size_at: int) -> Cache:

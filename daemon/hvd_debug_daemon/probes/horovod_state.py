@@ -46,6 +46,7 @@ class ProcessSet(NamedTuple):
     negotiations: dict[str, Negotiation]
     stall_warning_s: int
     cache: Cache
+    queue_size_at: int = 0  # the address of the number of pending operations
 
 
 class OnDevice(NamedTuple):
@@ -61,3 +62,4 @@ class State(NamedTuple):
     cycle_started: float | None = None
     handles: int | None = None  # grows with each PyTorch operation that is submitted
     on_device: OnDevice | None = None
+    handles_at: tuple[int, ...] = ()  # the addresses of the counters that `handles` adds up

@@ -15,6 +15,7 @@ from .memory import Invalid, Memory
 from .native_protocol import READER
 
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _PTHREAD_BYTES = 1024  # glibc keeps the tid at 720 on x86-64 and at 208 on arm64
 
 
@@ -46,6 +47,12 @@ def status(pid: int, name: str = "status") -> dict[str, str]:
 def cpu_seconds(pid: int, name: str = "stat") -> float:
     fields = stat_fields(pid, name)
     return (int(fields[14]) + int(fields[15])) / _TICKS_PER_S
+
+
+def cpu_and_memory(pid: int) -> tuple[float, int]:
+    """The process's CPU seconds and resident bytes."""
+    fields = stat_fields(pid)
+    return (int(fields[14]) + int(fields[15])) / _TICKS_PER_S, int(fields[24]) * _PAGE_BYTES
 
 
 def reaped_cpu_seconds(pid: int) -> float:

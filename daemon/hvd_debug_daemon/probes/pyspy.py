@@ -20,7 +20,6 @@ from .errors import Unreadable, denied
 
 _TIMEOUT_S = 8
 _ATTEMPTS = 3
-_RATE_HZ = 50
 _FREE_TASKS = 16  # py-spy takes up to 4, and several may run at once
 _SYSCONFIG = threading.Lock()  # before Python 3.12 its first use is not safe among threads
 
@@ -51,9 +50,9 @@ def dump(pid: int) -> list[RawThread]:
     return _dump(pid)
 
 
-def record(pid: int) -> dict[int, Counter[RawStack]]:
+def record(pid: int, rate_hz: int = 50) -> dict[int, Counter[RawStack]]:
     """The stacks of each thread over one second, by its tid or, lacking that, its pthread."""
-    options = ["--idle", "--duration=1", f"--rate={_RATE_HZ}", "--format=speedscope"]
+    options = ["--idle", "--duration=1", f"--rate={rate_hz}", "--format=speedscope"]
     # A pipe needs no writable folder. Its messages go to stdout, so the profile takes stderr.
     output = _run("record", pid, *options, "--output=/dev/fd/2").stderr
     profile, _ = json.JSONDecoder().raw_decode(output, output.index('{"'))

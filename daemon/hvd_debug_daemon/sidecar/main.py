@@ -14,7 +14,7 @@ from pathlib import Path
 import grpc
 
 from hvd_debug_proto.report_pb2 import Gap
-from hvd_debug_proto.service_pb2 import COUNTERS, Hello, ReportRequest, SidecarMessage
+from hvd_debug_proto.service_pb2 import COUNTERS, Hello, Pace, ReportRequest, SidecarMessage
 
 from ..collect.naming import identify
 from ..collect.rank import Rank
@@ -29,6 +29,7 @@ _log = logging.getLogger(__name__)
 _LINGER_S = 2.0
 _HEADROOM_PERIOD_S = 4.0
 _LAST_REPORT_S = 1.5
+_PACE_PERIOD_S = 5.0
 _STOP_S = 0.2
 
 
@@ -101,6 +102,7 @@ def _watch(rank: Rank, uplink: Uplink | None, stall_after_s: float) -> str:
         signal.signal(number, signal.SIG_IGN)
 
     was_waiting, check_at = False, 0.0
+    told_pace, tell_at = Pace(), 0.0
     while (now := time.monotonic()) < leave_at:
         if now >= check_at:
             check_at = now + _HEADROOM_PERIOD_S
@@ -115,6 +117,9 @@ def _watch(rank: Rank, uplink: Uplink | None, stall_after_s: float) -> str:
         if uplink and (is_waiting or was_waiting):
             uplink.send(SidecarMessage(waiting_s=waiting_s if is_waiting else 0.0))
         was_waiting = is_waiting
+        if uplink and now >= tell_at and (pace := rank.pace()) != told_pace:
+            uplink.send(SidecarMessage(pace=pace))
+            told_pace, tell_at = pace, now + _PACE_PERIOD_S
         if rank.wait_for_end(rank.tick_period_s(stall_after_s)):
             _log.info("the rank has ended")
             break

@@ -87,6 +87,8 @@ def validate(message: SidecarMessage, known_parts: Collection[str] = ()) -> None
         _check_hello(message.hello)
     elif body == "waiting_s":
         _check_seconds(message.waiting_s)
+    elif body == "pace":
+        _check_seconds(message.pace.waiting)
     elif body == "offer":
         if len(message.offer.keys) > MAX_OFFERED_KEYS:
             raise Refused("too many keys are offered")

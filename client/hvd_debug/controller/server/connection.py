@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
 
 from hvd_debug_proto.report_pb2 import Horovod, RankReport
-from hvd_debug_proto.service_pb2 import Hello, ReportRequest, SidecarMessage
+from hvd_debug_proto.service_pb2 import Hello, Pace, ReportRequest, SidecarMessage
 
 from ...network import is_this_host
 from ..sources import LocalRank, NoAnswer
@@ -33,6 +33,7 @@ class RankConnection:
         self.joined_at = time.monotonic()
         # What its latest report said.
         self.idle_s = 0.0
+        self.pace = Pace()
         self.is_standing_by = hello.elastic
         self._find_here = find_here
         self._ids = itertools.count(1)
@@ -98,6 +99,8 @@ class RankConnection:
                 self.hello = message.hello
         elif body == "waiting_s":
             self.note_waiting(message.waiting_s)
+        elif body == "pace":
+            self.pace = message.pace
         elif body == "last_report":
             self._last = (self._with_own_identity(message.last_report), time.monotonic())
         elif body == "offer":

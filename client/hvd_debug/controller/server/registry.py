@@ -161,4 +161,9 @@ def _is_fixed(connection: RankConnection) -> bool:
 
 def _tick(connection: RankConnection, local: LocalRank) -> Future[None]:
     rank = local.rank
-    return in_background(lambda: connection.note_waiting(rank.tick(connection.hello.stall_after_s)))
+
+    def tick() -> None:
+        connection.note_waiting(rank.tick(connection.hello.stall_after_s))
+        connection.pace = rank.pace()
+
+    return in_background(tick)

@@ -1,0 +1,180 @@
+"""What differs between two diagnoses: of one job at two times, or of two jobs."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from typing import Any, Protocol
+
+from hvd_debug_proto.report_pb2 import RankReport
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+from .ranks import RankSet
+from .verdict import SCHEMA, Finding, Location, RankState, Straggler, Verdict
+
+# Variables that differ between any two launches.
+_PER_LAUNCH = re.compile(
+    r"(HVD_DEBUG|SSH|PMIX?|SLURMD?|PBS|LSB|HYDRA|TORCHELASTIC|OMPI_MCA_(orte|ess))_\w+"
+    r"|\w*_PORT|_|OLDPWD|SHLVL"
+)
+_Line = tuple[str, str, str]
+
+
+@dataclass(frozen=True)
+class Change:
+    """Ranks of one job that fared alike between the two snapshots."""
+
+    ranks: list[int]
+    moved: bool | None  # None if one of the snapshots lacks them
+    operations: int | None  # how many recorded collectives each began; None if not known
+    old: RankState
+    new: RankState
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What is at fault in both snapshots."""
+
+    ranks: list[int]
+    hosts: list[str] | None  # None if they are anonymised or not known
+    locations: list[Location]
+
+
+@dataclass(frozen=True)
+class Setting:
+    what: str  # "version", "environment" or "script"
+    name: str
+    old: str | None
+    new: str | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    same_job: bool
+    old: Verdict
+    new: Verdict
+    again: Fault
+    changes: list[Change] = field(default_factory=list)  # for one job
+    settings: list[Setting] = field(default_factory=list)  # for two
+
+    def to_dict(self) -> dict[str, Any]:
+        verdicts = {"old": self.old.to_dict(), "new": self.new.to_dict()}
+        return {"schema": SCHEMA, **asdict(self), **verdicts}
+
+
+class Diagnosed(Protocol):
+    snapshot: Snapshot
+    verdict: Verdict
+
+
+def compare(old: Diagnosed, new: Diagnosed) -> Comparison:
+    """For one job, the earlier snapshot is taken as the old one, whichever is given first."""
+    is_same = bool(old.snapshot.job.id) and old.snapshot.job.id == new.snapshot.job.id
+    if is_same and new.snapshot.taken_at < old.snapshot.taken_at:
+        old, new = new, old
+    changes = list(_changes(old, new)) if is_same else []
+    settings = [] if is_same else list(_settings(old.snapshot, new.snapshot))
+    return Comparison(is_same, old.verdict, new.verdict, _again(old, new), changes, settings)
+
+
+def causes(verdict: Verdict) -> list[Finding | Straggler]:
+    """Those that are more than a possibility."""
+    return [*(f for f in verdict.findings if f.confidence != "possible"), *verdict.stragglers]
+
+
+def _again(old: Diagnosed, new: Diagnosed) -> Fault:
+    ranks = [{rank for one in causes(each.verdict) for rank in one.ranks} for each in (old, new)]
+    hosts = [_hosts(each.snapshot, blamed) for each, blamed in zip((old, new), ranks)]
+    lines = [
+        {_line(c.location): c.location for c in causes(d.verdict) if c.location} for d in (old, new)
+    ]
+    # Each bundle numbers its anonymised hosts anew, so their names cannot be compared.
+    is_known = all(hosts) and not any(host.startswith("host-") for host in hosts[0] | hosts[1])
+    return Fault(
+        sorted(ranks[0] & ranks[1]),
+        sorted(hosts[0] & hosts[1]) if is_known else None,
+        [location for line, location in lines[1].items() if line in lines[0]],
+    )
+
+
+def _hosts(snapshot: Snapshot, ranks: set[int]) -> set[str]:
+    hosts = {report.identity.host for report in snapshot.reports if report.identity.rank in ranks}
+    return (hosts | {one.host for one in snapshot.absences if one.rank in ranks}) - {""}
+
+
+def _line(location: Location) -> _Line:
+    """A line is known by its text, since another job may run an edited copy in another folder."""
+    return (
+        location.file.rpartition("/")[2],
+        location.function,
+        location.source or str(location.line),
+    )
+
+
+def _changes(old: Diagnosed, new: Diagnosed) -> Iterator[Change]:
+    before, after = ({r.identity.rank: r for r in d.snapshot.reports} for d in (old, new))
+    between_s = _seconds_between(old.snapshot, new.snapshot)
+    rows = [
+        {r: n for n, s in enumerate(d.verdict.rank_states) for r in s.ranks} for d in (old, new)
+    ]
+    alike: dict[tuple[int, int, bool | None, int | None], list[int]] = {}
+    for rank in sorted(rows[0].keys() & rows[1].keys()):
+        moved = count = None
+        if rank in before and rank in after:
+            count = _collectives(after[rank]) - _collectives(before[rank])
+            moved = count > 0 or _has_moved(before[rank], after[rank], between_s)
+        alike.setdefault((rows[0][rank], rows[1][rank], moved, count or None), []).append(rank)
+    for (first, second, moved, count), ranks in alike.items():
+        was, now = old.verdict.rank_states[first], new.verdict.rank_states[second]
+        moved = moved if moved is None else moved or was.operations != now.operations
+        yield Change(list(RankSet(ranks)), moved, count, _for(ranks, was), _for(ranks, now))
+
+
+def _for(ranks: list[int], state: RankState) -> RankState:
+    return RankState(ranks, state.state, state.operations, state.seconds, state.location)
+
+
+def _collectives(report: RankReport) -> int:
+    groups = report.recording.groups or report.flight_recorder.groups
+    return sum(group.collectives for group in groups)
+
+
+def _has_moved(before: RankReport, after: RankReport, between_s: float) -> bool:
+    """`taken_at` has whole seconds, and a snapshot takes some, hence the margin."""
+    progress = after.progress
+    has_completed = progress.seen and progress.idle_s < max(between_s - 2, before.progress.idle_s)
+    stacks = ([thread.stack for thread in r.process.threads[:1]] for r in (before, after))
+    return has_completed or next(stacks) != next(stacks)
+
+
+def _seconds_between(old: Snapshot, new: Snapshot) -> float:
+    try:
+        first, second = (datetime.fromisoformat(one.taken_at) for one in (old, new))
+        return (second - first).total_seconds()
+    except (ValueError, TypeError):
+        return 0.0
+
+
+def _settings(old: Snapshot, new: Snapshot) -> Iterator[Setting]:
+    keys: dict[str, Callable[[RankReport], str]] = {
+        "version": lambda report: report.versions,
+        "script": lambda report: report.scripts,
+        "environment": lambda report: report.environment,
+    }
+    for what, key in keys.items():
+        before, after = _usual(old, key), _usual(new, key)
+        # A package shows only once it is loaded, and a script only while it is on a stack.
+        names = before.keys() | after.keys() if what == "environment" else before.keys() & after
+        for name in sorted(names) if before and after else ():
+            if before.get(name) != after.get(name) and not _PER_LAUNCH.fullmatch(name):
+                yield Setting(what, name, before.get(name), after.get(name))
+
+
+def _usual(snapshot: Snapshot, key: Callable[[RankReport], str]) -> dict[str, str]:
+    """The table that most ranks have."""
+    tables = snapshot.parts.variables
+    counts = Counter(key(report) for report in snapshot.reports if key(report) in tables)
+    return dict(tables[counts.most_common(1)[0][0]].values) if counts else {}

@@ -1,0 +1,54 @@
+"""Compares the profile of a slow rank with those of its peers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from hvd_debug_proto.report_pb2 import Frame, Profile
+
+from ...verdict import Location
+from ..evidence import location_of
+
+_LEAST_WORK = 0.02  # a peer that works less only waits, as a master does
+_Task = tuple[str, str, int]
+
+
+def does_the_same_work(own: Profile, peers: Sequence[Profile]) -> bool:
+    """Whether the peers spend at least half of their working time on tasks that this rank has too.
+
+    A task is a function that the loop calls, or a line of the loop itself.
+    """
+    places = [place for profile in (own, *peers) for place in profile.places]
+    loops = {(p.frame.file, p.frame.function) for p in places if p.HasField("call")}
+
+    def task(frame: Frame) -> _Task:
+        return frame.file, frame.function, frame.line * ((frame.file, frame.function) in loops)
+
+    shared = {task(place.frame) for place in own.places if not place.HasField("call")}
+    work = [(task(frame), share) for frame, share in _working(peers)]
+    total = sum(share for _, share in work)
+    return total >= _LEAST_WORK and sum(share for t, share in work if t in shared) >= total / 2
+
+
+def where_the_time_goes(own: Profile, peers: Sequence[Profile], lost: float) -> Location | None:
+    """The costliest line of the function that takes most of the extra time, if any does."""
+    extra: dict[tuple[str, str], dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    for profiles, sign in (([own], 1), (peers, -1)):
+        for frame, share in _working(profiles):
+            extra[frame.file, frame.function][frame.line] += sign * share
+    function = max(extra, key=lambda one: sum(extra[one].values()), default=None)
+    if function is None or sum(extra[function].values()) < lost / 2:
+        return None
+    line = max(extra[function], key=extra[function].__getitem__)
+    frames = (place.frame for place in own.places)
+    return location_of([f for f in frames if (f.file, f.function, f.line) == (*function, line)])
+
+
+def _working(profiles: Sequence[Profile]) -> list[tuple[Frame, float]]:
+    """The places outside communication calls, each with its share of the profiles' time."""
+    samples = max(sum(profile.samples for profile in profiles), 1)
+    places = (place for profile in profiles for place in profile.places)
+    return [
+        (place.frame, place.samples / samples) for place in places if not place.HasField("call")
+    ]

@@ -1,0 +1,96 @@
+"""A comparison of two bundles, as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..comparison import Change, Comparison, Setting, causes
+from ..ranks import named
+from ..verdict import RankState, Verdict
+from ..wording import file_and_line, in_order, some
+from .plain import cut, printable
+
+_ROWS = 20
+
+
+def render_comparison(comparison: Comparison) -> str:
+    return "\n".join(printable(cut(line, 500)) for line in _lines(comparison))
+
+
+def _lines(comparison: Comparison) -> Iterator[str]:
+    yield _headline(comparison)
+    yield ""
+    yield from _block("Old", [_status(comparison.old)])
+    yield from _block("New", [_status(comparison.new)])
+    if causes(comparison.old) and causes(comparison.new) and not comparison.same_job:
+        yield from _block("At fault", list(_again(comparison)))
+    for label, moved in (("Moved", True), ("Not moved", False), ("Not seen", None)):
+        yield from _block(label, [_change(c) for c in comparison.changes if c.moved is moved])
+    if not comparison.same_job:
+        for label, what in (
+            ("Versions", "version"),
+            ("Scripts", "script"),
+            ("Settings", "environment"),
+        ):
+            rows = [_setting(one) for one in comparison.settings if one.what == what]
+            yield from _block(label, rows or ["no difference seen"])
+
+
+def _headline(comparison: Comparison) -> str:
+    if comparison.same_job:
+        moved = [rank for change in comparison.changes if change.moved for rank in change.ranks]
+        return f"ONE JOB: {named(moved) if moved else 'no rank'} moved between the two snapshots"
+    again = comparison.again
+    same = ["host"] * bool(again.hosts) + ["rank"] * bool(again.ranks)
+    same += ["line"] * bool(again.locations)
+    listed = " and ".join(filter(None, [", ".join(same[:-1]), *same[-1:]]))
+    verb = "is" if len(same) == 1 else "are"
+    return "TWO JOBS: " + (
+        f"the same {listed} {verb} at fault again" if same else "no fault is seen in both"
+    )
+
+
+def _status(verdict: Verdict) -> str:
+    slow = [straggler.summary for straggler in verdict.stragglers[:1]]
+    return f"{verdict.status.upper()}: {'; '.join([verdict.summary, *slow])}"
+
+
+def _again(comparison: Comparison) -> Iterator[str]:
+    again = comparison.again
+    if again.hosts is None:
+        yield "the hosts cannot be compared, as they are anonymised or not known"
+    else:
+        yield f"the same host: {some(again.hosts, 4)}" if again.hosts else "another host"
+    yield f"the same {named(again.ranks)}" if again.ranks else "another rank"
+    for place in again.locations:
+        yield f"the same line: {file_and_line(place)} in {place.function}      {place.source}".rstrip()
+    verdicts = (comparison.old, comparison.new)
+    if not again.locations and all(any(one.location for one in causes(v)) for v in verdicts):
+        yield "another line"
+
+
+def _change(change: Change) -> str:
+    old, new = _state(change.old), _state(change.new)
+    text = f"{named(change.ranks)}: {new if old == new else f'{old} → {new}'}"
+    return text + (f", after {change.operations:,} more collectives" if change.operations else "")
+
+
+def _state(state: RankState) -> str:
+    operations = f" on {some(in_order(state.operations), 1)}" if state.operations else ""
+    return (
+        state.state
+        + operations
+        + (f" at {file_and_line(state.location)}" if state.location else "")
+    )
+
+
+def _setting(setting: Setting) -> str:
+    if setting.what == "script":
+        return f"{setting.name} has other contents"
+    old, new = ("unset" if one is None else cut(one, 100) for one in (setting.old, setting.new))
+    return f"{setting.name}: {old} → {new}"
+
+
+def _block(label: str, rows: list[str]) -> list[str]:
+    more = [f"… {len(rows) - _ROWS} more with --json"] * (len(rows) > _ROWS)
+    return [f"  {label * (not n):12} {row}" for n, row in enumerate(rows[:_ROWS] + more)]
