@@ -1,7 +1,9 @@
 """Healthy jobs under `run` get no verdict, and their sidecars stay small: `soak [MINUTES]`.
 
-Both jobs have jitter. The restless one also has pauses on one rank below its short threshold, and
-pauses on all ranks above it. For one minute in five, busy loops starve them of CPU.
+All jobs have jitter. The restless one also has pauses on one rank below its short threshold, and
+pauses on all ranks above it. Two more have short steps, and must get no straggler: one is even, and
+in the other a random rank is slower at each step. For one minute in five, busy loops starve them
+all of CPU.
 """
 
 import os
@@ -11,6 +13,7 @@ import time
 
 import psutil
 
+from benchmarks import stragglers
 from benchmarks.common import cpu_seconds, launch, started
 from tests.harness import HVD_DEBUG
 
@@ -52,9 +55,12 @@ def main(minutes):
     with (
         started([*run, *launch(RANKS, "soak", seconds, 0)], ENV) as steady_job,
         started([*run, *restless], ENV) as restless_job,
+        started(stragglers.launch("mpi4py", "even")) as even_job,
+        started(stragglers.launch("horovod", "taking_turns")) as turns_job,
         started([sys.executable, "-c", IDLE_SERVER]) as idle,
     ):
         jobs = {"steady": steady_job.armed(), "restless": restless_job.armed()}
+        jobs |= {"even": even_job.armed(), "turns": turns_job.armed()}
         names = {one: f"{name} job's sidecar" for name in jobs for one in jobs[name].sidecars()}
         names[psutil.Process(idle.pid)] = "an idle grpcio server"
         samples = watch(names, seconds)
@@ -63,8 +69,10 @@ def main(minutes):
             share = (after[1] - before[1]) / (end - start)
             print(f"{name}: {before[0]:.1f} MB, then {after[0]:.1f} MB; {share:.2%} of a core")
         for name, job in jobs.items():
-            print(f"{name} job: exit status {job.wait()}, {job.output.count('HUNG')} hang verdicts")
-            if job.wait() or job.bundles:
+            job.release()
+            hangs, slow = job.output.count("HUNG"), job.output.count("straggler")
+            print(f"{name} job: exit status {job.wait()}, {hangs} hangs, {slow} stragglers")
+            if job.wait() or job.bundles or slow:
                 sys.exit(job.output[-4000:])
 
 

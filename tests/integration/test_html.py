@@ -10,6 +10,7 @@ from hvd_debug.diagnosis import diagnose
 from hvd_debug.reports.html import render_html
 from hvd_debug.verdict import Finding, RankState, Side, Stall, Verdict
 from tests.browser import set_screen, start_browser
+from tests.paced_jobs import one_slower, paced_job
 from tests.unit import report_samples as samples
 from tests.unit.report_samples import hung_job
 
@@ -261,3 +262,15 @@ def test_a_rank_that_may_be_waiting_is_not_drawn_as_not_waiting(browser, visit):
     states = [RankState(ranks, state, [], None, None) for state, ranks in parts.items()]
     visit(snapshot, Verdict("unknown", 4, "nothing is seen", rank_states=states))
     assert texts(browser, ".legend li") == ["Not known: 1 rank", "Not waiting: 3 ranks"]
+
+
+@pytest.mark.parametrize("width", [320, 1280])
+def test_a_straggler_has_a_card_and_a_lane_of_its_own(browser, visit, width):
+    visit(paced_job(8, one_slower({5}, 0.3)).snapshot, width=width)
+    assert texts(browser, ".finding h2") == ["Straggler: rank 5"]
+    assert texts(browser, ".lane .tag") == ["rank 5", "ranks 0-4,6-7"]
+    assert texts(browser, ".lane figcaption")[1::4] == ["Waiting 1%", "Waiting 24%"]
+    script = "return [...document.querySelectorAll('.lane .line')].map((e) => e.getBBox().width)"
+    assert browser.execute_script(script) == pytest.approx([120] * 8, abs=3)
+    assert browser.execute_script("return document.documentElement.scrollWidth") <= width
+    assert browser.execute_script(LOWEST_CONTRAST) >= 4.5

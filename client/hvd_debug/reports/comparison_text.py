@@ -63,7 +63,7 @@ def _again(comparison: Comparison) -> Iterator[str]:
         yield f"the same host: {some(again.hosts, 4)}" if again.hosts else "another host"
     yield f"the same {named(again.ranks)}" if again.ranks else "another rank"
     for place in again.locations:
-        yield f"the same line: {file_and_line(place)} in {place.function}      {place.source}".rstrip()
+        yield f"the same line: {file_and_line(place)} in {place.function}  {place.source}".rstrip()
     verdicts = (comparison.old, comparison.new)
     if not again.locations and all(any(one.location for one in causes(v)) for v in verdicts):
         yield "another line"

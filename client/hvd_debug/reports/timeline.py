@@ -28,6 +28,7 @@ class _Measure(NamedTuple):
     title: str
     of_lane: Callable[[list[float]], float]
     written: Callable[[float], str]
+    least_top: float = 0.0  # so that noise does not fill a chart
 
 
 def _bytes(gib: float) -> str:
@@ -36,8 +37,8 @@ def _bytes(gib: float) -> str:
 
 _MEASURES = (
     _Measure("operations_per_s", "Operations", median, lambda n: f"{n:,.{int(n < 10)}f} a second"),
-    _Measure("waiting", "Waiting", median, "{:.0%}".format),
-    _Measure("cpu_percent", "CPU", median, "{:.0f}%".format),
+    _Measure("waiting", "Waiting", median, "{:.0%}".format, 1.0),
+    _Measure("cpu_percent", "CPU", median, "{:.0f}%".format, 100.0),
     _Measure("memory_gib", "Memory", max, _bytes),
 )
 
@@ -93,7 +94,7 @@ def timeline(snapshot: Snapshot, roles: Roles) -> Timeline | None:
             _of_lane(measure, [histories[r] for r in ranks], span_s, skip_s) for ranks in groups
         ]
         top = max((value for row in rows for value in row if not math.isnan(value)), default=0.0)
-        top = 1.0 if measure.series == "waiting" else top
+        top = max(top, measure.least_top)
         columns.append([_chart(measure, row, top, int(stop_x)) for row in rows])
     lanes = [
         Lane(ranks, roles.shared_by(ranks) or "running", list(charts))

@@ -43,7 +43,7 @@ def stragglers(
         peers = _profiles(evidence, suspect.peers)
         if not (own and peers):
             unsampled.append(suspect.rank)
-        elif does_the_same_work(own[0], peers):
+        elif does_the_same_work(suspect, own[0], peers):
             location = where_the_time_goes(own[0], peers, suspect.lost)
             alike.setdefault((location, suspect.peers), []).append(suspect)
     found = [_straggler(evidence, same, location) for (location, _), same in alike.items()]

@@ -31,6 +31,7 @@ _Shares = Mapping[int, Sequence[float]]  # each rank's share of waiting, in the 
 class Suspect:
     rank: int
     peers: RankSet  # without any other suspect
+    waiting: float  # its own share of the time; theirs is greater by `lost`
     lost: float
     seconds: float
 
@@ -53,7 +54,8 @@ def _in_group(evidence: Evidence, group: RankSet) -> Iterator[Suspect]:
         late = RankSet(rank for rank in lost if lost[rank])
         if late:
             peers = RankSet(shares) - late
-            yield from (Suspect(rank, peers, lost[rank], seconds) for rank in late if peers)
+            for rank in late if peers else ():
+                yield Suspect(rank, peers, fmean(shares[rank]), lost[rank], seconds)
             return
 
 

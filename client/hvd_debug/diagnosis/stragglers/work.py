@@ -9,26 +9,33 @@ from hvd_debug_proto.report_pb2 import Frame, Profile
 
 from ...verdict import Location
 from ..evidence import location_of
+from .waiting import Suspect
 
-_LEAST_WORK = 0.02  # a peer that works less only waits, as a master does
+_LEAST_WORK = 0.03  # a peer that works less only waits, as a master does
 _Task = tuple[str, str, int]
 
 
-def does_the_same_work(own: Profile, peers: Sequence[Profile]) -> bool:
-    """Whether the peers spend at least half of their working time on tasks that this rank has too.
+def does_the_same_work(suspect: Suspect, own: Profile, peers: Sequence[Profile]) -> bool:
+    """Whether the rank also does at least half of its peers' work.
 
-    A task is a function that the loop calls, or a line of the loop itself.
+    Work is compared by task: a function that the loop calls, or a line of the loop itself.
     """
     places = [place for profile in (own, *peers) for place in profile.places]
     loops = {(p.frame.file, p.frame.function) for p in places if p.HasField("call")}
 
-    def task(frame: Frame) -> _Task:
-        return frame.file, frame.function, frame.line * ((frame.file, frame.function) in loops)
+    def tasks(profiles: Sequence[Profile]) -> dict[_Task, float]:
+        shares: dict[_Task, float] = defaultdict(float)
+        for frame, share in _working(profiles):
+            is_loop = (frame.file, frame.function) in loops
+            shares[frame.file, frame.function, frame.line * is_loop] += share
+        return shares
 
-    shared = {task(place.frame) for place in own.places if not place.HasField("call")}
-    work = [(task(frame), share) for frame, share in _working(peers)]
-    total = sum(share for _, share in work)
-    return total >= _LEAST_WORK and sum(share for t, share in work if t in shared) >= total / 2
+    ours, theirs = tasks([own]), tasks(peers)
+    common = sum(min(share, ours.get(task, 0.0)) for task, share in theirs.items())
+    # A wait that the samples do not recognise looks like work, so the measured waiting limits it.
+    common -= max(sum(ours.values()) - (1 - suspect.waiting), 0.0)
+    work = min(sum(theirs.values()), 1 - suspect.waiting - suspect.lost)
+    return work >= _LEAST_WORK and common >= work / 2
 
 
 def where_the_time_goes(own: Profile, peers: Sequence[Profile], lost: float) -> Location | None:
