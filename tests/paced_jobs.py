@@ -1,4 +1,4 @@
-"""Snapshots of jobs that make progress, with histories and profiles, from a model of their steps."""
+"""Snapshots of jobs that make progress, with the histories and profiles of a model."""
 
 import math
 import random
@@ -13,7 +13,7 @@ MEET = own(60, source="comm.allreduce(loss)")
 
 
 def paced_job(size, work, *, seconds=60, seed=0, profiled=True, recorded=True):
-    """`work(rank, random, step)` gives the (frame, seconds) that a rank spends before each meeting."""
+    """`work(rank, random, step)` gives each (frame, seconds) of a rank's work in a step."""
     job, chance = Job(size).works(range(size)), random.Random(seed)
     steps, now = [], 0.0
     while now < seconds:

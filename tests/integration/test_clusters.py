@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.cluster import OPENMPI, need_openmpi, two_hosts
+from tests.cluster import OPENMPI, WORK, need_openmpi, two_hosts
 from tests.harness import JOBS, causes, culprit_lines, until, verdict_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("napping_horovod")]
@@ -68,7 +68,7 @@ def test_a_launch_host_without_ranks_still_aborts_with_the_per_rank_form(cluster
 
 def test_abort_ends_a_rank_that_outlives_its_ssh_and_ignores_sigterm(cluster):
     place = "RANK=0 WORLD_SIZE=2 MASTER_ADDR=node2 MASTER_PORT=29500"
-    rank = f"trap '' TERM HUP; exec env $ours {place} python {LATE} torch 1"
+    rank = f"trap '' TERM HUP; cd {WORK}; exec env $ours {place} python {LATE} torch 1"
     script = f'ours=$(env | grep -E "^(HVD_DEBUG_|PYTHONPATH)" | xargs); ssh node2 "{rank}"'
     job = cluster[0].start(watched(["sh", "-c", script], stall_after=1))
     assert causes(job.verdict()) == [("unreachable", [1])]

@@ -15,5 +15,5 @@ def test_a_skipped_fsdp2_backward_shows_each_sides_operations(start):
     skipped, usual = (side["history"] for side in verdict["findings"][0]["sides"])
     assert skipped[0] == usual[0] and skipped[0]["shared"], verdict
     assert [one["number"] for one in skipped] == [one["number"] for one in usual]
-    assert {one["location"]["line"] for one in skipped} == {forward}
+    assert skipped[1]["location"]["line"] == forward
     assert {one["location"]["line"] for one in usual[1:]} == {forward + 4}

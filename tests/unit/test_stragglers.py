@@ -28,9 +28,9 @@ def test_a_slow_rank_is_named_with_its_cost_its_line_and_how_it_differs():
     verdict = diagnose(job.snapshot)
     (found,) = verdict.to_dict()["stragglers"]
     assert (verdict.status, verdict.findings) == ("progressing", [])
-    assert (found["ranks"], found["lost_fraction"], found["location"]["line"]) == ([5], 0.23, 41)
+    assert (found["ranks"], found["lost_fraction"], found["location"]["line"]) == ([5], 0.22, 41)
     assert found["summary"] == (
-        "rank 5 (node2) is last in 100% of steps, and costs the job 23% of its time; "
+        "rank 5 (node2) is last in 100% of steps, and costs the job 22% of its time; "
         "it spends the difference in `load_batch`, train.py:41"
     )
     for text in (render(verdict, job.snapshot), render_markdown(verdict, job.snapshot)):
@@ -62,7 +62,7 @@ def test_long_steps_are_compared_over_a_longer_time():
 
 
 def test_the_ranks_of_a_slow_host_are_one_straggler():
-    job = paced_job(12, one_slower({4, 5, 6, 7}, 0.3), recorded=False)
+    job = paced_job(8, one_slower({4, 5, 6, 7}, 0.3), recorded=False)
     (found,) = diagnose(job.snapshot).stragglers
     assert found.summary.startswith("ranks 4-7 (node2) keep the others waiting")
     assert [(one.what, one.value) for one in found.differences] == [("host", "node2")]

@@ -25,9 +25,11 @@ def transport(analysis: Analysis) -> Iterator[Finding]:
     if not (waits or stuck):
         return
     waiting = stuck | graph.held_up_by(stuck)
-    # A wait for the GPU does not name the operation, but a wait for that rank may.
+    # A wait for the GPU, or in an operation under way, has no name, but a wait for that rank may.
     in_calls = [wait for wait in waits if wait.library != GPU]
-    operations = operations_of(in_calls or (w for w in graph.on(stuck) if w.library != GPU))
+    operations = operations_of(in_calls) or operations_of(
+        wait for wait in graph.on(stuck) if wait.library != GPU
+    )
     what = f"{verb(waiting, 'is', 'are')} in {some(operations) or 'an operation'}"
     if not in_calls:
         what = f"{verb(waiting, 'waits', 'wait')} for work on the GPU"
