@@ -25,6 +25,7 @@ CONDA_ENV := $(DEV)/bin/python tools/make_conda_env.py
 PIP_INSTALL := -m pip install --quiet --no-compile
 JOB_TESTS := $(TESTED)/bin/pytest tests/integration -n $(WORKERS) --dist loadgroup
 PROTOS := $(wildcard proto/hvd_debug_proto/*.proto)
+SERVICES := $(shell grep -l "^service " $(PROTOS))
 PROTOC = PATH="$(abspath $(CODEGEN))/bin:$$PATH" python -m grpc_tools.protoc -I proto
 # conda's bytecode is stale once unpacked. Unless it is written again, imports take twice as long.
 unexport PYTHONDONTWRITEBYTECODE
@@ -75,7 +76,7 @@ docs: $(DEV)/.done
 proto: OUT ?= proto
 proto: $(CODEGEN)/.done
 	$(PROTOC) --python_out=$(OUT) --mypy_out=quiet:$(OUT) $(PROTOS)
-	$(PROTOC) --grpc_python_out=$(OUT) --mypy_grpc_out=quiet:$(OUT) proto/hvd_debug_proto/service.proto
+	$(PROTOC) --grpc_python_out=$(OUT) --mypy_grpc_out=quiet:$(OUT) $(SERVICES)
 
 check-proto: $(CODEGEN)/.done
 	rm -rf build/proto && mkdir -p build/proto

@@ -84,7 +84,7 @@ def start(tmp_path, runtime_dir):
     jobs = []
 
     def start_job(command, env=None, **options):
-        env = {"HVD_DEBUG_RUNTIME_DIR": str(runtime_dir), **(env or {})}
+        env = {"HVD_DEBUG_RUNTIME_DIR": str(runtime_dir), "HOME": str(tmp_path), **(env or {})}
         jobs.append(Job(command, tmp_path / f"job{len(jobs)}", env, **options))
         return jobs[-1]
 

@@ -69,9 +69,7 @@ class ReportRequest(google.protobuf.message.Message):
         ACCEPT: ReportRequest._Step.ValueType  # 2
 
     class Step(_Step, metaclass=_StepEnumTypeWrapper):
-        """On `Attach`, for a sidecar that may not be told other ranks' keys. It answers OFFER with the
-        keys of its report. ACCEPT, with the same id, names those that are known, and gets the report.
-        """
+        """No longer sent: every request is answered at once."""
 
     AT_ONCE: ReportRequest.Step.ValueType  # 0
     OFFER: ReportRequest.Step.ValueType  # 1
@@ -184,30 +182,35 @@ class Pace(google.protobuf.message.Message):
 
     WAITING_FIELD_NUMBER: builtins.int
     OPERATIONS_FIELD_NUMBER: builtins.int
+    IS_WORKING_FIELD_NUMBER: builtins.int
     waiting: builtins.float
     """The share of the last 20 s in which the rank had communication under way; absent if unknown."""
     operations: builtins.int
     """How many operations it has completed since the watching began."""
+    is_working: builtins.bool
+    """It has completed one in those 20 s. This is known even where they cannot be counted."""
     def __init__(
         self,
         *,
         waiting: builtins.float | None = ...,
         operations: builtins.int = ...,
+        is_working: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["_waiting", b"_waiting", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_waiting", b"_waiting", "operations", b"operations", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_waiting", b"_waiting", "is_working", b"is_working", "operations", b"operations", "waiting", b"waiting"]) -> None: ...
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_waiting", b"_waiting"]) -> typing_extensions.Literal["waiting"] | None: ...
 
 global___Pace = Pace
 
 @typing_extensions.final
 class Offer(google.protobuf.message.Message):
+    """No longer asked for."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     KEYS_FIELD_NUMBER: builtins.int
     @property
-    def keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """At most 64."""
+    def keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,

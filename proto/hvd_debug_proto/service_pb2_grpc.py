@@ -99,8 +99,9 @@ class ControllerServicer(object):
 
     def Attach(self, request_iterator, context):
         """A sidecar keeps this stream open for life. It reports when its rank has waited for long,
-        answers the requests that come down, and ends with the rank's last report. This alone is
-        served to other hosts, over TLS, and only to a caller that knows the job's certificate.
+        answers the requests that come down, and ends with the rank's last report. On other hosts,
+        sidecars call their host's collector (see agent.proto). This is served over TLS too, to a
+        caller that knows the job's certificate.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -57,8 +57,9 @@ class ControllerStub:
         hvd_debug_proto.service_pb2.ReportRequest,
     ]
     """A sidecar keeps this stream open for life. It reports when its rank has waited for long,
-    answers the requests that come down, and ends with the rank's last report. This alone is
-    served to other hosts, over TLS, and only to a caller that knows the job's certificate.
+    answers the requests that come down, and ends with the rank's last report. On other hosts,
+    sidecars call their host's collector (see agent.proto). This is served over TLS too, to a
+    caller that knows the job's certificate.
     """
     GetSnapshot: grpc.UnaryUnaryMultiCallable[
         hvd_debug_proto.service_pb2.SnapshotRequest,
@@ -74,8 +75,9 @@ class ControllerAsyncStub:
         hvd_debug_proto.service_pb2.ReportRequest,
     ]
     """A sidecar keeps this stream open for life. It reports when its rank has waited for long,
-    answers the requests that come down, and ends with the rank's last report. This alone is
-    served to other hosts, over TLS, and only to a caller that knows the job's certificate.
+    answers the requests that come down, and ends with the rank's last report. On other hosts,
+    sidecars call their host's collector (see agent.proto). This is served over TLS too, to a
+    caller that knows the job's certificate.
     """
     GetSnapshot: grpc.aio.UnaryUnaryMultiCallable[
         hvd_debug_proto.service_pb2.SnapshotRequest,
@@ -93,8 +95,9 @@ class ControllerServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[hvd_debug_proto.service_pb2.ReportRequest], collections.abc.AsyncIterator[hvd_debug_proto.service_pb2.ReportRequest]]:
         """A sidecar keeps this stream open for life. It reports when its rank has waited for long,
-        answers the requests that come down, and ends with the rank's last report. This alone is
-        served to other hosts, over TLS, and only to a caller that knows the job's certificate.
+        answers the requests that come down, and ends with the rank's last report. On other hosts,
+        sidecars call their host's collector (see agent.proto). This is served over TLS too, to a
+        caller that knows the job's certificate.
         """
     @abc.abstractmethod
     def GetSnapshot(

@@ -19,10 +19,9 @@ from hvd_debug.controller.server import admission
 from hvd_debug.controller.server.tls import reserve
 from hvd_debug_daemon.background import in_background
 from hvd_debug_daemon.rpc import channels
-from hvd_debug_daemon.sidecar.uplink import ADMITTED, Uplink
 from hvd_debug_proto import parts
 from hvd_debug_proto.report_pb2 import STARTUP, Identity, RankReport
-from hvd_debug_proto.service_pb2 import Hello, ReportRequest, SidecarMessage, SnapshotRequest
+from hvd_debug_proto.service_pb2 import Hello, SidecarMessage, SnapshotRequest
 from hvd_debug_proto.service_pb2_grpc import ControllerStub
 from tests.cluster import need
 from tests.harness import JOBS, PATIENCE_S, Job, until
@@ -120,7 +119,7 @@ class Claimant:
         self._channel = target.channel()
         stub = ControllerStub(self._channel)
         self._call = stub.Attach(iter(self.outbox.get, None), metadata=target.metadata)
-        assert ADMITTED in dict(self._call.initial_metadata())
+        assert channels.ADMITTED in dict(self._call.initial_metadata())
         self._answering = in_background(self._answer)
 
     def _answer(self):
@@ -240,44 +239,6 @@ def test_a_claimant_cannot_replace_a_part_or_enlarge_the_job_or_learn_a_key(targ
     assert "FORGED" not in snapshot.parts.variables[reports[0].environment].values
     assert "FORGED" in snapshot.parts.variables[reports[1].environment].values
     assert not any(request.known_parts for request in claimant.requests)
-
-
-def test_alike_parts_cross_once_and_a_claimant_learns_only_of_keys_that_it_has(target):
-    real, size = target.look().reports[0], 40
-    route = channels.route_over_tls([f"127.0.0.1:{target.port}"], target.certificate)
-    sent = []
-
-    def report(_):
-        sent.append(RankReport())
-        sent[-1].environment = parts.add_variables(sent[-1].parts, {"ALIKE": "1"})
-        return sent[-1]
-
-    def claim(number):
-        claimed = hello(1, 2).hello
-        claimed.identity.host = f"node{number}"
-        return Uplink(route, claimed, report, print)
-
-    uplinks = [claim(number) for number in range(3)]
-    until(lambda: len(target.look().reports) == 4)  # so these are the scouts
-    uplinks += [claim(number) for number in range(3, size)]
-    with Claimant(target, 1) as prying:
-        until(lambda: len(target.look().reports) == size + 2)
-
-        def look_with_scouts():
-            """On a crowded machine the scouts may answer too late to be of use."""
-            sent.clear()
-            snapshot = target.look()
-            return sum(len(one.parts.variables) for one in sent) <= 3 and snapshot
-
-        snapshot = until(look_with_scouts)
-    for uplink in uplinks:
-        uplink.close(None)
-
-    assert len(sent) == size
-    assert sum(one.environment == sent[0].environment for one in snapshot.reports) == size
-    assert snapshot.parts.variables[sent[0].environment].values == {"ALIKE": "1"}
-    assert prying.requests[-1].step == ReportRequest.OFFER
-    assert real.environment not in str(prying.requests)
 
 
 def test_a_second_claimant_is_reported_and_cannot_have_the_job_aborted(target):

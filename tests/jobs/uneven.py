@@ -15,7 +15,10 @@ if library == "mpi4py":
     from mpi4py import MPI
 
     comm = MPI.COMM_WORLD
-    rank, size, total = comm.rank, comm.size, comm.allreduce
+    rank, size = comm.rank, comm.size
+
+    def total(value):
+        return comm.allreduce(value)
 elif library == "horovod":
     import horovod.torch as hvd
     import torch

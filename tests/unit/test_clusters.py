@@ -9,7 +9,6 @@ import pytest
 
 from hvd_debug.controller import elastic
 from hvd_debug.controller.server import admission, service, trust
-from hvd_debug.controller.server.connection import RankConnection
 from hvd_debug.controller.server.leader_discovery import LeaderEndpoint, leader_endpoint
 from hvd_debug.controller.server.missing import MissingRanks
 from hvd_debug.controller.server.registry import RankRegistry
@@ -20,8 +19,8 @@ from hvd_debug_daemon.background import in_background
 from hvd_debug_daemon.inrank import rendezvous
 from hvd_debug_daemon.rpc import channels
 from hvd_debug_proto import parts
-from hvd_debug_proto.report_pb2 import Horovod, Identity, Parts, RankReport
-from hvd_debug_proto.service_pb2 import Hello, Offer, ReportRequest, SidecarMessage
+from hvd_debug_proto.report_pb2 import Horovod, Identity, RankReport
+from hvd_debug_proto.service_pb2 import Hello, ReportRequest, SidecarMessage
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 LIST = "OMPI_MCA_mca_base_env_list"
@@ -51,7 +50,7 @@ def test_runs_meet_only_with_the_same_key(monkeypatch):
     monkeypatch.setattr(LeaderEndpoint, "port", listener.getsockname()[1])
     endpoint = LeaderEndpoint("127.0.0.1", 29500, 8, b"k" * 16)
     in_background(lambda: endpoint.serve(listener, 4000, "certificate", lambda: False))
-    assert endpoint.join().metadata == ((channels.PASS, channels.pass_for("certificate")),)
+    assert endpoint.join().args == (["127.0.0.1:4000"], "certificate")
     for other in ({"key": b""}, {"key": b"x" * 16}, {"job_port": 29501}, {"world_size": 4}):
         assert replace(endpoint, **other).join() is None
     listener.shutdown(socket.SHUT_RDWR)
@@ -119,11 +118,11 @@ def test_one_address_is_held_to_a_number_of_streams_and_a_rate(monkeypatch):
     monkeypatch.setattr(admission, "_BYTES_PER_S", 4000)
     monkeypatch.setattr(admission, "_BURST_BYTES", 64_000)
     port, shown = (
-        admission.Admission("certificate", 1),
+        admission.Admission("certificate", 1, "", print, needs_key=False),
         {channels.PASS: channels.pass_for("certificate")},
     )
-    with port.admit("ipv6:%5B2001:db8::1%5D:5", shown) as address:
-        assert address == "2001:db8::1"
+    with port.admit("ipv6:%5B2001:db8::1%5D:5", shown) as (address, has_key):
+        assert (address, has_key) == ("2001:db8::1", False)
         with pytest.raises(admission.Refused), port.admit("ipv6:[2001:db8::1]:6", shown):
             pass
     large = SidecarMessage(report=RankReport(environment="x" * 4000))
@@ -161,29 +160,6 @@ def test_a_reset_shows_no_wait_unless_a_worker_stays_out_of_it():
     assert "resetting" in snapshot.absences[0].gap.why
     assert not settled((0, 2, "new"), (1, 2, "new"))[0]  # their training was too short to be seen
     assert settled((0, 2, "resets"), (1, 2, "stuck"))[0] == [(0, 2), (1, 2)]
-
-
-def test_a_claimant_may_leave_out_only_the_parts_that_it_offered_and_we_hold():
-    held, requests = Parts(), []
-    ours, secret = (parts.add_variables(held, {"TOKEN": value}) for value in "ab")
-    stack = parts.add_stack(held, [])
-    connection = RankConnection(Hello(), "192.0.2.1", lambda _: None)
-    connection.connect(requests.append)
-    connection.ask(ReportRequest(known_parts=[ours, secret, stack]))
-    for keys in ([ours, stack, "unknown"], [ours, stack, secret]):
-        connection.receive(SidecarMessage(offer=Offer(keys=keys), answers=requests[0].id))
-    assert [set(request.known_parts) for request in requests] == [set(), *[{ours, stack}] * 2]
-
-    known = connection.known_parts(requests[0].id)
-    admission.validate(SidecarMessage(report=RankReport(environment=ours)), known)
-    for refused in (
-        SidecarMessage(report=RankReport(environment=secret)),
-        SidecarMessage(report=RankReport(environment=stack)),
-        SidecarMessage(last_report=RankReport(environment=ours)),
-        SidecarMessage(offer=Offer(keys=map(str, range(65)))),
-    ):
-        with pytest.raises(admission.Refused):
-            admission.validate(refused, known)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from hvd_debug import open_bundle
 from hvd_debug.run import link, supervisor
 from hvd_debug.run.output import Output
 from hvd_debug.run.settings import Settings
+from hvd_debug_proto.agent_pb2 import Status
 from hvd_debug_proto.service_pb2 import ReportRequest
 from hvd_debug_proto.snapshot_pb2 import Job
 from tests.unit.scripted_job import THRESHOLD_S, ScriptedJob
@@ -19,7 +20,6 @@ LAUNCHER = 4321
 class Supervised(ScriptedJob):
     """Stands in for `WatchedJob`."""
 
-    waiting_spread = 0.0
     threshold_s, has_ranks, cancelled_at, doubt = THRESHOLD_S, True, None, None
 
     def __init__(self, out, **settings):
@@ -34,6 +34,10 @@ class Supervised(ScriptedJob):
         chosen = Settings(["train"], out=out, **settings)
         self.supervisor = supervisor.Supervisor(chosen, self, self.link, self.clock)
         self.tell(link.STARTED, LAUNCHER)
+
+    @property
+    def status(self):
+        return Status(waiting_s=self.oldest_wait_s)
 
     def tell(self, event, number):
         self.supervisor.note(event, number)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from operator import attrgetter
 from typing import Any
 
 from google.protobuf.message import Message
 
-from hvd_debug_proto.report_pb2 import RankReport
+from hvd_debug_proto.report_pb2 import Parts
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..ranks import MAX_RANKS
@@ -37,18 +37,15 @@ class InvalidData(Exception):
 
 
 def check(snapshot: Snapshot) -> None:
-    _check_fields([snapshot], lambda table, key: key in getattr(snapshot.parts, table))
+    check_fields(snapshot, snapshot.parts)
     groups = [members.ranks for members in snapshot.parts.members.values()]
     ranks = [report.identity.rank for report in snapshot.reports]
     if sum(ranks) + sum(max(group, default=0) for group in groups) > MAX_RANK_BITS:
         raise InvalidData("it has too many ranks and groups")
 
 
-def check_report(report: RankReport, known_parts: Collection[str]) -> None:
-    def has(table: str, key: str) -> bool:
-        return key in getattr(report.parts, table) or (key in known_parts and key[0] == table[0])
-
-    _check_fields([report], has)
+def check_fields(message: Message, parts: Parts) -> None:
+    _check_fields([message], lambda table, key: key in getattr(parts, table))
 
 
 def _check_fields(messages: list[Any], has_part: Callable[[str, str], bool]) -> None:
@@ -92,4 +89,4 @@ def _values(messages: list[Any], name: str) -> Iterable[Any]:
         return (getattr(message, name) for message in messages if message.HasField(name))
     if isinstance(sample, Mapping):
         return chain.from_iterable(cell.values() for cell in cells)
-    return cells if isinstance(sample, (str, int, float)) else chain.from_iterable(cells)
+    return cells if isinstance(sample, (str, bytes, int, float)) else chain.from_iterable(cells)

@@ -19,7 +19,7 @@ from ..user_environment import drop_saved_variables
 from ..version import VERSION
 
 COMMANDS = ("run", "sidecar", "snapshot", "bundle", "show", "logs", "jobs", "watch", "doctor")
-_HIDDEN = ("agent",)
+_HIDDEN = ("agent", "collector")
 _VERBOSE = click.Option(
     ["--verbose"],
     is_flag=True,

@@ -10,12 +10,12 @@ from typing import Protocol
 from hvd_debug_daemon.background import in_background
 from hvd_debug_proto import snapshot_pb2
 from hvd_debug_proto.service_pb2 import STACKS, Depth, SnapshotRequest
-from hvd_debug_proto.snapshot_pb2 import Absence, Snapshot
+from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..discovery import Job, find_jobs, select_job
 from ..errors import HvdDebugError
-from .absences import ENDED, absent
-from .poll import ON_ANOTHER_HOST, poll
+from . import absences
+from .poll import poll
 from .sources import ANSWER_S, LocalRank
 
 _log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def _on_this_host(job: Job) -> SnapshotSource:
     """Asks the job's `run`, which knows the other hosts too, or else each rank on this host."""
     sources = [LocalRank(process, job.id) for process in job.ranks]
     described = snapshot_pb2.Job(id=job.id, world_size=job.world_size, command=job.command)
-    controller, missing = job.controller, _why_missing(job)
+    controller, missing = job.controller, absences.not_on_this_host(job)
 
     def take(depth: Depth.ValueType, suspects: Collection[int] = ()) -> Snapshot:
         nonlocal controller
@@ -74,13 +74,6 @@ def _on_this_host(job: Job) -> SnapshotSource:
         return poll(sources, described, depth, suspects, missing=missing)
 
     return take
-
-
-def _why_missing(job: Job) -> Absence:
-    if job.unnumbered:
-        why = f"it has no number yet, and may be pid {' or '.join(map(str, job.unnumbered[:8]))}"
-        return absent(Absence.ELSEWHERE, why, "Read those with `py-spy dump`, or try again later.")
-    return ENDED if job.is_all_here else ON_ANOTHER_HOST
 
 
 def _ask_run(folder: str, request: SnapshotRequest) -> Snapshot | None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from concurrent.futures import Future
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +14,10 @@ from typing import TYPE_CHECKING, Protocol
 from hvd_debug_daemon.background import in_background
 from hvd_debug_daemon.collect.naming import identify
 from hvd_debug_daemon.inrank import runtime_dir
+from hvd_debug_proto.agent_pb2 import AgentRequest
 from hvd_debug_proto.report_pb2 import Identity, RankReport
 from hvd_debug_proto.service_pb2 import ReportRequest
+from hvd_debug_proto.snapshot_pb2 import Absence, Snapshot
 
 from ..discovery import RankProcess
 
@@ -41,6 +45,24 @@ class Source(Protocol):
     @property
     def is_direct(self) -> bool:
         """True if we read the rank ourselves, under the probes' own deadlines."""
+
+
+class HostSource(ABC):
+    """Answers for several ranks at once: those of a host, or of a relay's hosts."""
+
+    size: int
+    is_direct = False
+
+    @abstractmethod
+    def ask(self, request: AgentRequest) -> Future[Snapshot]:
+        """Returns at once. The future may fail with `NoAnswer`, or never finish."""
+
+    @abstractmethod
+    def absences(self, why: str) -> Iterable[Absence]:
+        """One for each of its ranks, when it gave no answer."""
+
+    def try_another_way(self) -> bool:
+        return False
 
 
 class LocalRank:

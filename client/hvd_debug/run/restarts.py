@@ -13,6 +13,7 @@ from hvd_debug_proto.snapshot_pb2 import Job
 from ..api import SNAPSHOT_STALL_AFTER_S, Diagnosis
 from ..controller.poll import poll
 from ..controller.server.connection import RankConnection
+from ..controller.server.host_link import sources_of
 from ..controller.server.registry import is_elastic, world_size
 
 
@@ -34,7 +35,7 @@ def ended_first_attempt(
 
 def describe_failure(ranks: list[RankConnection]) -> str:
     """The first failure in these ranks' last reports, redacted. Empty if there is none."""
-    snapshot = poll(ranks, Job(), STACKS)
+    snapshot = poll(sources_of(ranks), Job(), STACKS)
     endings = (report.ending for report in snapshot.reports)
     if not any(ending.exception or ending.exit_code or ending.signal for ending in endings):
         return ""  # a healthy job's end does not wait for a diagnosis

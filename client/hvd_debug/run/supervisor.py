@@ -38,7 +38,6 @@ if TYPE_CHECKING:
 _STEP_S = 0.25
 _RAS_AFTER_S = 20.0  # the shortest default of --stall-after
 _LAST_REPORTS_S = 2.0
-_PACE_S = 8.0  # how old the news of an operation may be
 _LEADER_ABORTS = "the leader aborts"
 _WRAPPER_KILLED = "the wrapper was killed"
 _log = logging.getLogger(__name__)
@@ -131,7 +130,7 @@ class Supervisor:
         if self._is_ending:
             return
         job.refresh()
-        oldest_s = job.oldest_wait_s
+        oldest_s = job.status.waiting_s
         is_stalled = oldest_s >= self._short_threshold_s() and not self._watchdog.is_hung
         self._wrapper.is_stalled = is_stalled
         if not job.peers.is_following:
@@ -141,16 +140,18 @@ class Supervisor:
 
     def state(self) -> tuple[str, int, float, int, list[Straggler]]:
         """The fields of `metrics.JobState`."""
-        job = self._job
-        is_working = self._clock.monotonic() - job.worked_at < job.threshold_s + _PACE_S
-        state = "hung" if self._watchdog.is_hung else "progressing" if is_working else "unknown"
-        return state, job.rank_count, job.oldest_wait_s, job.operations, self._stragglers.stragglers
+        status, slow = self._job.status, self._stragglers.stragglers
+        state = (
+            "hung" if self._watchdog.is_hung else "progressing" if status.is_working else "unknown"
+        )
+        return state, self._job.rank_count, status.waiting_s, status.operations, slow
 
     def _look_for_stragglers(self) -> None:
         """On another thread, since sampling takes seconds in which a hang may begin."""
         is_free = self._straggler_look is None or self._straggler_look.done()
         is_flowing = not (self._watchdog.is_hung or self._wrapper.is_stalled)
-        if is_free and is_flowing and self._stragglers.is_due(self._job.waiting_spread):
+        spread = self._job.status.most_waiting - self._job.status.least_waiting
+        if is_free and is_flowing and self._stragglers.is_due(spread):
             threshold_s = self._job.threshold_s
             self._straggler_look = in_background(lambda: self._stragglers.look(threshold_s))
 

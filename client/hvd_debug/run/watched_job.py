@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import time
 from collections.abc import Callable, Collection
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from hvd_debug_daemon.inrank import runtime_dir
 from hvd_debug_daemon.sidecar import cleanup, threshold
+from hvd_debug_proto.agent_pb2 import Status
 from hvd_debug_proto.service_pb2 import Depth, ReportRequest
 from hvd_debug_proto.snapshot_pb2 import Job, Snapshot
 
@@ -17,9 +17,11 @@ from .. import launcher_args
 from ..controller import elastic
 from ..controller.poll import poll
 from ..controller.server import trust
+from ..controller.server.host_link import sources_of
 from ..controller.server.missing import MissingRanks
 from ..controller.server.peers import Peers
 from ..controller.server.registry import RankRegistry, is_complete, is_elastic, world_size
+from ..controller.server.relays import Relays
 from ..controller.server.service import serve, serve_other_hosts
 from ..messages import say, say_once
 from . import restarts
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from ..controller.server.tls import Port
 
 _REFRESH_S = 1.0
+_COST_FACTOR = 30
 _SEARCH_S = 4.0
 _NOTICE_S = 0.5  # for a notice to reach the other hosts before what it announces
 _DISPUTE_S = 3.0  # a restarted rank may call a moment before the old one's last report
@@ -51,10 +54,11 @@ class WatchedJob:
         )
         self._missing = MissingRanks(settings.command, port.number if port else None)
         self._ranks = self._registry.ranks()  # as of the last refresh
-        self._undisputed_at = self._next_refresh = time.monotonic()
+        self._undisputed_at = self._next_tick = self._next_review = time.monotonic()
         self._next_search = time.monotonic() + _SEARCH_S
         self._has_seen_restart = False
-        self.operations, self.worked_at, self.waiting_spread = 0, -math.inf, 0.0
+        self.status = Status()
+        self._relays = Relays()
 
     def serve(self, folder: str | None) -> None:
         if folder:
@@ -64,12 +68,14 @@ class WatchedJob:
             serve_other_hosts(self._registry, self._port)
 
     def look(self, depth: Depth.ValueType, suspects: Collection[int] = ()) -> Snapshot:
-        if not self._registry.is_complete:  # a rank that is still starting has no sidecar yet
-            self._registry.adopt_local_ranks()
+        self._registry.wait_for_takeover()
         ranks = self._registry.ranks()
+        if not is_complete(ranks):  # a rank that is still starting has no sidecar yet
+            self._registry.adopt_local_ranks()
+            ranks = self._registry.ranks()
         self.description.world_size = world_size(ranks)
         missing = self._missing.explain(ranks, self.peers.advice)
-        snapshot = poll(ranks, self.description, depth, suspects, missing=missing)
+        snapshot = poll(sources_of(ranks), self.description, depth, suspects, missing=missing)
         elastic.settle(snapshot)
         if self.cancelled_at is not None:  # perhaps while the ranks were answering
             snapshot.job.cancelled_by = self.description.cancelled_by
@@ -85,16 +91,21 @@ class WatchedJob:
     def rank_count(self) -> int:
         return len(self._ranks)
 
-    @property
-    def oldest_wait_s(self) -> float:
-        return max((rank.waiting_s for rank in self._ranks), default=0.0)
-
     def refresh(self) -> None:
-        """Updates the threshold, and watches the ranks that have no sidecar. Once a second."""
-        now = time.monotonic()
-        if now < self._next_refresh:
-            return
-        self._next_refresh, self._ranks = now + _REFRESH_S, self._registry.ranks()
+        """Takes in the sidecars' news, and watches the ranks that have no sidecar."""
+        self.status, now = self._registry.status(), time.monotonic()
+        if now >= self._next_tick:
+            self._next_tick = now + _REFRESH_S
+            self._registry.tick_direct_ranks()
+            self._relays.arrange(self._registry.links())
+        if now >= self._next_review:
+            began = time.thread_time()
+            self._review(now)
+            self._next_review = now + max(_REFRESH_S, _COST_FACTOR * (time.thread_time() - began))
+
+    def _review(self, now: float) -> None:
+        """Goes through every rank, and so is done less often in a large job."""
+        self._ranks = self._registry.ranks()
         chosen_s = self._settings.stall_after_s or trust.stall_after_s(self._ranks)
         self.threshold_s = chosen_s or threshold.of(os.environ)
         connections = self._registry.connections()
@@ -103,13 +114,7 @@ class WatchedJob:
             if now >= self._next_search:
                 self._next_search = now + max(_SEARCH_S, min(self.threshold_s / 4, 15))
                 self._registry.adopt_local_ranks()
-        self._registry.tick_direct_ranks(self._ranks)
         self.tell_first_failure()
-        paces = [rank.pace for rank in self._ranks]
-        shares = [pace.waiting for pace in paces if pace.HasField("waiting")]
-        self.waiting_spread = max(shares, default=0.0) - min(shares, default=0.0)
-        if (operations := sum(pace.operations for pace in paces)) != self.operations:
-            self.operations, self.worked_at = operations, now
         if is_elastic(connections) or not (dispute := trust.dispute(connections)):
             self._undisputed_at = now
         elif now - self._undisputed_at >= _DISPUTE_S:
@@ -136,10 +141,8 @@ class WatchedJob:
         return sorted({rank.identity.host for rank in self._registry.ranks() if rank.is_silent})
 
     def notify_other_hosts(self, notice: ReportRequest) -> None:
-        sends = [rank.send for rank in self._registry.ranks() if rank.send and not rank.is_proven]
-        for send in sends:
-            send(notice)
-        time.sleep(_NOTICE_S if sends else 0)
+        if self._registry.notify(notice, here_too=False):
+            time.sleep(_NOTICE_S)
 
     def expects_last_reports(self) -> bool:
         ranks = self._registry.ranks()

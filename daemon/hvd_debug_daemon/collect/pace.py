@@ -54,11 +54,12 @@ class PaceMeter:
         interval = Interval(seconds, rate, waiting, cpu, resident_bytes / (1 << 30))
         self._history.add(interval, has_worked=completed_at > since)
 
-    def pace(self) -> Pace:
+    def pace(self, completed_at: float) -> Pace:
         waiting = self._history.recent_waiting(_PACE_S)
         return Pace(
             waiting=None if math.isnan(waiting) else round(waiting, 2),
             operations=round(self._operations),
+            is_working=bool(completed_at) and self._clock.monotonic() - completed_at < _PACE_S,
         )
 
     def add_to(self, report: RankReport) -> None:

@@ -94,7 +94,7 @@ class RankReader:
         return is_recent and self._waiting_s() < _JUST_NOW_S
 
     def pace(self) -> Pace:
-        return self._pace.pace()
+        return self._pace.pace(self._progress.completed_at)
 
     def tick_period_s(self, stall_after_s: float) -> float:
         """When to tick next. A wait is noticed within two ticks, and most carry their own start."""

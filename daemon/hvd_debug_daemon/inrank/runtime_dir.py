@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from .procfs import stat
-from .variables import RUNTIME_DIR
+from .variables import ADDRESSES, JOB, RUNTIME_DIR
 
 PREFIX = "hvd-debug-"
 SOCKET = "grpc.sock"
@@ -21,6 +21,12 @@ def base(variables: dict[str, str]) -> str:
 def folder_of(pid: int, variables: dict[str, str]) -> str:
     """The folder of the rank with this root process, or of the `run` with this pid."""
     return os.path.join(base(variables), f"{PREFIX}{pid}-{stat(pid).started}")
+
+
+def collector_folder(variables: dict[str, str]) -> str:
+    """The folder of the job's collector on this host. Its pid reads 0, as another may take over."""
+    job = job_id(variables.get(JOB, "") + variables.get(ADDRESSES, ""))
+    return os.path.join(base(variables), f"{PREFIX}collector-{job}-0-0")
 
 
 def belongs_to(folder: str, uid: int) -> bool:

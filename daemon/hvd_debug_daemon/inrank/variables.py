@@ -2,8 +2,10 @@
 
 # The user's: where the private folders go.
 RUNTIME_DIR = "HVD_DEBUG_RUNTIME_DIR"
-# The user's: a private file, alike on every host, by which the `run`s of a job know each other.
+# The user's: a private file, alike on every host, by which our processes know each other.
 KEY_FILE = "HVD_DEBUG_KEY_FILE"
+# The user's: how many hosts may call `run` itself, before some are made relays for the others.
+FAN_OUT = "HVD_DEBUG_FAN_OUT"
 # The user's: a folder in which each of our processes writes a log.
 LOG = "HVD_DEBUG_LOG"
 # The Python and the PYTHONPATH with which a sidecar starts, whatever the job's own are.

@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 
 import grpc
 
+from ..background import in_background
 from ..inrank import runtime_dir, variables
+from . import user_key
 
-MAX_REPLY_BYTES = 256 << 20
+MAX_REPLY_BYTES = (2 << 30) - 1  # the most that gRPC allows
 OPTIONS = [
     ("grpc.max_receive_message_length", MAX_REPLY_BYTES),
     ("grpc.enable_http_proxy", 0),
@@ -24,6 +26,11 @@ OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 2000),
 ]
 PASS = "hvd-debug-pass"
+PROOF = "hvd-debug-proof"
+# In a controller's initial metadata, which a refused caller does not get.
+ADMITTED = "hvd-debug-admitted"
+WITH_KEY = "with key"  # as its value
+KEY_S = 5.0
 PING_MS = 10_000
 # A socket's path holds 107 bytes at most, and gRPC reads it as part of a URI.
 _PLAIN_PATH = re.compile(r"[\w./-]{1,107}", re.ASCII)
@@ -40,11 +47,13 @@ _TLS_OPTIONS = [
 ]
 
 
-class Route(NamedTuple):
-    """How to reach a controller. `dial` has no time limit."""
-
-    dial: Callable[[], Awaitable[grpc.aio.Channel]]
+class Dialled(NamedTuple):
+    channel: grpc.aio.Channel
     metadata: tuple[tuple[str, str], ...] = ()
+
+
+# How to reach a controller. It has no time limit.
+Route = Callable[[], Awaitable[Dialled]]
 
 
 def to_folder(folder: str) -> grpc.Channel:
@@ -78,36 +87,34 @@ def pass_for(certificate: str) -> str:
     return hashlib.sha256(certificate.encode()).hexdigest()
 
 
-def route_over_tls(addresses: Sequence[str], certificate: str) -> Route:
-    dial = partial(_first_to_answer, addresses, certificate)
-    return Route(dial, ((PASS, pass_for(certificate)),))
+async def dial_folder(folder: str) -> Dialled:
+    return Dialled(grpc.aio.insecure_channel(socket_in(folder), OPTIONS))
 
 
-def route_to_controller(environment: Mapping[str, str]) -> Route | None:
-    folder = environment.get(variables.CONTROLLER, "")
-    addresses = environment.get(variables.ADDRESSES, "")
-    # The id covers the host's name: another host may have a folder of the same name.
-    is_here = not addresses or runtime_dir.job_id(folder) == environment.get(variables.JOB)
-    if is_here and runtime_dir.belongs_to(folder, os.getuid()):
-        return Route(partial(_dial_folder, folder))
-    if addresses:
-        return route_over_tls(addresses.split(","), environment.get(variables.CERTIFICATE, ""))
-    return None
+async def dial_tls(addresses: Sequence[str], certificate: str) -> Dialled:
+    """The key is read anew each time, since `run` may have made it only a moment ago."""
+    channel = await _first_to_answer(addresses, certificate)
+    proof = ""
+    with suppress(asyncio.TimeoutError):  # a hung home folder may be the very fault of the job
+        reading = in_background(partial(user_key.proof_for, certificate))
+        proof = await asyncio.wait_for(asyncio.wrap_future(reading), KEY_S)
+    return Dialled(channel, ((PASS, pass_for(certificate)), (PROOF, proof)))
 
 
-async def _dial_folder(folder: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(socket_in(folder), OPTIONS)
+def route_to_port(environment: Mapping[str, str]) -> Route:
+    """The route to the TLS port of the job's `run`."""
+    addresses = environment[variables.ADDRESSES].split(",")
+    return partial(dial_tls, addresses, environment.get(variables.CERTIFICATE, ""))
 
 
 async def _first_to_answer(addresses: Sequence[str], certificate: str) -> grpc.aio.Channel:
     """Dials all addresses at once: some lead nowhere, and Docker's bridge leads to this host."""
     channels = [grpc.aio.secure_channel(*tls_arguments(one, certificate)) for one in addresses]
-    if len(channels) == 1:
-        return channels[0]
     attempts = {asyncio.ensure_future(channel.channel_ready()): channel for channel in channels}
-    ready, _ = await asyncio.wait(attempts, return_when=asyncio.FIRST_COMPLETED)
-    winner = attempts.pop(ready.pop())
-    for attempt, channel in attempts.items():
-        attempt.cancel()
-        await channel.close(None)
-    return winner
+    try:
+        ready, _ = await asyncio.wait(attempts, return_when=asyncio.FIRST_COMPLETED)
+        return attempts.pop(ready.pop())
+    finally:
+        for attempt, channel in attempts.items():
+            attempt.cancel()
+            await channel.close(None)

@@ -19,8 +19,8 @@ from hvd_debug_proto.service_pb2 import COUNTERS, Hello, Pace, ReportRequest, Si
 from ..collect.naming import identify
 from ..collect.rank import Rank
 from ..inrank import headroom, variables
-from ..rpc import channels, event_loop
-from . import cleanup, termination, threshold
+from ..rpc import event_loop
+from . import cleanup, routes, termination, threshold
 from .service import SidecarService, serve
 from .uplink import Uplink
 
@@ -55,7 +55,7 @@ def run(folder: str, number: int, world_size: int, root: int) -> bool:
             _log.info("the controller is aborting the job")
             aborting.start()
 
-    route = channels.route_to_controller(os.environ)
+    route = routes.route_to_controller(os.environ)
     uplink = Uplink(route, hello, service.report, on_notice) if route else None
     server = _start_server(service, folder)
     cleanup.sweep(os.path.dirname(folder))
@@ -64,7 +64,8 @@ def run(folder: str, number: int, world_size: int, root: int) -> bool:
         _log.warning("leaving, to free our threads for the job: %s", shortage)
     if uplink:
         uplink.close(None if shortage else rank.report(COUNTERS))
-        uplink.wait_until_closed(_LAST_REPORT_S)
+        is_relayed = isinstance(route, routes.CollectorRoute)  # which may have to start first
+        uplink.wait_until_closed(_LAST_REPORT_S * (4 if is_relayed else 1))
     if aborting.ident:
         aborting.join()  # the rank's workers may outlive it
     if server:

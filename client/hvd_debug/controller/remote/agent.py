@@ -10,10 +10,9 @@ from typing import BinaryIO
 
 from hvd_debug_daemon.inrank import launchers
 from hvd_debug_proto.agent_pb2 import AgentMessage, AgentRequest, JobShares
-from hvd_debug_proto.snapshot_pb2 import Absence, Job, Snapshot
 
 from ...discovery import find_jobs
-from ..poll import poll
+from ..poll import gather
 from ..sources import LocalRank
 from . import wire
 from .host_jobs import describe
@@ -46,13 +45,5 @@ def serve(requests: Iterable[bytes], answers: BinaryIO) -> None:
     for line in requests:
         if request := wire.decode(line, AgentRequest):
             wanted = [source for job in request.jobs for source in sources.get(job, ())]
-            snapshot = poll(wanted, Job(), request.look.depth, request.look.suspects)
-            send(AgentMessage(snapshot=_without_other_hosts(snapshot), answers=request.id))
+            send(AgentMessage(snapshot=gather(wanted, request), answers=request.id))
     lock.acquire()  # never released: Python aborts if it exits while a daemon thread writes
-
-
-def _without_other_hosts(snapshot: Snapshot) -> Snapshot:
-    silent = [absence for absence in snapshot.absences if absence.cause == Absence.SILENT]
-    del snapshot.absences[:]
-    snapshot.absences.extend(silent)
-    return snapshot

@@ -8,13 +8,11 @@ from datetime import datetime, timezone
 
 from hvd_debug_proto.agent_pb2 import AgentRequest
 from hvd_debug_proto.service_pb2 import Depth, SnapshotRequest
-from hvd_debug_proto.snapshot_pb2 import Absence, Snapshot
+from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from ..absences import ENDED, absent, add_missing_ranks
+from ..absences import add_missing_ranks, not_on_these_hosts
 from .agent_connection import AgentConnection, wait_for
 from .matching import MultiHostJob
-
-_HOSTS_NAMED = 3
 
 
 class RemoteSnapshotSource:
@@ -41,7 +39,8 @@ class RemoteSnapshotSource:
                         snapshot.absences.add(rank=rank, host=host_job.host, gap=agent.absence.gap)
         for report in snapshot.reports:
             report.identity.job = snapshot.job.id
-        add_missing_ranks(snapshot, self._explain_missing())
+        reason = not_on_these_hosts(self._job.host_jobs, self._failed, snapshot.job.world_size)
+        add_missing_ranks(snapshot, reason)
         return snapshot
 
     def _ask_all(self, request: SnapshotRequest) -> None:
@@ -51,21 +50,3 @@ class RemoteSnapshotSource:
             agent.ask(AgentRequest(id=number, jobs=[s.job.id for s in host_jobs], look=request))
         asked = [agent for agent in agents if agent.absence is None]
         wait_for(asked, lambda agent: agent.answer is not None)
-
-    def _explain_missing(self) -> Absence:
-        """A host names its ranks only when it answers, so this works by elimination."""
-        host_jobs, failed = self._job.host_jobs, self._failed
-        if sum(host_job.started_ranks for host_job in host_jobs) == self._job.job.world_size:
-            return ENDED
-        if not failed:
-            why = "it was found on none of the hosts that were looked at"
-            remedy = "Name every host of the job; if you did, look for its end in the job's output."
-            return absent(Absence.ELSEWHERE, why, remedy)
-        why = "; ".join(absence.gap.why for absence in failed[:_HOSTS_NAMED])
-        if len(failed) > _HOSTS_NAMED:
-            why += f"; and {len(failed) - _HOSTS_NAMED} more hosts"
-        lost_none = all(len(host_job.ranks) >= host_job.started_ranks for host_job in host_jobs)
-        is_down = lost_none and all(absence.cause == Absence.SILENT for absence in failed)
-        host = failed[0].host if lost_none and len(failed) == 1 else ""
-        cause = Absence.SILENT if is_down else Absence.ELSEWHERE
-        return absent(cause, why, failed[0].gap.remedy, host)

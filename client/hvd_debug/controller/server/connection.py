@@ -1,13 +1,15 @@
-"""The controller's connection to one rank of the job under `run`."""
+"""The controller's record of one rank of the job under `run`, and its stream if it has its own."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Protocol
 
+from hvd_debug_proto.agent_pb2 import Status
 from hvd_debug_proto.report_pb2 import Horovod, RankReport
 from hvd_debug_proto.service_pb2 import Hello, Pace, ReportRequest, SidecarMessage
 
@@ -15,37 +17,43 @@ from ...network import is_this_host
 from ..sources import LocalRank, NoAnswer
 
 _NOTICE_LASTS_S = 5.0  # a waiting sidecar repeats it every second
+_NO_PACE = Pace()
+
+
+class Carrier(Protocol):
+    """The link of the collector that speaks for a rank."""
+
+    is_silent: bool
 
 
 class RankConnection:
-    """A rank that is asked through its sidecar's stream or, failing that, read directly.
+    """A rank that is asked through its sidecar's stream, through a collector, or directly.
 
     `address` is empty for a rank on this host. Such a rank is *proven* to be the job's, since only
-    the job's owner can open the Unix socket. A caller from another host only claims to be a rank.
+    the job's owner can open the Unix socket.
     """
 
     def __init__(
         self, hello: Hello, address: str, find_here: Callable[[int], LocalRank | None]
     ) -> None:
         self.hello, self.identity, self.address = hello, hello.identity, address
+        self.is_proven = not address
+        self.has_key = False
         self.send: Callable[[ReportRequest], object] | None = None
+        self.carrier: Carrier | None = None  # the latest, even if it is gone
+        self.is_carried = False
         self.local: LocalRank | None = None
         self.joined_at = time.monotonic()
+        self.pace = _NO_PACE
         # What its latest report said.
         self.idle_s = 0.0
-        self.pace = Pace()
         self.is_standing_by = hello.elastic
         self._find_here = find_here
         self._ids = itertools.count(1)
         self._asked: dict[int, Future[RankReport]] = {}
-        self._known: dict[int, set[str]] = {}  # by request, for a rank that is not proven
         self._is_silent = False
         self._waiting = (0.0, 0.0)  # an age, and when we were told of it
         self._last: tuple[RankReport, float] | None = None
-
-    @property
-    def is_proven(self) -> bool:
-        return not self.address
 
     @property
     def has_ended(self) -> bool:
@@ -54,9 +62,17 @@ class RankConnection:
         return self.local is not None and self.local.rank.wait_for_end(0)
 
     @property
+    def has_last_report(self) -> bool:
+        return self._last is not None
+
+    @property
+    def is_connected(self) -> bool:
+        return self.is_carried or self.send is not None
+
+    @property
     def has_left(self) -> bool:
         """It has ended, or there is no way left to see it."""
-        return self.has_ended or not (self.is_proven or self.send)
+        return not (self.is_proven or self.is_connected) or self.has_ended
 
     @property
     def is_direct(self) -> bool:
@@ -65,28 +81,53 @@ class RankConnection:
     @property
     def is_covered(self) -> bool:
         """We have a way to read it, or know that it has ended."""
-        return self.send is not None or self.local is not None or self.has_ended
+        return self.is_connected or self.local is not None or self.has_ended
 
     @property
     def is_silent(self) -> bool:
-        return not self.has_ended and self.local is None and (self._is_silent or not self.send)
+        is_mute = self.carrier.is_silent if self.carrier else self._is_silent
+        return not self.has_ended and self.local is None and (is_mute or not self.is_connected)
 
-    @property
-    def waiting_s(self) -> float:
+    def status(self) -> Status:
         age_s, told_at = self._waiting
-        since = time.monotonic() - told_at
-        return age_s + since if age_s and since < _NOTICE_LASTS_S and not self.has_ended else 0.0
+        since, pace, is_live = time.monotonic() - told_at, self.pace, not self.has_ended
+        share = pace.waiting if is_live and pace.HasField("waiting") else None
+        return Status(
+            waiting_s=age_s + since if age_s and since < _NOTICE_LASTS_S and is_live else 0.0,
+            least_waiting=share,
+            most_waiting=share,
+            operations=pace.operations,
+            is_working=pace.is_working and is_live and not self.is_silent,
+        )
 
     def note_waiting(self, age_s: float) -> None:
         self._waiting = (age_s, time.monotonic())
 
+    def note_last_report(self, report: RankReport) -> None:
+        self._last = (self.with_own_identity(report), time.monotonic())
+
+    def note_report(self, report: RankReport) -> None:
+        self.idle_s = math.inf if report.HasField("ending") else report.progress.idle_s
+        self.is_standing_by = self.hello.elastic and report.horovod.phase != Horovod.RUNNING
+
+    def last_report(self) -> RankReport:
+        """A copy, with its ages as of now."""
+        assert self._last
+        report, age_s = RankReport(), time.monotonic() - self._last[1]
+        report.CopyFrom(self._last[0])
+        report.sampled_ago_s += age_s
+        if report.HasField("ending"):
+            report.ending.age_s += age_s
+        if report.HasField("history"):
+            report.history.age_s += age_s
+        return report
+
     def connect(self, send: Callable[[ReportRequest], object]) -> None:
         self.disconnect()
-        self.send, self._is_silent = send, False
+        self.send, self._is_silent, self.carrier, self.is_carried = send, False, None, False
 
     def disconnect(self) -> None:
         self.send = None
-        self._known.clear()
         while self._asked:
             self._answer_without_stream(self._asked.popitem()[1])
 
@@ -96,29 +137,23 @@ class RankConnection:
         if body == "hello":
             self.identity = message.hello.identity
             if self.is_proven:  # it may have been adopted before its sidecar called
+                message.hello.sender = self.hello.sender
                 self.hello = message.hello
         elif body == "waiting_s":
             self.note_waiting(message.waiting_s)
         elif body == "pace":
             self.pace = message.pace
         elif body == "last_report":
-            self._last = (self._with_own_identity(message.last_report), time.monotonic())
-        elif body == "offer":
-            self._accept(message.answers, message.offer.keys)
+            self.note_last_report(message.last_report)
         elif body == "report":
-            self._known.pop(message.answers, None)
             if future := self._asked.pop(message.answers, None):
-                future.set_result(self._with_own_identity(message.report))
+                future.set_result(self.with_own_identity(message.report))
         elif (future := self._asked.get(message.answers)) and not future.running():
             future.set_running_or_notify_cancel()
 
-    def known_parts(self, request_id: int) -> Collection[str]:
-        """The parts that its answer to this request may refer to without sending them."""
-        return self._known.get(request_id, ())
-
     def ask(self, request: ReportRequest) -> Future[RankReport]:
         future = self._ask(request)
-        future.add_done_callback(self._note_state)
+        future.add_done_callback(self._note_answer)
         return future
 
     def try_another_way(self) -> bool:
@@ -129,31 +164,7 @@ class RankConnection:
             self.local = self._find_here(self.hello.root_pid)
         return self.is_direct and not was_direct
 
-    def _ask(self, request: ReportRequest) -> Future[RankReport]:
-        if self.local and self.is_direct and not (self._last and self.has_ended):
-            return self.local.ask(request)
-        future: Future[RankReport] = Future()
-        if (send := self.send) and not self._is_silent and not self._last:
-            numbered = ReportRequest(id=next(self._ids), depth=request.depth)
-            if self.is_proven:
-                numbered.known_parts.extend(request.known_parts)
-            elif request.known_parts:
-                # It must offer its hashes first: with ours, it could guess secrets offline.
-                numbered.step = ReportRequest.OFFER
-                self._known[numbered.id] = set(request.known_parts)
-            self._asked[numbered.id] = future
-            send(numbered)
-        else:
-            self._answer_without_stream(future)
-        return future
-
-    def _accept(self, request_id: int, offered: Iterable[str]) -> None:
-        """Says which offered parts we hold. The rest are forgotten, against a second offer."""
-        if request_id in self._known and self.send:
-            known = self._known[request_id] = self._known[request_id].intersection(offered)
-            self.send(ReportRequest(id=request_id, step=ReportRequest.ACCEPT, known_parts=known))
-
-    def _with_own_identity(self, report: RankReport) -> RankReport:
+    def with_own_identity(self, report: RankReport) -> RankReport:
         """Makes a report from another host speak only for the rank that its sender claimed."""
         if not self.is_proven:
             if self.hello.elastic:  # a reset may have come since its last Hello
@@ -162,20 +173,27 @@ class RankConnection:
             report.identity.CopyFrom(self.identity)
         return report
 
-    def _note_state(self, answer: Future[RankReport]) -> None:
+    def _ask(self, request: ReportRequest) -> Future[RankReport]:
+        if self.local and self.is_direct and not (self._last and self.has_ended):
+            return self.local.ask(request)
+        future: Future[RankReport] = Future()
+        if (send := self.send) and not self._is_silent and not self._last:
+            # With the hashes of other ranks' parts, a stranger could guess secrets offline.
+            known = request.known_parts if self.is_proven or self.has_key else ()
+            numbered = ReportRequest(id=next(self._ids), depth=request.depth, known_parts=known)
+            self._asked[numbered.id] = future
+            send(numbered)
+        else:
+            self._answer_without_stream(future)
+        return future
+
+    def _note_answer(self, answer: Future[RankReport]) -> None:
         if answer.exception() is None:
-            report = answer.result()
-            self.idle_s = math.inf if report.HasField("ending") else report.progress.idle_s
-            self.is_standing_by = self.hello.elastic and report.horovod.phase != Horovod.RUNNING
+            self.note_report(answer.result())
 
     def _answer_without_stream(self, future: Future[RankReport]) -> None:
-        if self._last is None:
+        if self._last:
+            future.set_result(self.last_report())
+        else:
             why = "it did not answer in time" if self.send else "its sidecar's connection is gone"
             future.set_exception(NoAnswer(why))
-            return
-        report, age_s = RankReport(), time.monotonic() - self._last[1]
-        report.CopyFrom(self._last[0])
-        report.sampled_ago_s += age_s
-        if report.HasField("ending"):
-            report.ending.age_s += age_s
-        future.set_result(report)

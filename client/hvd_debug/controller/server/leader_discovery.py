@@ -15,9 +15,10 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from hvd_debug_daemon.inrank import variables
-from hvd_debug_daemon.rpc import channels
+from hvd_debug_daemon.rpc import channels, user_key
 
 from ... import network
 from ...errors import HvdDebugError
@@ -86,7 +87,7 @@ class LeaderEndpoint:
             mac, offer = reply[:_MAC_BYTES], reply[_MAC_BYTES:]
             if hmac.compare_digest(mac, self._mac(b"lead", nonce + offer)):
                 port, certificate = offer.decode().split()
-                return channels.route_over_tls([network.join(address, int(port))], certificate)
+                return partial(channels.dial_tls, [network.join(address, int(port))], certificate)
         return None
 
     def _mac(self, role: bytes, content: bytes) -> bytes:
@@ -106,14 +107,13 @@ def leader_endpoint(rendezvous: str, world_size: int) -> LeaderEndpoint:
 
 
 def _key() -> bytes:
+    """Only one that the user names: the default key may differ from host to host."""
     if not (path := os.environ.get(variables.KEY_FILE)):
         return b""
     remedy = f"Make it with `(umask 077; head -c 32 /dev/urandom > {path})`, and copy it."
     try:
-        with open(path, "rb") as file:
-            key, mode = file.read(_MAX_BYTES), os.fstat(file.fileno()).st_mode
+        return user_key.read()
     except OSError as error:
         raise HvdDebugError(f"Cannot read the key {path}: {error.strerror}.", remedy) from None
-    if len(key) < 16 or mode & 0o007:
-        raise HvdDebugError(f"The key {path} is under 16 bytes, or open to others.", remedy)
-    return key
+    except ValueError as error:
+        raise HvdDebugError(str(error), remedy) from None

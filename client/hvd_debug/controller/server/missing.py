@@ -1,10 +1,9 @@
-"""Explains why no sidecar has called for some ranks of the job under `run`."""
+"""Finds out whether the hosts that have not called `run` lack hvd-debug."""
 
 from __future__ import annotations
 
 import logging
 import shlex
-import socket
 import subprocess
 import sys
 import time
@@ -19,7 +18,7 @@ from hvd_debug_proto.snapshot_pb2 import Absence
 from ... import launcher_args
 from ...errors import HvdDebugError
 from ...messages import say
-from ..absences import absent
+from .. import absences
 from ..remote.hosts import CONNECT_S, host_names, ssh_command
 from .connection import RankConnection
 
@@ -29,8 +28,6 @@ _ASK_AFTER_S = 3.0  # since the last sidecar called
 _ASK_ANYWAY_S = 20.0  # when none has
 _MOST_ASKED = 4
 _NOT_THERE = 86  # a status that neither ssh nor a shell gives
-_INSTALL = "Install hvd-debug there under the same path, or put `hvd-debug sidecar --` before the "
-_INSTALL += "rank's command if it is installed under another."
 
 
 class MissingRanks:
@@ -53,29 +50,9 @@ class MissingRanks:
     def explain(self, connections: list[RankConnection], rendezvous: str) -> Absence:
         silent = self._silent_hosts(connections)
         answers = {h: f.result() for h, f in self._is_missing.items() if f.done() and h in silent}
-        if lacking := [host for host, is_missing in answers.items() if is_missing]:
-            why, remedy = f"hvd-debug is not installed on {', '.join(lacking)}", _INSTALL
-        elif answers and None not in answers.values():
-            why = f"hvd-debug is installed on {', '.join(answers)}, but no sidecar there has called"
-            remedy = f"If its ranks have started, {self._how_to_call()}"
-        elif rendezvous:
-            why = "it is not on this host, and no `hvd-debug run` on another has brought it in"
-            remedy = "Start the job with `hvd-debug run` on every host. " + rendezvous
-        elif self._port is None:
-            why = "it has no sidecar, and no process on this host was found to be that rank"
-            remedy = "If it has ended, see the job's output; if it is on another host, use "
-            remedy += "`hvd-debug snapshot -H`."
-        else:
-            why = "no sidecar has called; hvd-debug may not be installed on its host"
-            remedy = f"If it is, {self._how_to_call()}"
-        host = silent[0] if len(silent) == 1 and answers else ""
-        return absent(Absence.ELSEWHERE, why, remedy, host)
-
-    def _how_to_call(self) -> str:
-        return (
-            "check that the launcher passes PYTHONPATH and HVD_DEBUG_* on, and that no firewall "
-            f"closes port {self._port} of {socket.gethostname()}."
-        )
+        absence = absences.has_not_called(answers, self._port, rendezvous)
+        absence.host = silent[0] if len(silent) == 1 and answers else ""
+        return absence
 
     def _silent_hosts(self, connections: list[RankConnection]) -> list[str]:
         called = {connection.address for connection in connections}
@@ -95,9 +72,7 @@ def _ask(host: str) -> Future[bool | None]:
             _log.info("ssh to %s failed: %s", host, type(error).__name__)
             return None
         if status == _NOT_THERE:
-            say(
-                f"not installed on {host}, whose ranks will train without being watched. {_INSTALL}"
-            )
+            say(f"not installed on {host}, whose ranks will train unwatched. {absences.INSTALL}")
         return {0: False, _NOT_THERE: True}.get(status)
 
     return in_background(is_missing)

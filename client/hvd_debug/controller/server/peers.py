@@ -5,24 +5,20 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from functools import partial
 
 from hvd_debug_daemon.background import in_background
 from hvd_debug_daemon.rpc.channels import Route
-from hvd_debug_daemon.sidecar.uplink import Uplink
-from hvd_debug_proto.report_pb2 import RankReport
-from hvd_debug_proto.service_pb2 import COUNTERS, ReportRequest, SidecarMessage
-from hvd_debug_proto.snapshot_pb2 import Snapshot
+from hvd_debug_proto.service_pb2 import ReportRequest
 
 from ...errors import HvdDebugError
 from ...messages import say
 from ...privacy import redact
-from ..sources import ANSWER_S
-from .connection import RankConnection
+from .host_uplink import HostUplink
 from .leader_discovery import LeaderEndpoint, leader_endpoint
 from .registry import RankRegistry, world_size
-from .service import serve_other_hosts
+from .service import open_relay_port, serve_other_hosts
 
 _log = logging.getLogger(__name__)
 
@@ -37,51 +33,42 @@ class Peers:
     ) -> None:
         self.endpoint: LeaderEndpoint | None = None
         self._registry, self._on_notice = registry, on_notice
-        self._is_leading = self._has_sent_last_report = False
+        self._is_leading = self._was_following = False
         self._is_alone = is_alone
         self._search: Future[None] | None = None
         self._next_search = 0.0
-        self._route: Route | None = None
-        self._uplinks: dict[RankConnection, Uplink] = {}
-        self._closed: set[RankConnection] = set()
-        self._waiting: set[RankConnection] = set()
+        self._uplink: HostUplink | None = None
 
     @property
     def is_following(self) -> bool:
         """True while the leader watches our ranks. Without it, this `run` judges them itself."""
-        return any(uplink.is_connected for uplink in self._uplinks.values())
+        return self._uplink is not None and self._uplink.is_connected
 
     @property
     def has_leader(self) -> bool:
-        return self._route is not None
+        return self._uplink is not None
 
     @property
     def advice(self) -> str:
         """Advice about a missing rank. Empty unless the job has a `run` on each host."""
         if self.endpoint is None:
             return ""
-        if self._route:
+        if self._uplink:
             return f"The one on {self.endpoint.host} sees all the ranks: take the snapshot there."
         return f"They must reach port {self.endpoint.port} of {self.endpoint.host}."
 
     def step(self) -> None:
         is_searching = self._search is not None and not self._search.done()
         is_due = time.monotonic() >= self._next_search and not is_searching
-        if is_due and not (self._is_leading or self._is_alone or self._route):
+        if is_due and not (self._is_leading or self._is_alone or self._uplink):
             self._search = in_background(self._find_leader)
-        if self._route:
-            for connection in self._registry.ranks():
-                if connection not in self._closed:
-                    self._forward(connection, self._route)
 
     def finish(self) -> bool:
         """Sends the last reports. True if the leader was there to take them."""
-        self.step()
-        was_following = self.is_following or self._has_sent_last_report
-        deadline = time.monotonic() + _LAST_REPORTS_S
-        for connection in self._closed if was_following else ():
-            self._uplinks[connection].wait_until_closed(max(deadline - time.monotonic(), 0))
-        return was_following
+        if self._uplink and self.is_following:
+            self._was_following = True
+            self._uplink.close(_LAST_REPORTS_S)
+        return self._was_following
 
     def _find_leader(self) -> None:
         connections = self._registry.connections()
@@ -108,8 +95,9 @@ class Peers:
             say(f"this host's ranks are watched on their own. {error}")
             return
         if listener is None:
-            self._route = endpoint.join()
-            _log.debug("leader on %s found: %s", endpoint.host, bool(self._route))
+            if route := endpoint.join():
+                _log.info("following the leader on %s", endpoint.host)
+                self._follow(route)
             return
         from .tls import reserve
 
@@ -118,29 +106,14 @@ class Peers:
         _log.info("leading the other hosts, which call port %d", endpoint.port)
         endpoint.serve(listener, port.number, port.certificate, lambda: self._registry.is_complete)
 
-    def _forward(self, connection: RankConnection, route: Route) -> None:
-        if connection not in self._uplinks:
-            report = partial(_report, connection)
-            self._uplinks[connection] = Uplink(route, connection.hello, report, self._on_notice)
-        uplink = self._uplinks[connection]
-        uplink.identify(connection.identity)
-        if connection.has_ended:
-            self._closed.add(connection)
-            self._has_sent_last_report = uplink.is_connected
-            uplink.close(_report(connection, ReportRequest(depth=COUNTERS)))
-        elif uplink.is_connected and (connection.waiting_s or connection in self._waiting):
-            (self._waiting.add if connection.waiting_s else self._waiting.discard)(connection)
-            uplink.send(SidecarMessage(waiting_s=connection.waiting_s))
+    def _follow(self, route: Route) -> None:
+        """Reports are redacted as for a bundle: the leader is known only by its address."""
 
+        def on_notice(notice: ReportRequest) -> None:
+            self._registry.notify(notice, here_too=False)
+            self._on_notice(notice)
 
-def _report(connection: RankConnection, request: ReportRequest) -> RankReport | None:
-    """The rank's report, redacted as for a bundle: the leader is known only by its address."""
-    for _ in range(2):
-        answer = connection.ask(request)
-        if wait([answer], ANSWER_S / 2).done and not answer.exception():
-            cleaned = redact(Snapshot(reports=[answer.result()])).snapshot
-            cleaned.reports[0].parts.CopyFrom(cleaned.parts)
-            return cleaned.reports[0]
-        if not connection.try_another_way():
-            break
-    return None
+        open_port = partial(open_relay_port, self._registry)
+        self._uplink = HostUplink(
+            self._registry, route, on_notice, open_port, lambda seen: redact(seen).snapshot
+        )

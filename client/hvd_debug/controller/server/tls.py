@@ -35,10 +35,13 @@ class Port:
     def number(self) -> int:
         return int(self.reservation.getsockname()[1])
 
-    def environment(self) -> dict[str, str]:
+    def addresses(self) -> list[str]:
         addresses = network.own_addresses()[:_MAX_ADDRESSES] or ["127.0.0.1"]
+        return [network.join(address, self.number) for address in addresses]
+
+    def environment(self) -> dict[str, str]:
         return {
-            variables.ADDRESSES: ",".join(network.join(one, self.number) for one in addresses),
+            variables.ADDRESSES: ",".join(self.addresses()),
             variables.CERTIFICATE: self.certificate,
         }
 
