@@ -58,7 +58,7 @@ test-gpu:
 	  $(PYTHON) -m unittest discover --verbose --start-directory tests/gpu $(ARGS)
 
 bench: $(DEV)/.done $(HOROVOD)/.done
-	for name in snapshot latency overhead polling diagnosis relay logs pauses stragglers; do \
+	for name in snapshot latency overhead hosts relay logs pauses stragglers; do \
 	  $(DEV)/bin/python -m benchmarks.$$name || exit; done
 	$(HOROVOD)/bin/python benchmarks/recorder.py
 

@@ -1,62 +1,85 @@
-"""A job of sidecars with no ranks, to start under `run`: `stand_ins REPORT SIZE SILENT ROUTE`.
+"""Simulated collectors: `stand_ins REPORTS SIZE RANKS_EACH FIRST LAST`, started by `hosts.py`.
 
-Each is the real service on a real stream of its own, and serves a copy of the recorded REPORT.
-The last SILENT ranks are in a process of their own, whose pid goes into the file `silent`.
+Each has a real stream of its own over TLS, with the user's key. It answers with copies of the
+recorded REPORTS, in which each rank has its own numbers, ages and history.
 """
 
-import multiprocessing
 import os
+import random
 import resource
 import signal
 import sys
 from pathlib import Path
 
-from hvd_debug_daemon.inrank import variables
+from hvd_debug.controller.server.host_uplink import pieces
 from hvd_debug_daemon.rpc import channels
-from hvd_debug_daemon.sidecar.service import SidecarService
-from hvd_debug_daemon.sidecar.uplink import Uplink
-from hvd_debug_proto.report_pb2 import Identity, RankReport
+from hvd_debug_daemon.rpc.stream import LastingStream
+from hvd_debug_proto import history, parts
+from hvd_debug_proto.agent_pb2 import AgentMessage, News
+from hvd_debug_proto.agent_pb2_grpc import HostsStub
 from hvd_debug_proto.service_pb2 import Hello
+from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-RANKS_PER_PROCESS = 256
 RANKS_PER_HOST = 8
 
 
-def route_of(kind, number):
-    """The controller admits 512 streams from an address, so two of this host's take turns."""
-    if kind == "socket":
-        return channels.route_to_controller(os.environ)
-    own = os.environ[variables.ADDRESSES].split(",")[0]
-    addresses = [own, f"127.0.0.1:{own.rpartition(':')[2]}"]
-    return channels.route_over_tls([addresses[number % 2]], os.environ[variables.CERTIFICATE])
+def some_history(chance):
+    def interval(seconds):
+        noise = chance.uniform(0.9, 1.1)
+        return history.Interval(seconds, 900 * noise, 0.2 * noise, 95 * noise, 3 + noise / 100)
+
+    return history.encode([interval(chance.choice([32, 32.1])) for _ in range(88)], 1)
 
 
-def stand_in(recorded, identity, route):
-    def report(_):
-        copy = RankReport.FromString(recorded)
-        copy.identity.CopyFrom(identity)
-        return copy
-
-    hello = Hello(identity=identity, root_pid=identity.rank + 1, stall_after_s=60)
-    return Uplink(route, hello, SidecarService(report).report, print)
-
-
-def serve(file, size, ranks, kind):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    channels.OPTIONS.append(("grpc.use_local_subchannel_pool", 1))  # a connection for each
-    recorded = Path(file).read_bytes()
+def answer_for(recorded, ranks, size, histories):
+    answer = Snapshot()
     for rank in ranks:
-        identity = Identity(rank=rank, world_size=size, host=f"node{rank // RANKS_PER_HOST}")
-        stand_in(recorded, identity, route_of(kind, rank))
-    signal.pause()
+        report = answer.reports.add()
+        report.CopyFrom(recorded.reports[min(rank, 2)])
+        report.identity.rank, report.identity.world_size = rank, size
+        report.identity.host = f"node{rank // RANKS_PER_HOST}"
+        report.process.pid = report.process.threads[0].tid = 1000 + rank % 30_000
+        report.launcher_variables["PMI_RANK"] = str(rank)
+        report.history.CopyFrom(histories[rank % len(histories)])
+        later_s = rank % 97 / 100
+        report.progress.idle_s += later_s
+        world = report.horovod.process_sets[0]
+        world.pending_s[:] = [age_s + later_s for age_s in world.pending_s]
+    return answer
+
+
+class StandIn:
+    def __init__(self, answer, shared):
+        self._shared, self._send = shared, None
+        hellos = [Hello(identity=r.identity, sender=os.urandom(16)) for r in answer.reports]
+        self._news = AgentMessage(news=News(hellos=hellos))
+        self._pieces = [AgentMessage(snapshot=one, more=True) for one in pieces(answer)]
+        self._pieces[-1].more = False
+        LastingStream(channels.route_to_port(os.environ), HostsStub, self._greet, self._answer, 99)
+
+    def _greet(self, send):
+        self._send = send
+        send(self._news)
+
+    def _answer(self, request):
+        self._send(AgentMessage(answers=request.id))
+        last = self._pieces[-1].snapshot
+        last.ClearField("parts")
+        if not set(parts.keys(self._shared)) <= set(request.known_parts):
+            last.parts.CopyFrom(self._shared)
+        for piece in self._pieces:
+            piece.answers = request.id
+            self._send(piece)
 
 
 if __name__ == "__main__":
-    file, size, silent, kind = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
-    starts = range(0, size - silent, RANKS_PER_PROCESS)
-    shares = [range(size - silent)[start : start + RANKS_PER_PROCESS] for start in starts]
-    for share in [*shares, range(size - silent, size)]:
-        process = multiprocessing.Process(target=serve, args=(file, size, share, kind))
-        process.start()
-    Path("silent").write_text(str(process.pid))
-    Path("armed").touch()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    channels.TLS_OPTIONS.append(("grpc.use_local_subchannel_pool", 1))  # a connection for each
+    recorded = Snapshot.FromString(Path(sys.argv[1]).read_bytes())
+    size, each, first, last = map(int, sys.argv[2:])
+    # More of them than the window of Deflate holds, so that a bundle gains nothing by repeats.
+    histories = [some_history(random.Random(seed)) for seed in range(256)]
+    for start in range(first * each, last * each, each):
+        answer = answer_for(recorded, range(start, min(start + each, size)), size, histories)
+        StandIn(answer, recorded.parts)
+    signal.pause()

@@ -1,4 +1,4 @@
-"""Two real hosts on this machine, joined by one link and by ssh, and cut off from all else.
+"""Real hosts on this machine, joined by one network and by ssh, and cut off from all else.
 
 Each has its own name, network, processes, /tmp, /run and /dev/shm. The rest of the file system is
 read-only, so they have the same programs and no folder in which to meet.
@@ -22,7 +22,7 @@ OPENMPI_AS_ROOT = {
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
 }
-ADDRESSES = {"node1": "10.213.0.1", "node2": "10.213.0.2"}
+ADDRESSES = {f"node{number}": f"10.213.0.{number}" for number in range(1, 33)}
 WORK = "/tmp/job"  # where commands start, on either host
 _SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 _NAMESPACES = ["--mount", "--uts", "--ipc", "--net", "--pid"]
@@ -188,9 +188,13 @@ class Host:
             self.path(f"/run/{name}").write_text("\n".join([*lines, ""]))
 
 
-@contextlib.contextmanager
 def two_hosts(folder, environment=HOROVOD):
-    """Gives (node1, node2), with `environment`'s programs first on their PATH."""
+    return many_hosts(folder, 2, environment)
+
+
+@contextlib.contextmanager
+def many_hosts(folder, count, environment=HOROVOD):
+    """Gives (node1, node2, ...), with `environment`'s programs first on their PATH."""
     need(os.geteuid() == 0, "two hosts on one machine need root")
     for program in ("ip", "nft", "nsenter", "ssh", "sshd", "unshare"):
         found = shutil.which(program, path=_SYSTEM_PATH)
@@ -201,14 +205,34 @@ def two_hosts(folder, environment=HOROVOD):
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
     with contextlib.ExitStack() as stack:
         hosts = []
-        for name in ADDRESSES:
+        for name in list(ADDRESSES)[:count]:
             hosts.append(Host(name, folder / name, key, environment))
             stack.callback(hosts[-1].end)
-        ends = [["name", "eth0", "netns", str(host.init)] for host in hosts]
-        link = ["ip", "link", "add", *ends[0], "type", "veth", "peer", *ends[1]]
-        subprocess.run(link, check=True, env={"PATH": _SYSTEM_PATH})
+        _connect(hosts, stack)
         for host in hosts:
             host.run("ip", "address", "add", f"{host.address}/24", "dev", "eth0")
             host.run("ip", "link", "set", "eth0", "up")
         until(lambda: all(host.has_link() for host in hosts), "the link to come up")
         yield tuple(hosts)
+
+
+def _connect(hosts, stack):
+    """Gives each host an `eth0`. More than two need a switch, which is a namespace of its own."""
+
+    def ip(*words, inside=()):
+        subprocess.run([*inside, "ip", *map(str, words)], check=True, env={"PATH": _SYSTEM_PATH})
+
+    ends = [["name", "eth0", "netns", host.init] for host in hosts]
+    if len(hosts) == 2:
+        ip("link", "add", *ends[0], "type", "veth", "peer", *ends[1])
+        return
+    idle = ["unshare", "--net", "sh", "-c", "echo up; exec cat"]
+    switch = stack.enter_context(
+        subprocess.Popen(idle, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    )
+    switch.stdout.readline()
+    inside = ["nsenter", "--net", "--target", str(switch.pid)]
+    ip("link", "add", "switch", "up", "type", "bridge", inside=inside)
+    for host, end in zip(hosts, ends):
+        ip("link", "add", *end, "type", "veth", "peer", "name", host.name, "netns", switch.pid)
+        ip("link", "set", host.name, "master", "switch", "up", inside=inside)

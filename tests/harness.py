@@ -159,6 +159,11 @@ class Job:
         return (self.folder / "output").read_text(errors="replace")
 
     @property
+    def own_env(self):
+        """That of a command which is to find the job's `run`."""
+        return {**os.environ, "HVD_DEBUG_RUNTIME_DIR": self.env.get("HVD_DEBUG_RUNTIME_DIR", "")}
+
+    @property
     def bundles(self):
         return sorted(self.folder.glob("**/*.zip"))
 
@@ -182,7 +187,7 @@ class Job:
         return self.process.wait(PATIENCE_S)
 
     def snapshot(self, *options):
-        return verdict_of("snapshot", "--pid", self.pid, *options)
+        return verdict_of("snapshot", "--pid", self.pid, *options, env=self.own_env)
 
     def hang(self, stall_after=2):
         """The verdict once the other ranks, too, have come to their waits."""

@@ -1,21 +1,22 @@
-"""The Python interface: take a snapshot, open a bundle. docs/automation.md describes it.
-
-The diagnosis is loaded late, so that it loads while the ranks answer.
-"""
+"""The Python interface: take a snapshot, open a bundle. docs/automation.md describes it."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from hvd_debug_proto.snapshot_pb2 import Snapshot
+
+from .bundle import read_bundle, write_bundle
+from .controller import sampling
+from .controller.connect import SnapshotSource, connect
+from .controller.nccl_ras import NcclRas
+from .controller.observe import observe
+from .diagnosis import diagnose
+from .privacy import redact
+from .verdict import Verdict
 from .version import VERSION
-
-if TYPE_CHECKING:
-    from hvd_debug_proto.snapshot_pb2 import Snapshot
-
-    from .verdict import Verdict
 
 SNAPSHOT_STALL_AFTER_S = 5.0
 
@@ -24,9 +25,6 @@ class Diagnosis:
     """A verdict with the evidence for it. Secrets have been taken out of both."""
 
     def __init__(self, snapshot: Snapshot, *, anonymize: bool = False) -> None:
-        from .diagnosis import diagnose
-        from .privacy import redact
-
         redacted = redact(snapshot, anonymize=anonymize)
         self.snapshot: Snapshot = redacted.snapshot
         self.snapshot.version = self.snapshot.version or VERSION
@@ -35,8 +33,6 @@ class Diagnosis:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a bundle."""
-        from .bundle import write_bundle
-
         write_bundle(Path(path), self.snapshot, self.verdict)
 
 
@@ -58,25 +54,24 @@ def take_snapshot(
     With `nccl_ras`, NCCL's RAS service is asked too, unless the job is seen to progress.
     With `sample`, every rank is first sampled for that many seconds, to find a straggler.
     """
-    from .controller.connect import connect, prefetched
-
     with connect(pid, job, hosts.split(",") if isinstance(hosts, str) else hosts) as source:
-        source = source if sample else prefetched(source)
-        from . import privacy  # noqa: F401
-        from .controller import sampling
-        from .controller.observe import observe
-
         sampling.sample(source, sample)
-        seen = sampling.SuspectSampler(source).confirm(observe(source, stall_after, on_waiting))
-    if nccl_ras and seen.verdict.status != "progressing":
-        from .controller.nccl_ras import NcclRas
+        return diagnose_source(source, stall_after, on_waiting, anonymize, nccl_ras)
 
+
+def diagnose_source(
+    source: SnapshotSource,
+    stall_after_s: float,
+    on_waiting: Callable[[float], None],
+    anonymize: bool,
+    nccl_ras: bool = False,
+) -> Diagnosis:
+    seen = sampling.SuspectSampler(source).confirm(observe(source, stall_after_s, on_waiting))
+    if nccl_ras and seen.verdict.status != "progressing":
         NcclRas().add_to(seen.snapshot)
     return Diagnosis(seen.snapshot, anonymize=anonymize)
 
 
 def open_bundle(path: str | os.PathLike[str], *, anonymize: bool = False) -> Diagnosis:
     """Read a bundle, and diagnose it again with this release's rules."""
-    from .bundle import read_bundle
-
     return Diagnosis(read_bundle(Path(path)), anonymize=anonymize)

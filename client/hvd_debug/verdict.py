@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 SCHEMA = 1
+EXIT_HUNG = 3  # the status of a command whose verdict is `hung`
 
 Status = Literal["hung", "progressing", "failed", "unknown"]
 Kind = Literal[

@@ -55,3 +55,7 @@ def file_and_line(location: Location | Frame | None) -> str:
     if location is None:
         return ""
     return basename(location.file) + (f":{location.line}" if location.line else "")
+
+
+def still_watching(seconds: float) -> str:
+    return f"Watching for up to {max(seconds, 1):.0f} s more, to tell a hang from a pause…"

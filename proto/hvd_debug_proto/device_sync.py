@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from .frames import source_line
+from .frames import file_and_function, source_line
 from .report_pb2 import Frame
 
 # Each name, with the pattern for the `file:function` of an innermost frame that waits.
@@ -35,7 +35,7 @@ def device_sync(frames: Sequence[Frame], line: str = "") -> str:
     """The name of the call, or "". `line` is the innermost frame's, if that holds no source."""
     if not frames:
         return ""
-    place, line = f"{frames[-1].file}:{frames[-1].function}", line or source_line(frames[-1])
+    place, line = file_and_function(frames[-1]), line or source_line(frames[-1])
     names = [name for name, pattern in _FUNCTIONS.items() if re.search(pattern, place)]
     names += [name for name, pattern in _LINES.items() if re.search(pattern, line)]
     return names[0] if names else ""

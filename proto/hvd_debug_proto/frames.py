@@ -20,3 +20,13 @@ def source_line(frame: Frame, offset: int = 0) -> str:
     """Empty if the line could not be read."""
     index = frame.line + offset - frame.context_start
     return frame.context[index].strip() if 0 <= index < len(frame.context) else ""
+
+
+def function_name(frame: Frame) -> str:
+    """A Python frame's function, less the class that py-spy gives from Python 3.11 on."""
+    return frame.function.rpartition(".")[2]
+
+
+def file_and_function(frame: Frame) -> str:
+    """`file:function`, the form in which patterns recognise a Python frame."""
+    return f"{frame.file}:{function_name(frame)}"

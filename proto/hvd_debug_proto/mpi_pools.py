@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
+from .frames import function_name
 from .report_pb2 import Frame
 
 _FILES = ("/mpi4py/futures/_core.py", "/mpi4py/futures/_lib.py")  # of mpi4py 4, and of 3
@@ -12,7 +13,7 @@ _FILES = ("/mpi4py/futures/_core.py", "/mpi4py/futures/_lib.py")  # of mpi4py 4,
 
 def pool_role(frames: Sequence[Frame]) -> Literal["master", "idle", "busy", ""]:
     """The master's thread that hands out tasks, or a worker between tasks or in one."""
-    functions = {frame.function for frame in frames if frame.file.endswith(_FILES)}
+    functions = {function_name(frame) for frame in frames if frame.file.endswith(_FILES)}
     if "client_exec" in functions:
         return "master"
     if "server_exec" in functions:

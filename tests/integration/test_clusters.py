@@ -231,3 +231,27 @@ def test_an_elastic_reset_is_no_hang_and_a_later_hang_has_the_new_number(openmpi
     verdict = verdict_of("show", *job.bundles)
     assert (causes(verdict), verdict["world_size"]) == ([("lagging", [1])], 2), job.output
     assert_nothing_is_left(openmpi_cluster)
+
+
+def test_a_killed_collector_is_replaced_and_a_killed_sidecars_rank_is_still_read(cluster):
+    node1, node2 = cluster
+    launch = ["mpirun", "-hosts", "node1:1,node2:2", "-np", 3, "python", LATE, "mpi4py", 2]
+    job = node1.start(watched(launch, "report", 3600)).armed()
+
+    def is_right():
+        verdict = snapshot_on(node1)
+        return (causes(verdict), verdict["unseen"]) == ([("lagging", [2])], [])
+
+    def ours(*words):
+        return [one for one in node2.processes() if set(words) <= set(one.cmdline()[:5])]
+
+    until(is_right, "every rank to be seen")
+    (first,) = ours("collector")
+    first.kill()
+    until(lambda: ours("collector") not in ([], [first]) and is_right(), "the takeover")
+    (sidecar,) = ours("hvd_debug_daemon", "2")
+    sidecar.kill()
+    until(is_right, "the collector to read rank 2 itself")
+    node2.path("release").touch()
+    assert job.wait() == 0
+    until(lambda: not node2.processes(), "the collector to end")

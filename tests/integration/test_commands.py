@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -167,3 +169,28 @@ def test_shell_completion():
         "COMP_CWORD": "1",
     }
     assert hvd_debug(env={**os.environ, **words}).stdout == "plain,snapshot\n"
+
+
+def test_a_thin_snapshot_prints_what_the_full_one_does_and_only_for_the_job_that_is_meant(
+    run, start
+):
+    job = run(mpirun(2, "late_rank.py", "mpi4py", 1), stall_after=3600)
+    job.hang()
+    main = [sys.executable, "-X", "importtime", f"{HVD_DEBUG}-main", "snapshot", "--stall-after=2"]
+
+    def look(pid, *more):
+        command = [*main, "--pid", str(pid), *more]
+        done = subprocess.run(command, env=job.env, capture_output=True, text=True)
+        return (
+            done.returncode,
+            re.sub(r"[\d.]+ (s|times)|\d+%", "", done.stdout),
+            "grpc" in done.stderr,
+        )
+
+    thin, full = look(job.pid), look(job.pid, "--verbose")
+    assert (thin, full) == ((3, full[1], False), (3, thin[1], True))
+    other = start(mpirun(2, "late_rank.py", "mpi4py", 0))
+    other.hang()
+    assert look(other.pid)[1].startswith("HUNG for : rank 0")
+    job.supervisor().suspend()
+    assert look(job.pid)[::2] == (3, True)

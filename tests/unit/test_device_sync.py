@@ -2,7 +2,9 @@
 
 import pytest
 
+from hvd_debug_daemon.frameworks import Site, horovod
 from hvd_debug_proto.device_sync import device_sync
+from hvd_debug_proto.mpi_pools import pool_role
 from hvd_debug_proto.report_pb2 import Frame
 from tests.builders import SITE, own
 
@@ -24,3 +26,15 @@ def test_a_line_or_a_library_frame_names_the_sync(line, below, name):
     file, _, function = below.partition(":")
     library = [Frame(file=f"{SITE}/{file}", function=function)] if below else []
     assert device_sync([own(7, source=line), *library]) == name
+
+
+@pytest.mark.parametrize("owner", ["", "Stream.", "outer.<locals>."])
+def test_a_function_is_recognised_with_or_without_its_class(owner):
+    def frames(file, *names):
+        return [Frame(file=f"/site-packages/{file}", function=owner + name) for name in names]
+
+    assert device_sync(frames("torch/cuda/streams.py", "synchronize")) == ".synchronize()"
+    assert pool_role(frames("mpi4py/futures/_core.py", "server_exec", "call")) == "busy"
+    assert (
+        horovod.recognise(Site("", frames("horovod/common/basics.py", "init"))).name == "hvd.init"
+    )

@@ -108,8 +108,8 @@ def test_the_diagnosis_is_pure():
     ] == []
 
 
-@pytest.mark.parametrize("command", ["run", "sidecar"])
-def test_the_commands_that_start_a_job_load_nothing_heavy(command):
-    code = f"import sys, hvd_debug.commands.{command}; print(*sys.modules)"
+@pytest.mark.parametrize("command", ["commands.run", "commands.sidecar", "thin_snapshot"])
+def test_what_starts_a_job_or_only_asks_its_run_loads_nothing_heavy(command):
+    code = f"import sys, hvd_debug.{command}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"grpc", "google.protobuf", "psutil", "rich"}.isdisjoint(loaded)

@@ -12,13 +12,12 @@ import click
 
 from ..errors import HvdDebugError
 from ..reports.plain import accept_any_text, printable
+from ..verdict import EXIT_HUNG
 
 if TYPE_CHECKING:
     from hvd_debug_proto.snapshot_pb2 import Snapshot
 
     from ..verdict import Verdict
-
-EXIT_HUNG = 3
 
 anonymize_option = click.option(
     "--anonymize", is_flag=True, help="Also replace hosts, users, addresses and home folders."

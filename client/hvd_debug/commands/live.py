@@ -9,8 +9,10 @@ from typing import Any, NoReturn
 import click
 
 from ..api import Diagnosis, take_snapshot
+from ..diagnosis.analysis import Analysis
 from ..errors import HvdDebugError
 from ..reports.plain import printable
+from ..wording import still_watching
 from .delivery import deliver, say_removed
 
 
@@ -52,18 +54,13 @@ def _progress() -> Callable[[float], None]:
     def say_once(seconds: float) -> None:
         nonlocal said
         if not said:
-            click.echo(
-                f"Watching for up to {max(seconds, 1):.0f} s more, to tell a hang from a pause…",
-                err=True,
-            )
+            click.echo(still_watching(seconds), err=True)
         said = True
 
     return say_once
 
 
 def _fail_if_unreadable(found: Diagnosis) -> None:
-    from ..diagnosis.analysis import Analysis
-
     if found.verdict.status == "unknown" and not Analysis(found.snapshot).readable:
         gaps = sorted(found.verdict.unseen, key=lambda gap: gap.what != "stacks")
         if gaps:

@@ -11,7 +11,8 @@ import click
 from ..api import open_bundle
 from ..comparison import compare
 from ..reports.comparison_text import render_comparison
-from .delivery import EXIT_HUNG, deliver, report_options, say_removed
+from ..verdict import EXIT_HUNG
+from .delivery import deliver, report_options, say_removed
 
 
 @click.command("show")

@@ -7,9 +7,8 @@ from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
-from hvd_debug_daemon.background import in_background
 from hvd_debug_proto import snapshot_pb2
-from hvd_debug_proto.service_pb2 import STACKS, Depth, SnapshotRequest
+from hvd_debug_proto.service_pb2 import Depth, SnapshotRequest
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..discovery import Job, find_jobs, select_job
@@ -46,16 +45,6 @@ def connect(
         if scheduled := allocation(job):
             return in_allocation(scheduled)
     return nullcontext(_on_this_host(select_job(pid, job)))
-
-
-def prefetched(source: SnapshotSource) -> SnapshotSource:
-    """Wraps `source`, and starts its first snapshot, at depth STACKS, in the background."""
-    first = [in_background(lambda: source(STACKS))]
-
-    def take(depth: Depth.ValueType, suspects: Collection[int] = ()) -> Snapshot:
-        return first.pop().result() if first and depth == STACKS else source(depth, suspects)
-
-    return take
 
 
 def _on_this_host(job: Job) -> SnapshotSource:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
-from hvd_debug_proto.frames import below_own_code, source_line
+from hvd_debug_proto.frames import below_own_code, file_and_function, source_line
 from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, Frame, Process, Thread, Work
 
 from ..verdict import Activity, Location
@@ -27,12 +27,10 @@ _BUSY = 0.5  # of the time runnable
 _MANY_STACKS = 5
 # Each prompt, with a pattern for the `file:function` of a frame that shows it.
 _PROMPTS = {
-    "a pdb prompt": re.compile(r"/(pdb|debugger)\.py:(\w+\.)?(interaction|_cmdloop)$", re.M),
-    "an IPython prompt": re.compile(
-        r"/IPython/terminal/\w+\.py:(\w+\.)?(interact|mainloop)$", re.M
-    ),
-    "a Python prompt": re.compile(r"/code\.py:(\w+\.)?interact$", re.M),
-    "a debugger's breakpoint": re.compile(r"/pydevd\.py:(\w+\.)?_?do_wait_suspend$", re.M),
+    "a pdb prompt": re.compile(r"/(pdb|debugger)\.py:(interaction|_cmdloop)$", re.M),
+    "an IPython prompt": re.compile(r"/IPython/terminal/\w+\.py:(interact|mainloop)$", re.M),
+    "a Python prompt": re.compile(r"/code\.py:interact$", re.M),
+    "a debugger's breakpoint": re.compile(r"/pydevd\.py:_?do_wait_suspend$", re.M),
     "a password prompt": re.compile(r"/getpass\.py:"),
 }
 _CALLS_INPUT = re.compile(r"(?<![\w.])input\(")
@@ -59,7 +57,7 @@ class ThreadView:
     @property
     def calls(self) -> str:
         """A `file:function` line for each library frame below the user's code."""
-        return "\n".join(f"{frame.file}:{frame.function}" for frame in below_own_code(self.frames))
+        return "\n".join(map(file_and_function, below_own_code(self.frames)))
 
     @property
     def prompt(self) -> str:

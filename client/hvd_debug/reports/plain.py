@@ -4,10 +4,30 @@ from __future__ import annotations
 
 import codecs
 import io
-from typing import IO
+import os
+from contextlib import suppress
+from typing import IO, NamedTuple
 
+_NARROWEST = 40
 _ERRORS = "hvd_debug.ascii"
 _IN_ASCII = {"…": "...", "→": "->", "├": "|", "└": "`", "│": "|", "─": "-", "·": "-"}
+
+
+class Terminal(NamedTuple):
+    width: int | None = None  # None for a file or a pipe, where whole lines are easier to search
+    has_colour: bool = False
+    encoding: str = "utf-8"
+
+
+def terminal_of(file: IO[str]) -> Terminal:
+    width = 0
+    with suppress(OSError, ValueError):
+        width = int(os.environ.get("COLUMNS") or os.get_terminal_size(file.fileno()).columns)
+    return Terminal(
+        max(width, _NARROWEST) if width > 0 else None,
+        file.isatty() and not os.environ.get("NO_COLOR"),
+        getattr(file, "encoding", None) or "utf-8",
+    )
 
 
 def printable(text: str) -> str:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import IO, NamedTuple
 
 import click
@@ -17,7 +15,7 @@ from ..verdict import Finding, Location, Side, Straggler, Verdict
 from ..wording import describe_difference, file_and_line, in_order, some
 from .finding_facts import Waiters, describe_arguments, describe_operation, waiters
 from .job_facts import inferred_numbers
-from .plain import accept_any_text, cut, encodable, printable
+from .plain import Terminal, accept_any_text, cut, encodable, printable, terminal_of
 from .short_names import ShortNames
 from .stack_lines import stack_lines
 from .stack_tree import merged_stacks
@@ -29,7 +27,6 @@ _HISTORY_ROWS = 17
 _TREE_ROWS = 10
 _LONGEST_ROW = 500
 _LABEL_WIDTH = 15
-_NARROWEST = 40
 # What a row's further lines are indented by: a tree's lines, and a column of ranks.
 _ROW_START = re.compile(r"[ │├└─]*(?:[\d,-]+  +)?")
 
@@ -44,21 +41,16 @@ _BLANK = _Row(None, "")
 
 def print_verdict(verdict: Verdict, snapshot: Snapshot | None, file: IO[str]) -> None:
     accept_any_text(file)
-    colour = file.isatty() and not os.environ.get("NO_COLOR")
-    lines = _lines(verdict, snapshot, _width_of(file), getattr(file, "encoding", None) or "utf-8")
-    click.echo("\n".join(lines), file, color=colour)
+    click.echo(for_terminal(verdict, snapshot, terminal_of(file)), file, color=True)
 
 
 def render(verdict: Verdict, snapshot: Snapshot | None) -> str:
-    return click.unstyle("\n".join(_lines(verdict, snapshot, None, "utf-8"))) + "\n"
+    return for_terminal(verdict, snapshot, Terminal()) + "\n"
 
 
-def _width_of(file: IO[str]) -> int | None:
-    """None for a file or a pipe, where whole lines are easier to search."""
-    width = 0
-    with suppress(OSError, ValueError):
-        width = int(os.environ.get("COLUMNS") or os.get_terminal_size(file.fileno()).columns)
-    return max(width, _NARROWEST) if width > 0 else None
+def for_terminal(verdict: Verdict, snapshot: Snapshot | None, terminal: Terminal) -> str:
+    text = "\n".join(_lines(verdict, snapshot, terminal.width, terminal.encoding))
+    return text if terminal.has_colour else click.unstyle(text)
 
 
 def _lines(

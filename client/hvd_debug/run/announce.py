@@ -16,7 +16,6 @@ from pathlib import Path
 
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from .. import privacy  # noqa: F401  # loaded now, as a cancelled job leaves little time
 from ..api import Diagnosis
 from ..errors import HvdDebugError
 from ..messages import say

@@ -27,6 +27,7 @@ from .abort import abort
 from .announce import announce, run_hook
 from .output import Output
 from .precancel_snapshot import PrecancelSnapshot
+from .report_server import serve_reports
 from .settings import Settings
 from .straggler_watch import StragglerWatch
 from .watchdog import Actions, Watchdog
@@ -53,6 +54,8 @@ def supervise(
 ) -> None:
     job = WatchedJob(settings, job_id, port, Output(copies))
     job.serve(folder)
+    if folder:
+        serve_reports(folder, job_id, job.look)
     supervisor = Supervisor(settings, job, wrapper)
     if settings.metrics:
         from . import metrics

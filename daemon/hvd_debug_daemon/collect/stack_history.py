@@ -9,7 +9,8 @@ import re
 from collections.abc import Collection
 from types import ModuleType
 
-from hvd_debug_proto.frames import below_own_code, innermost_own
+from hvd_debug_proto.frames import below_own_code, file_and_function, innermost_own
+from hvd_debug_proto.mpi_pools import pool_role
 from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, RankReport, StackCall
 
 from .. import frameworks
@@ -19,8 +20,8 @@ from ..probes.threads import Sample
 
 Place = tuple[tuple[str, int], ...]  # the file and line of each frame in the user's code
 
-_JOINS = re.compile(r"/threading\.py:(\w+\.)?(join|_shutdown)$|/concurrent/futures/_base\.py:")
-_GETS = re.compile(r"/queue\.py:(\w+\.)?get$")
+_JOINS = re.compile(r"/threading\.py:(join|_shutdown)$|/concurrent/futures/_base\.py:")
+_GETS = re.compile(r"/queue\.py:get$")
 _NOT_A_STEP = (StackCall.NO_STEP, StackCall.DEVICE_SYNC)
 _LIVELY_WAKEUPS_PER_S = 2
 
@@ -141,7 +142,7 @@ class StackHistory:
             return True
         if call.step != self._call.step or _place(caller) != _place(self._caller):
             return True
-        if call.kind == STARTUP:  # happens once, and may poll in Python
+        if call.kind == STARTUP or pool_role(caller.frames) == "idle":  # these poll in Python
             return False
         if caller.callers != self._caller.callers:
             return True
@@ -186,7 +187,7 @@ def hands_over(main: Sample) -> bool:
 
 
 def _is_in(thread: Sample, function: re.Pattern[str]) -> bool:
-    return any(function.search(f"{f.file}:{f.function}") for f in below_own_code(thread.frames))
+    return any(function.search(file_and_function(f)) for f in below_own_code(thread.frames))
 
 
 def _place(thread: Sample) -> Place:

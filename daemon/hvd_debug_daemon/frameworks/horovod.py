@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from hvd_debug_proto.frames import function_name
 from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, StackCall
 
 from ..probes.horovod import EXTENSION
@@ -19,7 +20,7 @@ _BLOCKING = re.compile(
 
 
 def recognise(site: Site) -> StackCall | None:
-    functions = [f.function for f in site.frames if _FILE.search(f.file)]
+    functions = [function_name(f) for f in site.frames if _FILE.search(f.file)]
     if "init" in functions:
         return StackCall(library="horovod", name="hvd.init", kind=STARTUP)
     if any(map(_BLOCKING.fullmatch, functions)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from hvd_debug_proto.frames import function_name
 from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, StackCall
 
 from . import Membership, Site
@@ -30,7 +31,7 @@ def recognise(site: Site) -> StackCall | None:
         return None
     for frame in site.frames:
         if frame.file.endswith("/jax/_src/distributed.py"):
-            name = frame.function.rpartition(".")[2]
+            name = function_name(frame)
             kind = STARTUP if name == "initialize" else COLLECTIVE
             return StackCall(library="jax", name=f"jax.distributed.{name}", kind=kind)
     if _awaits_a_program(site):

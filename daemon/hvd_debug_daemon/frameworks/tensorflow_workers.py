@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from hvd_debug_proto.frames import file_and_function
 from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, StackCall
 
 from ..inrank import tf_config
@@ -14,9 +15,9 @@ LIBRARY = re.compile(r"/libtensorflow_framework\.so[.\d]*$")
 PACKAGE = "-packages/tensorflow/"
 HOW_TO_NUMBER = "Set TF_CONFIG for each worker"
 _EXECUTES = re.compile(
-    r"/eager/execute\.py:quick_execute|/session\.py:(\w+\.)?_call_tf_sessionrun"
-    r"|/gen_collective_ops\.py:|/framework/ops\.py:(\w+\.)?_numpy"
-    r"|/eager/context\.py:(\w+\.)?(sync_executors|wait_at_barrier|get_config_key_value)"
+    r"/eager/execute\.py:quick_execute|/session\.py:_call_tf_sessionrun"
+    r"|/gen_collective_ops\.py:|/framework/ops\.py:_numpy"
+    r"|/eager/context\.py:(sync_executors|wait_at_barrier|get_config_key_value)"
 )
 
 
@@ -32,7 +33,7 @@ def recognise(site: Site) -> StackCall | None:
         return StackCall(library="tensorflow", name="MultiWorkerMirroredStrategy", kind=STARTUP)
     if any("/tensorflow/python/data/" in frame.file for frame in site.frames):
         return None  # it waits for its own input
-    if _EXECUTES.search(f"{site.frames[-1].file}:{site.frames[-1].function}"):
+    if _EXECUTES.search(file_and_function(site.frames[-1])):
         name = "a TensorFlow step"
         return StackCall(library="tensorflow", name=name, kind=COLLECTIVE, step=StackCall.IDLE)
     return None

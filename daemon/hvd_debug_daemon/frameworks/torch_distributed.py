@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from hvd_debug_proto.frames import file_and_function, function_name
 from hvd_debug_proto.report_pb2 import COLLECTIVE, RECEIVE, SEND, STARTUP, StackCall
 
 from . import Site
@@ -29,7 +30,7 @@ def recognise(site: Site) -> StackCall | None:
     if site.polls == "is_completed":
         return StackCall(library="torch.distributed", name=site.polls, kind=COLLECTIVE)
     for frame in site.frames:
-        name = frame.function
+        name = function_name(frame)
         if frame.file.endswith("/distributed_c10d.py") and (
             name in _KINDS or _COLLECTIVE.fullmatch(name)
         ):
@@ -42,7 +43,7 @@ def recognise(site: Site) -> StackCall | None:
 def _native_wait(site: Site) -> str:
     if any(map(_WAIT_TENSOR.search, [site.inner_source, *(f.function for f in site.frames)])):
         return "wait_tensor"
-    place = f"{site.frames[-1].file}:{site.frames[-1].function}" if site.frames else ""
+    place = file_and_function(site.frames[-1]) if site.frames else ""
     if "/torch/distributed/" in place and _WAITS_ON_WORK.search(site.inner_source):
         return "wait"  # as in FSDP2 and in pipelines
     # On a GPU every backward pass sleeps, also in a job that communicates by other means.

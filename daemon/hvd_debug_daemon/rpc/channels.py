@@ -34,7 +34,7 @@ KEY_S = 5.0
 PING_MS = 10_000
 # A socket's path holds 107 bytes at most, and gRPC reads it as part of a URI.
 _PLAIN_PATH = re.compile(r"[\w./-]{1,107}", re.ASCII)
-_TLS_OPTIONS = [
+TLS_OPTIONS = [
     ("grpc.ssl_target_name_override", variables.SERVER_NAME),
     ("grpc.max_receive_message_length", 1 << 20),
     ("grpc.enable_http_proxy", 0),
@@ -79,7 +79,7 @@ def tls_arguments(address: str, certificate: str) -> tuple[str, grpc.ChannelCred
     body = "\n".join(textwrap.wrap(certificate + "=" * (-len(certificate) % 4), 64))
     pem = f"-----BEGIN CERTIFICATE-----\n{body}\n-----END CERTIFICATE-----\n"
     target = f"{'ipv6' if address.startswith('[') else 'ipv4'}:{address}"
-    return target, grpc.ssl_channel_credentials(pem.encode()), _TLS_OPTIONS
+    return target, grpc.ssl_channel_credentials(pem.encode()), TLS_OPTIONS
 
 
 def pass_for(certificate: str) -> str:

@@ -126,7 +126,7 @@ class HostUplink:
     def _answer(self, request: AgentRequest, send: Send) -> None:
         self._registry.wait_for_takeover()
         snapshot = self._clean(gather(sources_of(self._registry.ranks()), request))
-        for piece in _pieces(snapshot) if self._stream.is_trusted else [snapshot]:
+        for piece in pieces(snapshot) if self._stream.is_trusted else [snapshot]:
             send(AgentMessage(snapshot=piece, answers=request.id, more=piece is not snapshot))
 
     def _keep_telling(self) -> None:
@@ -196,7 +196,7 @@ def _hello_of(rank: RankConnection) -> Hello:
     return hello
 
 
-def _pieces(snapshot: Snapshot) -> Iterator[Snapshot]:
+def pieces(snapshot: Snapshot) -> Iterator[Snapshot]:
     """Messages that fit the port's limit. The last is what remains of the snapshot itself."""
     size = snapshot.ByteSize()
     step = max(len(snapshot.reports) * _CHUNK_BYTES // max(size, 1), 1)

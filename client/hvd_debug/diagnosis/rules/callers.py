@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hvd_debug_proto.frames import below_own_code
+from hvd_debug_proto.frames import below_own_code, file_and_function
 from hvd_debug_proto.report_pb2 import Frame
 
 
@@ -18,7 +18,7 @@ class Caller(NamedTuple):
     advice: str
 
 
-# By `file:function`. Before Python 3.11 a frame does not give its class. The first match counts.
+# By `file:function`. The first match counts.
 _KNOWN = {
     r"/horovod/_?keras/callbacks\.py:.*(_average_metrics|_make_variable|on_epoch_end)": Caller(
         "MetricAverageCallback",
@@ -60,7 +60,7 @@ def caller_of(frames: Sequence[Frame]) -> Caller | None:
     """Return the callback between the user's code and the collective, if there is one."""
     frames = below_own_code(frames)
     for pattern, caller in _KNOWN.items():
-        if any(re.search(pattern, f"{frame.file}:{frame.function}") for frame in frames):
+        if any(re.search(pattern, file_and_function(frame)) for frame in frames):
             return caller
     for frame in reversed(frames):
         if found := _ANY_CALLBACK.search(frame.file):

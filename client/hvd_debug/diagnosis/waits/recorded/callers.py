@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from hvd_debug_proto.frames import below_own_code
+from hvd_debug_proto.frames import below_own_code, file_and_function, function_name
 from hvd_debug_proto.report_pb2 import COLLECTIVE, Call, Frame, RankReport, Thread
 
 from ...evidence import Evidence, location_of, own_code_mentions
 from ...threads import loop_thread
 
 # Where a thread waits for another to finish, and where it waits for an item or an event.
-_JOINS = re.compile(r"/threading\.py:(\w+\.)?(join|_shutdown)$|/concurrent/futures/_base\.py:")
+_JOINS = re.compile(r"/threading\.py:(join|_shutdown)$|/concurrent/futures/_base\.py:")
 _AWAITS = re.compile(r"/(threading|queue)\.py:|/asyncio/")
 _SIGNALS = (".put", ".set(", ".set_result(", ".notify", ".release(")
 
@@ -69,8 +69,8 @@ def _feeds_the_main_thread(evidence: Evidence, report: RankReport, thread: Threa
 
 
 def _is_in(frames: Sequence[Frame], pattern: re.Pattern[str]) -> bool:
-    return any(pattern.search(f"{f.file}:{f.function}") for f in below_own_code(frames))
+    return any(pattern.search(file_and_function(f)) for f in below_own_code(frames))
 
 
 def _function(frame: Frame) -> tuple[str, str]:
-    return frame.file.rpartition("/")[2], frame.function
+    return frame.file.rpartition("/")[2], function_name(frame)
