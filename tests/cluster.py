@@ -120,6 +120,14 @@ class Host:
                     found.append(process)
         return found
 
+    def running(self, *words):
+        """The processes with these words at the start of their commands."""
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                found += [process] * (set(words) <= set(process.cmdline()[:5]))
+        return found
+
     def leftovers(self):
         """Processes, and files of ours."""
         files = [*self.path("/dev/shm").glob("hvd-debug*"), *self.path("/tmp").glob("hvd-debug*")]

@@ -96,7 +96,8 @@ def hvd_debug(*arguments, **options):
 def verdict_of(*arguments, **options):
     done = hvd_debug(*arguments, "--json", **options)
     assert done.stdout, done.stderr
-    print("verdict:", done.stdout)  # pytest shows this if the test fails
+    if "pytest" in sys.modules:  # which shows this if the test fails
+        print("verdict:", done.stdout)
     verdict = json.loads(done.stdout)
     assert done.returncode == (3 if verdict["status"] == "hung" else 0), done.stderr
     return verdict

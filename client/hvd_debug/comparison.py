@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Protocol
 
@@ -13,7 +13,7 @@ from hvd_debug_proto.report_pb2 import RankReport
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from .ranks import RankSet
-from .verdict import SCHEMA, Finding, Location, RankState, Straggler, Verdict
+from .verdict import SCHEMA, Finding, Location, RankState, Straggler, Verdict, as_plain
 
 # Variables that differ between any two launches.
 _PER_LAUNCH = re.compile(
@@ -62,7 +62,7 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         verdicts = {"old": self.old.to_dict(), "new": self.new.to_dict()}
-        return {"schema": SCHEMA, **asdict(self), **verdicts}
+        return {"schema": SCHEMA, **as_plain(self), **verdicts}
 
 
 class Diagnosed(Protocol):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any, Literal
 
 SCHEMA = 1
@@ -158,4 +158,17 @@ class Verdict:
 
     def to_dict(self) -> dict[str, Any]:
         """The documented JSON form."""
-        return {"schema": SCHEMA, **asdict(self)}
+        return {"schema": SCHEMA, **as_plain(self)}
+
+
+def as_plain(value: Any) -> Any:
+    """Like `dataclasses.asdict`, which takes seconds to copy the lists of ranks of a large job."""
+    if isinstance(value, list):
+        return (
+            list(value)
+            if value and isinstance(value[0], (int, str))
+            else list(map(as_plain, value))
+        )
+    if is_dataclass(value):
+        return {name: as_plain(each) for name, each in vars(value).items()}
+    return dict(value) if isinstance(value, dict) else value

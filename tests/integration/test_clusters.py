@@ -242,14 +242,11 @@ def test_a_killed_collector_is_replaced_and_a_killed_sidecars_rank_is_still_read
         verdict = snapshot_on(node1)
         return (causes(verdict), verdict["unseen"]) == ([("lagging", [2])], [])
 
-    def ours(*words):
-        return [one for one in node2.processes() if set(words) <= set(one.cmdline()[:5])]
-
     until(is_right, "every rank to be seen")
-    (first,) = ours("collector")
+    (first,) = node2.running("collector")
     first.kill()
-    until(lambda: ours("collector") not in ([], [first]) and is_right(), "the takeover")
-    (sidecar,) = ours("hvd_debug_daemon", "2")
+    until(lambda: node2.running("collector") not in ([], [first]) and is_right(), "the takeover")
+    (sidecar,) = node2.running("hvd_debug_daemon", "2")
     sidecar.kill()
     until(is_right, "the collector to read rank 2 itself")
     node2.path("release").touch()

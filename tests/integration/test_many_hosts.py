@@ -12,7 +12,7 @@ LATE = 5
 
 
 def collector_of(host):
-    return next((one for one in host.processes() if "collector" in one.cmdline()[:4]), None)
+    return next(iter(host.running("collector")), None)
 
 
 def is_relay(host):

@@ -8,9 +8,6 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from google.protobuf.json_format import MessageToDict
-from google.protobuf.message import Message
-
 from hvd_debug_proto.report_pb2 import Parts
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
@@ -18,6 +15,7 @@ from ..atomic_write import atomic_write
 from ..reports.text import render
 from ..verdict import Verdict
 from . import layout
+from .json_form import to_json
 
 _HOW_TO_READ = "Open this bundle with `hvd-debug show FILE`; add `--html report.html` for a page."
 
@@ -29,9 +27,9 @@ def write_bundle(path: Path, snapshot: Snapshot, verdict: Verdict) -> None:
         layout.SUMMARY: [render(verdict, snapshot), _HOW_TO_READ],
         layout.MANIFEST: [json.dumps(manifest)],
         layout.VERDICT: [json.dumps(verdict.to_dict())],
-        layout.SNAPSHOT: [_json(_job_wide(snapshot))],
-        layout.RANKS: map(_json, snapshot.reports),
-        layout.PARTS: map(_json, _one_by_one(snapshot.parts)),
+        layout.SNAPSHOT: [to_json(_job_wide(snapshot))],
+        layout.RANKS: map(to_json, snapshot.reports),
+        layout.PARTS: map(to_json, _one_by_one(snapshot.parts)),
     }
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, lines in files.items():
@@ -51,8 +49,3 @@ def _one_by_one(parts: Parts) -> Iterator[Parts]:
     for field, table in parts.ListFields():
         for key in sorted(table):
             yield Parts(**{field.name: {key: table[key]}})
-
-
-def _json(message: Message) -> str:
-    fields = MessageToDict(message, preserving_proto_field_name=True)
-    return json.dumps(fields, separators=(",", ":"))
