@@ -37,8 +37,8 @@ def started(command, env=None):
                 job.end()
 
 
-def launch(np, case, *arguments):
-    return ["mpirun", "-np", np, "python", JOB, case, *arguments]
+def launch(np, case, *arguments, wrap=()):
+    return ["mpirun", "-np", np, *wrap, "python", JOB, case, *arguments]
 
 
 def cpu_seconds(process):

@@ -21,6 +21,7 @@ from hvd_debug.controller.observe import Observation
 from hvd_debug.controller.server.tls import reserve
 from hvd_debug.run.output import Output
 from hvd_debug.run.settings import Settings
+from hvd_debug.run.supervisor_process import use_one_heap
 from hvd_debug.run.watched_job import WatchedJob
 from hvd_debug_daemon.rpc import user_key
 from hvd_debug_proto import parts
@@ -44,6 +45,7 @@ def measure(folder, size):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     os.environ["HOME"], port = str(folder), reserve()
     user_key.create()
+    use_one_heap()
     job = WatchedJob(Settings(["train"]), "0badc0de", port, Output([]))
     job.serve(None)
     callers = -(-size // RANKS_EACH[size])
@@ -73,9 +75,11 @@ def measure(folder, size):
     print(f"{size:,} ranks, {callers:,} callers, {silent} silent:")
     for (name, unit), values in results.items():
         print(f"  {name}: {spread(values, unit, 1)}")
-    print(
-        f"  peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MB", flush=True
-    )
+    print(f"  peak memory: {peak_mb()} MB", flush=True)
+
+
+def peak_mb():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
 
 
 def one_round(job, answering, bundle, results):
@@ -89,6 +93,8 @@ def one_round(job, answering, bundle, results):
     snapshot = timed("a look", lambda: job.look(STACKS))
     verdict = timed("diagnosis", lambda: Observation.of(snapshot, 5).verdict)
     assert len(snapshot.reports) == answering and verdict.findings[0].ranks == [1], verdict.summary
+    if not results["peak memory up to the first diagnosis", "MB"]:
+        results["peak memory up to the first diagnosis", "MB"].append(peak_mb())
     found = timed("redaction and diagnosis", lambda: Diagnosis(snapshot))
     if answering < 50_000:
         timed("writing the bundle", lambda: found.save(bundle))

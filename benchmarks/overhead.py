@@ -1,4 +1,4 @@
-"""What `run` adds to a job's start-up and to its training step: `overhead [start-up] [steps]`."""
+"""What `run` costs a healthy job: `overhead [start-up] [steps] [host]`."""
 
 import os
 import signal
@@ -67,9 +67,33 @@ def steps(framework):
     print(f"  our {len(ours)} processes together take {share:.2%} of a core", flush=True)
 
 
+def host(ranks=8):
+    """Our memory and CPU time beside a job that fills the machine."""
+    with started([*RUN, *launch(ranks, "steps", "torch")]) as job:
+        job.armed()
+        time.sleep(WATCHED_S)
+        wrapper = psutil.Process(job.pid)
+        ours = [
+            wrapper,
+            *(p for p in wrapper.children() if "mpirun" not in p.name()),
+            *job.sidecars(),
+        ]
+        theirs = [process for process in job.processes() if "PMI_RANK" in process.environ()]
+        before = [sum(map(cpu_seconds, group)) for group in (ours, theirs)]
+        time.sleep(3 * WATCHED_S)
+        used = [sum(map(cpu_seconds, group)) - at for group, at in zip((ours, theirs), before)]
+        sizes = [round(process.memory_full_info().pss / 1e6) for process in ours]
+    print(f"beside {ranks} ranks: {sum(sizes)} MB of proportional set size {sizes}")
+    print(
+        f"  {used[0] / (3 * WATCHED_S):.2%} of a core, {used[0] / used[1]:.2%} of the job's CPU time"
+    )
+
+
 if __name__ == "__main__":
-    chosen = sys.argv[1:] or ["start-up", "steps"]
+    chosen = sys.argv[1:] or ["start-up", "steps", "host"]
     for ranks in (max(CORES // 2, 1), CORES) if "start-up" in chosen else ():
         start_up(ranks)
     for framework in ("torch", "tensorflow") if "steps" in chosen else ():
         steps(framework)
+    if "host" in chosen:
+        host()

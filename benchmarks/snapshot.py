@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from benchmarks.common import interleaved, launch, spread, started
-from tests.harness import HVD_DEBUG, causes
+from tests.harness import HVD_DEBUG, SPINNING, causes
 
 RANKS = 16
 ROUNDS = 3
@@ -31,12 +31,15 @@ def compare(title, job, ranks, pause_s):
     times = interleaved(
         ROUNDS, ours=lambda: seconds(snapshot, 3, pause_s), loop=lambda: seconds(loop, 0)
     )
-    print(f"snapshot, {title}: {spread(times['ours'])}; py-spy loop {spread(times['loop'])}")
+    print(
+        f"snapshot, {title}: {spread(times['ours'])}; py-spy loop {spread(times['loop'])}",
+        flush=True,
+    )
 
 
-def measure(title, prefix):
-    pause_s = SETTLE_S if prefix else 0
-    with started([*prefix, *launch(RANKS, "hangs")]) as job:
+def measure(title, prefix=(), wrap=()):
+    pause_s = SETTLE_S if prefix or wrap else 0
+    with started([*prefix, *launch(RANKS, "hangs", wrap=wrap)], SPINNING) as job:
         assert causes(job.hang(stall_after=8)) == [("lagging", [1])]
         ranks = [process for process in job.processes() if "PMI_RANK" in process.environ()]
         assert len(ranks) == RANKS
@@ -47,5 +50,6 @@ def measure(title, prefix):
 
 
 if __name__ == "__main__":
-    measure("with sidecars", [HVD_DEBUG, "run", "--stall-after", "3600", "--"])
-    measure("unprepared", [])
+    measure("under run", [HVD_DEBUG, "run", "--stall-after", "3600", "--"])
+    measure("with sidecars alone", wrap=[HVD_DEBUG, "sidecar", "--"])
+    measure("unprepared")

@@ -53,11 +53,12 @@ def _single(field: Any) -> _Writer:
 
 def _message(message: Message) -> str:
     content = message.SerializeToString()
-    return to_json(message) if len(content) > _LONGEST_REMEMBERED else _seen(type(message), content)
+    kind: Any = type(message)
+    return to_json(message) if len(content) > _LONGEST_REMEMBERED else _seen(kind, content)
 
 
 @lru_cache(maxsize=2048)
-def _seen(kind: type[Message], content: bytes) -> str:
+def _seen(kind: Any, content: bytes) -> str:
     return to_json(kind.FromString(content))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
 import os
 import resource
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from ..controller.server.tls import Port
 
 _LAST_REPORT_S = 8.0
+_M_ARENA_MAX = -8
 _TASKS_TO_SPARE = 128  # gRPC takes up to 25 threads, and the job must have the rest
 _FAULTS = {signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV}
 _log = logging.getLogger(__name__)
@@ -104,6 +106,7 @@ class SupervisorProcess:
 def _detach() -> None:
     """Leaves the job's session, files and signals."""
     os.setsid()
+    use_one_heap()
     streams.close_inherited_descriptors()
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     # A scheduler may signal every process. Unlike SIG_IGN, a handler is not inherited by children.
@@ -112,6 +115,12 @@ def _detach() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # one connection for each rank
+
+
+def use_one_heap() -> None:
+    """Otherwise glibc keeps what each thread has freed apart, and a snapshot's memory adds up."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _make_folder(folder: str) -> str | None:
