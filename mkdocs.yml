@@ -23,6 +23,8 @@ nav:
       - Commands: commands.md
       - Findings: findings.md
       - What a rank is doing: activity.md
+      - Stragglers and timelines: stragglers.md
+      - GPUs and NCCL: gpus.md
       - MPI in compiled code: compiled.md
       - Logs: logs.md
       - Reports: reports.md

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hmac
 import os
-import tempfile
 from contextlib import suppress
 
 from ..inrank.variables import KEY_FILE
@@ -28,6 +27,8 @@ def read() -> bytes:
 
 def create() -> None:
     """Makes the default key, unless it is there. It appears whole, even to another host."""
+    import tempfile  # not at the top: it would add half a megabyte to every sidecar
+
     if not (os.environ.get(KEY_FILE) or os.path.exists(path())):
         with suppress(OSError), tempfile.NamedTemporaryFile(dir=os.path.dirname(path())) as draft:
             draft.write(os.urandom(32))
