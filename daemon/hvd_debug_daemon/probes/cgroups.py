@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from pathlib import Path
 
 from hvd_debug_proto.surroundings_pb2 import Usage
 
@@ -45,6 +44,6 @@ def memory(pid: int) -> Usage | None:
 
 
 def _text(group: str, name: str) -> str:
-    with suppress(OSError):
-        return Path(group, name).read_text()
+    with suppress(OSError), open(f"{group}/{name}", "rb", buffering=0) as file:
+        return file.read().decode()
     return ""

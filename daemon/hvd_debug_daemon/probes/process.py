@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hvd_debug_proto.report_pb2 import Process
 
 from ..inrank.procfs import command, read_proc, stat, stat_fields
-from . import cgroups
+from . import cgroups, shared
 from .memory import Invalid, Memory
 from .native_protocol import READER
 
@@ -90,11 +90,19 @@ def longest_sleep_s(pid: int) -> float:
     try:
         last_ran = {tid: _last_ran_s(f"{pid}/task/{tid}") for tid in thread_list(pid)}
         tid = min(filter(last_ran.get, last_ran), key=last_ran.__getitem__)
-        # Each CPU's scheduler has a clock of its own, which we can read only by running there.
-        os.sched_setaffinity(0, [int(stat_fields(pid, f"task/{tid}/stat")[39])])
-        return max(_last_ran_s("thread-self") - last_ran[tid], 0.0)
+        cpu = int(stat_fields(pid, f"task/{tid}/stat")[39])
+        return max(shared.once(("clock", cpu), lambda: _clock_of(cpu)) - last_ran[tid], 0.0)
     except (OSError, ValueError, IndexError):
         return 0.0
+
+
+def _clock_of(cpu: int) -> float:
+    """Each CPU's scheduler has a clock of its own, which we can read only by running there.
+
+    The move is slow if ranks spin on that CPU, and holds the GIL, so one look makes it once.
+    """
+    os.sched_setaffinity(0, [cpu])
+    return _last_ran_s("thread-self")
 
 
 def _last_ran_s(task: str) -> float:

@@ -18,6 +18,7 @@ RECENT_CALLS = 32
 MAX_MEMBERS = 1 << 22  # in all groups together
 MAX_TEXT = 4096
 CALLS_END = layout.GROUPS_AT * layout.WORD
+_UNUSED = bytes(4096)
 WAITING = (layout.WAITED_ON, layout.ONE_OF_SEVERAL)
 
 
@@ -79,7 +80,10 @@ class RingDecoder:
 
     def _table(self, entry: str, start: int, end: int) -> Iterator[tuple[int, ...]]:
         """The entries between two words, less the unused ones at the end."""
-        table = self._data[start * layout.WORD : end * layout.WORD].rstrip(b"\0")
+        first, last = start * layout.WORD, end * layout.WORD
+        while self._data.endswith(_UNUSED, first, last):  # many times as fast as rstrip
+            last -= len(_UNUSED)
+        table = self._data[first:last].rstrip(b"\0")
         return struct.iter_unpack(entry, table + bytes(-len(table) % struct.calcsize(entry)))
 
     def _groups(self, parts: Parts) -> Iterator[tuple[int, Group]]:
