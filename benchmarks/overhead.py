@@ -84,9 +84,7 @@ def host(ranks=8):
         used = [sum(map(cpu_seconds, group)) - at for group, at in zip((ours, theirs), before)]
         sizes = [round(process.memory_full_info().pss / 1e6) for process in ours]
     print(f"beside {ranks} ranks: {sum(sizes)} MB of proportional set size {sizes}")
-    print(
-        f"  {used[0] / (3 * WATCHED_S):.2%} of a core, {used[0] / used[1]:.2%} of the job's CPU time"
-    )
+    print(f"  {used[0] / (3 * WATCHED_S):.2%} of a core, {used[0] / used[1]:.2%} of the job's CPU")
 
 
 if __name__ == "__main__":
