@@ -12,13 +12,16 @@ from tests.harness import ROOT, TORCH_ENV, Job, free_port, on_path
 
 # torchfrtrace reads dump files, which a Gloo job writes only if a thread of its own does it.
 WITH_DUMPS = """
-import os, runpy, sys, threading, time, torch
+import os, pickle, runpy, sys, threading, time, torch
 
 def dump():
     while not os.path.exists("dump"):
         time.sleep(0.1)
+    trace = pickle.loads(torch._C._distributed_c10d._dump_fr_trace())
+    if "" in trace["pg_config"]:  # Gloo leaves the default group's name out, and it then fails
+        trace["pg_config"]["0"] = {**trace["pg_config"].pop(""), "name": "0"}
     with open(f"dumps/rank_{os.environ['RANK']}", "wb") as file:
-        file.write(torch._C._distributed_c10d._dump_fr_trace())
+        pickle.dump(trace, file)
     open(f"dumped{os.environ['RANK']}", "w").close()
 
 threading.Thread(target=dump, daemon=True).start()

@@ -50,7 +50,7 @@ def native_call(frames: Sequence[Frame]) -> NativeCall | None:
         for library, pattern in _LIBRARIES.items():
             if not frame.own and (found := pattern.search(frame.function)):
                 name = found[found.lastindex or 0]
-                if library == "MPI":  # Fortran's names are in lower case
-                    name = "MPI_" + name[4:].capitalize()
+                if library == "MPI":  # Fortran's are in lower case, and `_c` takes large counts
+                    name = "MPI_" + name[4:].capitalize().removesuffix("_c")
                 return None if _LOCAL.match(name.lower()) else NativeCall(library, name)
     return None

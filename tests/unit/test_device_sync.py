@@ -5,6 +5,7 @@ import pytest
 from hvd_debug_daemon.frameworks import Site, horovod
 from hvd_debug_proto.device_sync import device_sync
 from hvd_debug_proto.mpi_pools import pool_role
+from hvd_debug_proto.native_calls import native_call
 from hvd_debug_proto.report_pb2 import Frame
 from tests.builders import SITE, own
 
@@ -38,3 +39,8 @@ def test_a_function_is_recognised_with_or_without_its_class(owner):
     assert (
         horovod.recognise(Site("", frames("horovod/common/basics.py", "init"))).name == "hvd.init"
     )
+
+
+@pytest.mark.parametrize("symbol", ["PMPI_Allreduce", "MPI_Allreduce_c", "pmpi_allreduce_f08_"])
+def test_every_form_of_an_mpi_call_has_one_name(symbol):
+    assert native_call([Frame(function=symbol)]).name == "MPI_Allreduce"
