@@ -1,5 +1,8 @@
 """Jobs that start their own ranks, or whose launcher starts them again."""
 
+import os
+import signal
+
 import pytest
 
 from hvd_debug import take_snapshot
@@ -70,3 +73,11 @@ def test_spawned_mpi_processes_are_numbered_after_their_parents(start, run, prep
 
     assert until(ranks, "four ranks") == [0, 1, 2, 3]
     assert causes(job.hang()) == [("lagging", [2])]
+
+
+def test_a_worker_that_a_healthy_driver_kills_is_no_failed_attempt(run):
+    worker = f"PMI_RANK=0 PMI_SIZE=1 python {JOBS / 'plain_rank.py'}"
+    job = run(["sh", "-c", f"{worker} & wait $! || true"]).armed()
+    until(lambda: job.snapshot("--stall-after", 1)["world_size"] == 1)
+    os.kill(int((job.folder / "pid0").read_text()), signal.SIGSEGV)
+    assert job.wait() == 0 and "hvd-debug:" not in job.output

@@ -16,6 +16,8 @@ from ..controller.server.connection import RankConnection
 from ..controller.server.host_link import sources_of
 from ..controller.server.registry import is_elastic, world_size
 
+_MAX_RESTARTS = "TORCHELASTIC_MAX_RESTARTS"
+
 
 def ended_first_attempt(
     connections: list[RankConnection], has_succeeded: bool
@@ -33,12 +35,19 @@ def ended_first_attempt(
     return ranks if was_restarted and has_ended and not is_elastic(connections) else []
 
 
-def describe_failure(ranks: list[RankConnection]) -> str:
-    """The first failure in these ranks' last reports, redacted. Empty if there is none."""
+def describe_failure(ranks: list[RankConnection], *, has_seen_another: bool) -> str:
+    """The first failure in these ranks' last reports, redacted. Empty if there is none.
+
+    If no other attempt was seen, there may have been none: Ray kills a healthy job's workers.
+    """
     snapshot = poll(sources_of(ranks), Job(), STACKS)
     endings = (report.ending for report in snapshot.reports)
     if not any(ending.exception or ending.exit_code or ending.signal for ending in endings):
         return ""  # a healthy job's end does not wait for a diagnosis
+    settings = [table.values for table in snapshot.parts.variables.values()]
+    settings += [report.launcher_variables for report in snapshot.reports]
+    if not (has_seen_another or any(one.get(_MAX_RESTARTS, "0") != "0" for one in settings)):
+        return ""
     snapshot.stall_after_s = SNAPSHOT_STALL_AFTER_S
     for finding in Diagnosis(snapshot).verdict.findings:
         if finding.kind == "crashed":

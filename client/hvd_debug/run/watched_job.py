@@ -124,9 +124,12 @@ class WatchedJob:
         """After a restart, says once why the first attempt failed, and keeps that for verdicts."""
         if self._has_seen_restart:
             return
-        if ranks := restarts.ended_first_attempt(self._registry.connections(), has_succeeded):
+        connections = self._registry.connections()
+        if ranks := restarts.ended_first_attempt(connections, has_succeeded):
             self._has_seen_restart = True
-            if failure := restarts.describe_failure(ranks):
+            if failure := restarts.describe_failure(
+                ranks, has_seen_another=len(ranks) < len(connections)
+            ):
                 self.description.first_failure = failure
                 say(f"the first attempt failed: {failure}")
 
