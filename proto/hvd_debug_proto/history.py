@@ -46,6 +46,12 @@ def series(history: History, name: str) -> list[float]:
     return [one * (1000 if is_rate else 1) if 0 <= one <= most else missing for one in values]
 
 
+def newest(data: bytes, count: int) -> tuple[float, ...]:
+    """The last values of a series, unchecked. Far quicker than `series`."""
+    count = min(count, len(data) // 2)
+    return struct.unpack_from(f"<{count}e", data, len(data) - 2 * count)
+
+
 def resample(
     history: History, name: str, span_s: float, slices: int, skip_s: float = 0.0
 ) -> list[float]:

@@ -55,6 +55,12 @@ def test_nobody_is_named_if_the_ranks_are_even_or_slow_by_turns(size, by, step_s
     assert named(paced_job(size, work, seed=seed, seconds=170, profiled=step_s < 1)) == []
 
 
+def test_one_slow_rank_is_found_among_many():
+    job = paced_job(300, one_slower({201}, 0.3, step_s=0.5), seconds=44)
+    (found,) = diagnose(job.snapshot).stragglers
+    assert (found.ranks, len(found.peers)) == ([201], 299)
+
+
 def test_long_steps_are_compared_over_a_longer_time():
     job = paced_job(4, one_slower({1}, 0.2, step_s=12, jitter=0.02), seconds=170)
     (found,) = diagnose(job.snapshot).stragglers

@@ -68,7 +68,8 @@ class WatchedJob:
             serve_other_hosts(self._registry, self._port)
 
     def look(self, depth: Depth.ValueType, suspects: Collection[int] = ()) -> Snapshot:
-        self._registry.wait_for_takeover()
+        if self.cancelled_at is None and not self.description.HasField("exit_status"):
+            self._registry.wait_for_takeover()
         ranks = self._registry.ranks()
         if not is_complete(ranks):  # a rank that is still starting has no sidecar yet
             self._registry.adopt_local_ranks()
@@ -127,9 +128,8 @@ class WatchedJob:
         connections = self._registry.connections()
         if ranks := restarts.ended_first_attempt(connections, has_succeeded):
             self._has_seen_restart = True
-            if failure := restarts.describe_failure(
-                ranks, has_seen_another=len(ranks) < len(connections)
-            ):
+            has_seen_another = len(ranks) < len(connections)
+            if failure := restarts.describe_failure(ranks, has_seen_another=has_seen_another):
                 self.description.first_failure = failure
                 say(f"the first attempt failed: {failure}")
 

@@ -50,6 +50,7 @@ TLS_OPTIONS = [
 class Dialled(NamedTuple):
     channel: grpc.aio.Channel
     metadata: tuple[tuple[str, str], ...] = ()
+    waits: bool = False  # for a server that is not there yet, and does not fail at once
 
 
 # How to reach a controller. It has no time limit.
@@ -88,7 +89,7 @@ def pass_for(certificate: str) -> str:
 
 
 async def dial_folder(folder: str) -> Dialled:
-    return Dialled(grpc.aio.insecure_channel(socket_in(folder), OPTIONS))
+    return Dialled(grpc.aio.insecure_channel(socket_in(folder), OPTIONS), waits=True)
 
 
 async def dial_tls(addresses: Sequence[str], certificate: str) -> Dialled:

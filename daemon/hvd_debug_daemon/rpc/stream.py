@@ -67,9 +67,9 @@ class LastingStream:
                 event_loop.get().call_soon_threadsafe(outbox.put_nowait, message)
 
         self._on_open(send)
-        channel, metadata = await self._route()
+        channel, metadata, waits = await self._route()
         async with channel:
-            self._call = self._stub(channel).Attach(metadata=metadata, wait_for_ready=True)
+            self._call = self._stub(channel).Attach(metadata=metadata, wait_for_ready=waits)
             writing = asyncio.ensure_future(self._write(outbox))
             # A broken stream ends in one of several errors, or in a cancellation.
             (error,) = await asyncio.gather(self._read(), return_exceptions=True)

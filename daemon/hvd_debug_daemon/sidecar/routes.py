@@ -51,7 +51,7 @@ class CollectorRoute:
             dialled = await channels.dial_folder(self._folder)
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(dialled.channel.channel_ready(), _START_S)
-                return dialled
+                return dialled._replace(waits=False)  # if it has died since, start another
             await dialled.channel.close(None)
         return await self._to_run()
 

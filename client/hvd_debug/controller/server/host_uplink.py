@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from hvd_debug_daemon.background import in_background
-from hvd_debug_daemon.rpc import channels
+from hvd_debug_daemon.rpc import channels, event_loop
 from hvd_debug_daemon.rpc.stream import LastingStream, Send
 from hvd_debug_proto import parts
 from hvd_debug_proto.agent_pb2 import AgentMessage, AgentRequest, News, Relay, Status
@@ -36,7 +36,6 @@ _CHUNK_BYTES = 4 << 20
 _LAST_REPORTS_AT_ONCE = 16
 _SETTLE_S = 0.02  # ranks start and end together, and one message can tell of them all
 _RELAY_S = 10.0
-_STAY_S = 300.0  # after a relay has failed us
 
 
 @dataclass
@@ -69,9 +68,8 @@ class HostUplink:
         self._registry, self._route, self._on_notice = registry, route, on_notice
         self._open_port, self._clean = open_port, clean
         self._told: _Told | None = None
-        self._relay: Relay | None = None  # the one to call next
+        self._to_relay: channels.Dialled | None = None  # for the next stream
         self._own_port: Relay | None = None
-        self._stay_until = 0.0
         self._is_closing = False
         self._wake = threading.Event()
         registry.on_change = self._wake.set
@@ -89,13 +87,15 @@ class HostUplink:
         self._stream.wait_until_closed(seconds)
 
     async def _dial(self) -> channels.Dialled:
-        relay, self._relay = self._relay, None
-        if relay:
-            with suppress(asyncio.TimeoutError):
-                dialling = channels.dial_tls(relay.addresses, relay.certificate)
-                return await asyncio.wait_for(dialling, _RELAY_S)
-            self._stay_until = time.monotonic() + _STAY_S
-        return await self._route()
+        to_relay, self._to_relay = self._to_relay, None
+        return to_relay or await self._route()
+
+    async def _move_to(self, relay: Relay) -> None:
+        """Stays until the relay has answered, as a firewall may lie between the two."""
+        with suppress(asyncio.TimeoutError):
+            dialling = channels.dial_tls(relay.addresses, relay.certificate)
+            self._to_relay = await asyncio.wait_for(dialling, _RELAY_S)
+            self._stream.reopen()
 
     def _begin(self, send: Send) -> None:
         self._told = _Told(send)
@@ -112,9 +112,7 @@ class HostUplink:
         elif order == "become_relay":
             in_background(lambda: self._become_relay(send))
         elif order == "move_to":
-            if time.monotonic() >= self._stay_until:
-                self._relay = request.move_to
-                self._stream.reopen()
+            event_loop.start(self._move_to(request.move_to))
         else:
             send(AgentMessage(answers=request.id))  # so that a busy host is not taken for dead
             in_background(lambda: self._answer(request, send))

@@ -23,6 +23,7 @@ _SHORTEST_SPAN_S = 20.0
 _SLICES = 10
 _STANDARD_ERRORS = 4.5
 _REFERENCE_RANKS = 64
+_ROUGH_INTERVALS = 24
 
 _Shares = Mapping[int, Sequence[float]]  # each rank's share of waiting, in the same slices of time
 
@@ -47,16 +48,31 @@ def suspects(evidence: Evidence) -> list[Suspect]:
 
 
 def _in_group(evidence: Evidence, group: RankSet) -> Iterator[Suspect]:
-    for seconds, shares, samples in _measurements(evidence, group):
-        reference = list(shares.values())[:: -(-len(shares) // _REFERENCE_RANKS)]
-        usual = [_usual(column) for column in zip(*reference)]
+    typical = set(list(group)[:: max(-(-len(group) // _REFERENCE_RANKS), 1)])
+    examined = RankSet(typical) | _waiting_least(evidence, group)
+    for seconds, shares, samples in _measurements(evidence, examined):
+        reference = [shares[rank] for rank in typical & shares.keys()]
+        usual = [_usual(column) for column in zip(*reference)] if len(reference) > 1 else []
         lost = {rank: _lost(own, usual, samples) for rank, own in shares.items()}
         late = RankSet(rank for rank in lost if lost[rank])
         if late:
-            peers = RankSet(shares) - late
+            peers = (RankSet(shares) | (group - examined)) - late
             for rank in late if peers else ():
                 yield Suspect(rank, peers, fmean(shares[rank]), lost[rank], seconds)
             return
+
+
+def _waiting_least(evidence: Evidence, group: RankSet) -> RankSet:
+    """Of a large group, only these are worth the cost of a close look."""
+    if len(group) <= _REFERENCE_RANKS:
+        return group
+    rough = []
+    for rank in group:
+        report = evidence.reports[rank]
+        shares = history.newest(report.history.waiting, _ROUGH_INTERVALS) or report.profile.waiting
+        if known := [share for share in shares if share >= 0]:
+            rough.append((sum(known) / len(known), rank))
+    return RankSet(rank for _, rank in sorted(rough)[:_REFERENCE_RANKS])
 
 
 def _measurements(evidence: Evidence, group: RankSet) -> Iterator[tuple[float, _Shares, float]]:
