@@ -25,6 +25,7 @@ hypothesis.settings.load_profile("repeatable")
 def pytest_configure():
     """Set up what every job inherits from this process."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # which would double every rank's start-up
+    _start_grpc()
     os.environ.pop("COLUMNS", None)  # readline sets it, and our reports would wrap at it
     # MPICH's naps last as long as the kernel's timer slack, which is 50 µs by default.
     Path("/proc/self/timerslack_ns").write_text("500000")
@@ -33,6 +34,16 @@ def pytest_configure():
     for number in (signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)  # unlike SIG_IGN, a handler ends at exec
+
+
+def _start_grpc():
+    """With the settings of our own processes, which it reads once. Jobs do not inherit them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")
+        patch.setenv("GRPC_VERBOSITY", "NONE")
+        import grpc
+
+        grpc.insecure_channel("unix:nothing").close()
 
 
 def pytest_unconfigure(config):

@@ -35,6 +35,8 @@ class _Commands(click.Group):
     def main(self, *arguments: Any, **options: Any) -> Any:
         sys.argv[0] = sys.argv[0].removesuffix("-main")  # the `hvd-debug` script has started us
         drop_saved_variables()
+        # We fork only to exec, and gRPC's handlers can crash such a child on Python 3.9.
+        os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
         _reserve_closed_descriptors()
         accept_any_text(sys.stdout, sys.stderr)
         try:
