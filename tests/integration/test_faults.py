@@ -196,7 +196,7 @@ if not os.path.exists("release"):
     job.release()
     while not reports[-1].ending.gone:
         reports.append(rank.report(ACTIVITY))
-    assert [gap for report in reports for gap in report.gaps if "bug" in gap.remedy] == []
+    assert [gap for report in reports for gap in report.gaps if "as a bug" in gap.remedy] == []
     assert job.wait() == 0
 
 

@@ -267,7 +267,7 @@ def test_the_jobs_pythonhome_and_protobuf_break_no_part_of_ours(run, start, tmp_
 def test_an_installation_on_pythonpath_keeps_it(tmp_path):
     (tmp_path / "hvd_debug").mkdir()
     (tmp_path / "hvd_debug" / "__init__.py").touch()
-    (tmp_path / "hvd_debug" / "commands.py").write_text("def main(): print('from PYTHONPATH')")
+    (tmp_path / "hvd_debug" / "entry.py").write_text("def main(): print('from PYTHONPATH')")
     done = hvd_debug(env={**os.environ, "PYTHONPATH": f"/nowhere:{tmp_path}"})
     assert done.stdout == "from PYTHONPATH\n"
 
