@@ -89,6 +89,10 @@ class GpuJob(Job):
                 group = recording.groups.add(id=name, members=key, collectives=len(made))
                 if in_flight_recorder:
                     group.backend, group.completed = "nccl", sum(step.done for step in made)
+                else:
+                    recording.counts_messages = True
+                    for step in (s for s in steps if s.group == name and s.peer is not None):
+                        (group.sent if step.name == "send" else group.received)[step.peer] += 1
         for index, step in enumerate(steps):
             is_open = in_flight_recorder and not step.done
             if not is_open and index < len(steps) - _HISTORY:

@@ -49,6 +49,7 @@ class Memo:
         self.only_queue = 0  # before 0.23
         self.search_depth = _SEARCH_DEPTH
         self.finalizers: horovod_gpu.Pool | None = None
+        self.has_sought_finalizers = False
         self.tables = Tables()
 
 
@@ -135,7 +136,10 @@ def _state_with_sets(memory: Memory, image: Image, memo: Memo, requests: bool) -
     # PyTorch's HandleManager is a counter followed by a map.
     handles_at = tuple(at - 8 for at in memory.maps_between(*others))
     handles = sum(memory.unpack("I", at)[0] for at in handles_at)
-    memo.finalizers = memo.finalizers or horovod_gpu.find_pool(memory, *others)
+    if not memo.has_sought_finalizers:  # compilers put the globals in either order
+        first = image.bss & ~7, min((image.bss & ~7) + _OTHER_GLOBALS, image.end)
+        pools = (horovod_gpu.find_pool(memory, *span) for span in (first, others))
+        memo.finalizers, memo.has_sought_finalizers = next(filter(None, pools), None), True
     return State(
         Horovod.RUNNING,
         {number: found for number, found in sets.items() if found},

@@ -61,7 +61,14 @@ def _lacks_its_counterpart(job: RecordedJob, rank: int, call: Call) -> bool:
     peer = job.recordings.get(call.peer) if call.HasField("peer") else None
     if peer is None or any(group.backend for group in peer.groups):
         return False
-    calls = [*peer.recent, *peer.open]
+    if peer.counts_messages:
+        theirs = (
+            g.sent if call.kind == RECEIVE else g.received
+            for g in peer.groups
+            if g.id == call.group
+        )
+        return sum(counts.get(rank, 0) for counts in theirs) < call.sequence
+    calls = [*peer.recent, *peer.open]  # an older recording, whose last calls must tell
     if numbers := [other.sequence for other in calls if is_counterpart(call, rank, other)]:
         return max(numbers) < call.sequence
     return len(calls) < _SHORT_HISTORY or max(other.age_s for other in calls) > call.age_s
