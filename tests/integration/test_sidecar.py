@@ -127,7 +127,9 @@ def test_it_serves_from_a_folder_too_long_for_a_socket_and_keeps_no_thread(start
 
     def python_threads():
         with contextlib.suppress(OSError):
-            return sum(name.read_text().startswith("python") for name in tasks.glob("*/comm"))
+            # Since Python 3.14 the kernel knows a thread by its Python name.
+            names = [name.read_text() for name in tasks.glob("*/comm")]
+            return sum(name.startswith(("python", "Thread")) for name in names)
 
     until(lambda: python_threads() == 3, "the main thread, the event loop and gRPC's poller alone")
 
