@@ -95,6 +95,14 @@ def test_a_pipeline_is_followed_to_its_first_stage():
     assert (finding.kind, finding.ranks, finding.waiting_ranks) == ("lagging", [0], [1, 2, 3])
 
 
+def test_a_receive_with_no_recorded_peer_does_not_accuse_rank_0():
+    job = TorchJob(3, "gloo").sleeps_in_gloo([2]).lags([0, 1])
+    job.reports[2].flight_recorder.open.add(
+        library="torch.distributed", name="recv", kind=RECEIVE, group="world", age_s=70
+    )
+    assert job.findings() == [("lagging", [0, 1], "possible")]
+
+
 def test_two_ranks_that_both_send_first_are_in_a_deadlock():
     job = TorchJob(2).syncs([0, 1])
     for rank in (0, 1):

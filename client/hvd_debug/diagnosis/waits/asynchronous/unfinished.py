@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hvd_debug_proto.report_pb2 import COLLECTIVE, RECEIVE, SEND, Call, Recording
+from hvd_debug_proto.report_pb2 import COLLECTIVE, RECEIVE, Call, Recording
 
 from ....ranks import RankSet
 from ..recorded.calls import is_still_computing
 from ..recorded.collectives import first_unmatched
 from ..recorded.groups import RecordedJob
+from ..recorded.messages import is_counterpart
 
 _SHORT_HISTORY = 8  # with fewer calls than this, a recording has surely dropped none
 
@@ -50,12 +51,6 @@ def _may_be_unfinished(recording: Recording) -> Iterator[Call]:
     yield from (call for call in recording.open if call.group in groups or on_gpu(call))
 
 
-def is_counterpart(call: Call, rank: int, other: Call) -> bool:
-    """Whether the peer's call `other` is the opposite half of a message like this rank's."""
-    is_opposite = {call.kind, other.kind} == {SEND, RECEIVE}
-    return is_opposite and other.group == call.group and other.peer == rank
-
-
 def _lacks_its_counterpart(job: RecordedJob, rank: int, call: Call) -> bool:
     """Compare the numbers of the messages between two ranks, which only our recorder counts."""
     peer = job.recordings.get(call.peer) if call.HasField("peer") else None
@@ -69,7 +64,7 @@ def _lacks_its_counterpart(job: RecordedJob, rank: int, call: Call) -> bool:
         )
         return sum(counts.get(rank, 0) for counts in theirs) < call.sequence
     calls = [*peer.recent, *peer.open]  # an older recording, whose last calls must tell
-    if numbers := [other.sequence for other in calls if is_counterpart(call, rank, other)]:
+    if numbers := [other.sequence for other in calls if is_counterpart(other, call, rank)]:
         return max(numbers) < call.sequence
     return len(calls) < _SHORT_HISTORY or max(other.age_s for other in calls) > call.age_s
 

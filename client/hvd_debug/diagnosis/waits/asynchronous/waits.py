@@ -20,7 +20,8 @@ from ...states import State, ThreadStates
 from ..graph import NOBODY, Wait
 from ..recorded.collectives import collective_waits
 from ..recorded.groups import RecordedJob
-from .unfinished import have_completed, is_counterpart, on_gpu, unfinished_calls
+from ..recorded.messages import is_counterpart
+from .unfinished import have_completed, on_gpu, unfinished_calls
 
 TORCH = "torch.distributed"
 _BLOCKING_MESSAGE = re.compile(r"\b(send|recv)\(")
@@ -92,8 +93,9 @@ class _Queues:
         ]
 
     def _is_matched(self, rank: int, call: Call) -> bool:
-        theirs = self._enqueued.get(call.peer, ()) if call.group in self._job.tracked else ()
-        return any(is_counterpart(call, rank, other) for other in theirs)
+        is_known = call.HasField("peer") and call.group in self._job.tracked
+        theirs = self._enqueued.get(call.peer, ()) if is_known else ()
+        return any(is_counterpart(other, call, rank) for other in theirs)
 
     def _waits_for_members(self) -> Iterator[tuple[Wait, _Key]]:
         """Yield the waits for members that have enqueued nothing, or something else."""
@@ -125,7 +127,7 @@ class _Queues:
             blocks = blocks or len(self._enqueued[rank]) == 1
         elif call.kind == SEND:
             blocks = False  # a small message leaves without its receiver
-        return Wait(
+        wait = Wait(
             ranks=RankSet.one(rank),
             awaited=NOBODY if self._is_matched(rank, call) else RankSet.one(call.peer),
             members=RankSet([rank, call.peer]),
@@ -140,6 +142,12 @@ class _Queues:
             on_gpu=True,
             tentative=not blocks,
         )
+        if call.HasField("peer"):
+            return wait
+        # A receive from any source, or a message in a group whose members were not recorded.
+        members = self._job.members[call.group]
+        others = members - wait.ranks
+        return replace(wait, awaited=others, members=members, any_of=True, confidence="possible")
 
     def _allow_for_unlisted(self, wait: Wait) -> Wait:
         """Gloo does not record a subgroup's members, so one that never used it may be missing."""

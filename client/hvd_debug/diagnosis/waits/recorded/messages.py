@@ -166,16 +166,17 @@ def _has_other_tags(job: RecordedJob, rank: int, channel: _Channel) -> bool:
 def _is_under_way(job: RecordedJob, rank: int, call: Call) -> bool:
     """The peer waits in the other half of this very message."""
     others = job.waiting.get(call.peer, ()) if call.HasField("peer") else ()
-    return any(_is_counterpart(one, call, rank) and _tags_fit(one, call) for one in others)
+    return any(is_counterpart(one, call, rank) and _tags_fit(one, call) for one in others)
 
 
 def _counterparts(job: RecordedJob, rank: int, call: Call, *, recent: bool) -> list[Call]:
     recording = job.recordings[call.peer]
     calls = (*recording.open, *(recording.recent if recent else ()))
-    return [other for other in calls if _is_counterpart(other, call, rank)]
+    return [other for other in calls if is_counterpart(other, call, rank)]
 
 
-def _is_counterpart(other: Call, call: Call, rank: int) -> bool:
+def is_counterpart(other: Call, call: Call, rank: int) -> bool:
+    """Whether the peer's call `other` is the opposite half of a message like this rank's `call`."""
     is_opposite = {other.kind, call.kind} == {SEND, RECEIVE}
     # A send with no peer goes to MPI.PROC_NULL.
     is_for_it = _peer(other) == rank or (_peer(other) is None and other.kind == RECEIVE)
