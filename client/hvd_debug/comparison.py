@@ -5,14 +5,13 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Protocol
 
 from hvd_debug_proto.report_pb2 import RankReport
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from .ranks import RankSet
 from .verdict import SCHEMA, Finding, Location, RankState, Straggler, Verdict, as_plain
 
 # Variables that differ between any two launches.
@@ -25,7 +24,7 @@ _Line = tuple[str, str, str]
 
 @dataclass(frozen=True)
 class Change:
-    """Ranks of one job that fared alike between the two snapshots."""
+    """Ranks of one job that changed in the same way between the two snapshots."""
 
     ranks: list[int]
     moved: bool | None  # None if one of the snapshots lacks them
@@ -81,7 +80,7 @@ def compare(old: Diagnosed, new: Diagnosed) -> Comparison:
 
 
 def causes(verdict: Verdict) -> list[Finding | Straggler]:
-    """Those that are more than a possibility."""
+    """The stragglers, and the findings that are more than `possible`."""
     return [*(f for f in verdict.findings if f.confidence != "possible"), *verdict.stragglers]
 
 
@@ -106,7 +105,7 @@ def _hosts(snapshot: Snapshot, ranks: set[int]) -> set[str]:
 
 
 def _line(location: Location) -> _Line:
-    """A line is known by its text, since another job may run an edited copy in another folder."""
+    """Identify a line by its text, since another job may run an edited copy in another folder."""
     return (
         location.file.rpartition("/")[2],
         location.function,
@@ -124,30 +123,34 @@ def _changes(old: Diagnosed, new: Diagnosed) -> Iterator[Change]:
     for rank in sorted(rows[0].keys() & rows[1].keys()):
         moved = count = None
         if rank in before and rank in after:
-            count = _collectives(after[rank]) - _collectives(before[rank])
+            count = _collectives_between(before[rank], after[rank])
             moved = count > 0 or _has_moved(before[rank], after[rank], between_s)
         alike.setdefault((rows[0][rank], rows[1][rank], moved, count or None), []).append(rank)
     for (first, second, moved, count), ranks in alike.items():
         was, now = old.verdict.rank_states[first], new.verdict.rank_states[second]
         moved = moved if moved is None else moved or was.operations != now.operations
-        yield Change(list(RankSet(ranks)), moved, count, _for(ranks, was), _for(ranks, now))
+        yield Change(ranks, moved, count, replace(was, ranks=ranks), replace(now, ranks=ranks))
 
 
-def _for(ranks: list[int], state: RankState) -> RankState:
-    return RankState(ranks, state.state, state.operations, state.seconds, state.location)
-
-
-def _collectives(report: RankReport) -> int:
-    groups = report.recording.groups or report.flight_recorder.groups
-    return sum(group.collectives for group in groups)
+def _collectives_between(before: RankReport, after: RankReport) -> int:
+    """How many collectives the rank began, by a recorder that both snapshots have read; else 0."""
+    for old, new in (
+        (before.recording, after.recording),
+        (before.flight_recorder, after.flight_recorder),
+    ):
+        if old.groups and new.groups:
+            was, now = (sum(group.collectives for group in one.groups) for one in (old, new))
+            return max(now - was, 0)
+    return 0
 
 
 def _has_moved(before: RankReport, after: RankReport, between_s: float) -> bool:
-    """`taken_at` has whole seconds, and a snapshot takes some, hence the margin."""
+    """Whether it has completed an operation, ended, or is seen with another stack."""
     progress = after.progress
+    # The margin is there because `taken_at` has whole seconds, and a snapshot takes time.
     has_completed = progress.seen and progress.idle_s < max(between_s - 2, before.progress.idle_s)
-    stacks = ([thread.stack for thread in r.process.threads[:1]] for r in (before, after))
-    return has_completed or next(stacks) != next(stacks)
+    stacks = {thread.stack for r in (before, after) for thread in r.process.threads[:1]} - {""}
+    return has_completed or before.ending.gone != after.ending.gone or len(stacks) > 1
 
 
 def _seconds_between(old: Snapshot, new: Snapshot) -> float:

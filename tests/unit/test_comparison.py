@@ -44,6 +44,15 @@ def test_a_rank_that_is_back_on_the_same_line_has_moved_if_it_completed_operatio
     assert show(hung(2), later).output.startswith("ONE JOB: rank 2 moved")
 
 
+@pytest.mark.parametrize("lacking", [0, 1])
+def test_what_one_snapshot_could_not_read_is_no_movement(show, lacking):
+    jobs = [hung(2), hung(2, minute=1)]
+    jobs[1 - lacking].reports[2].recording.groups.add(id="world", collectives=120)
+    jobs[lacking].reports[2].process.threads[0].stack = ""
+    output = show(*jobs).output
+    assert output.startswith("ONE JOB: no rank moved") and "more collectives" not in output
+
+
 def test_two_jobs_show_what_is_at_fault_again_and_what_differs(show):
     new = hung(3, job_id="feedface").has_environment(range(8), NCCL_ALGO="Tree", MASTER_PORT="1")
     for report in new.reports:
