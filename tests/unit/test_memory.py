@@ -92,3 +92,10 @@ def test_corruption_gives_a_bounded_result_or_invalid_and_nothing_else(damage):
         for read in (lambda: memory.numbers(base + NODE, "i"), lambda: memory.tree(base)):
             with contextlib.suppress(Invalid):
                 assert len(read()) <= MAX_ITEMS
+
+
+def test_a_c_string_is_read_across_pages_and_up_to_a_limit():
+    text = ctypes.create_string_buffer(b"x" * 20_000)
+    with Memory(os.getpid()) as memory:
+        assert memory.c_string(ctypes.addressof(text), 1 << 20) == "x" * 20_000
+        assert 4096 <= len(memory.c_string(ctypes.addressof(text), 4096)) < 8192

@@ -77,7 +77,7 @@ def record(pid: int, tids: list[int]) -> dict[int, Counter[pyspy.RawStack]]:
 
 
 def _first_threads(pid: int) -> tuple[int, ...]:
-    others = sorted(set(map(int, os.listdir(f"/proc/{pid}/task"))) - {pid})
+    others = sorted(process.thread_list(pid) - {pid})
     return (pid, *others[: _MAX_THREADS - 1])
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from .interpreter import INTERPRETER
+from .interpreter import interpreter_file
 from .memory import Invalid, Memory
 
 _MINOR = re.compile(r"python3\.(\d+)[^/]*$")
@@ -23,7 +23,7 @@ _LONGEST_CHAIN = 64
 
 def is_finalizing(pid: int, files: Mapping[str, int]) -> bool:
     """False also where we cannot tell. `files` are the process's mapped files."""
-    path = min(filter(INTERPRETER.search, files), key=lambda p: "libpython" not in p, default="")
+    path = interpreter_file(files)
     version = _MINOR.search(path)
     if version is None:
         return False

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 
 from ..inrank import procfs
 from ..inrank.flight_switch import ENTRIES, VARIABLES, release_of, variable_for
 from ..inrank.variables import PYTHON
+from . import process
 from .errors import Unreadable
 
 OLDEST, NEWEST = (2, 6), (2, 16)
@@ -46,10 +46,7 @@ def unknown_layout(version: tuple[int, int] | None) -> Unreadable:
 
 def explain_absence(pid: int, version: tuple[int, int]) -> None:
     """Raises `Unreadable` if the rank has a group whose recorder we should have found."""
-    names = set()
-    for tid in os.listdir(f"/proc/{pid}/task"):
-        with suppress(OSError):  # the thread has ended
-            names.add(procfs.read_proc(pid, f"task/{tid}/comm").strip())
+    names = {process.thread_name(pid, tid) for tid in process.thread_list(pid)}
     if _NCCL_THREAD not in names and not (_GLOO_THREAD in names and version >= _RECORDS_GLOO):
         return
     variables = procfs.environment(pid)

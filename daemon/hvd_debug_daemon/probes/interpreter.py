@@ -11,7 +11,7 @@ from __future__ import annotations
 import re
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import compress, count
@@ -27,14 +27,18 @@ _MAX_OBJECTS = 256
 _MAX_TABLE_BYTES = 16 << 10
 
 
+def interpreter_file(files: Iterable[str]) -> str:
+    """The mapped file that holds the interpreter: libpython, or else the program. "" if none."""
+    return min(filter(INTERPRETER.search, files), key=lambda p: "libpython" not in p, default="")
+
+
 def digest(pid: int, files: dict[str, int]) -> int | None:
     """A checksum of the interpreter's state, given the process's mapped files."""
-    found = sorted(filter(INTERPRETER.search, files), key=lambda path: "libpython" not in path)
-    if not found:
+    if not (path := interpreter_file(files)):
         return None
     try:
         with Memory(pid) as memory:
-            image = memory.image(files[found[0]])
+            image = memory.image(files[path])
             state = b"".join(_frames_and_objects(memory, image, _chunk_pointers(pid, image)))
             return zlib.crc32(state, zlib.crc32(_globals(memory, image)))
     except Invalid:

@@ -18,7 +18,6 @@ _LIBC = re.compile(r"/libc(-[\d.]+)?\.so[.\d]*$")
 _MAX_GLOBALS = 1 << 20
 _MAX_VARIABLES = 1 << 14
 _MAX_VARIABLE = 1 << 20
-_PAGE = 4096
 
 
 def read(pid: int, files: Mapping[str, int]) -> dict[str, str]:
@@ -53,19 +52,8 @@ def _variables(memory: Memory, array: int) -> Iterator[tuple[str, str]]:
         entry = memory.word(array + 8 * index)
         if not entry:
             return
-        name, equals, value = _text(memory, entry).partition("=")
+        name, equals, value = memory.c_string(entry, _MAX_VARIABLE).partition("=")
         if not equals:
             break
         yield name, value
     raise Invalid
-
-
-def _text(memory: Memory, address: int) -> str:
-    data = b""
-    while len(data) < _MAX_VARIABLE:
-        at = address + len(data)
-        piece, end, _ = memory.read(at, _PAGE - at % _PAGE).partition(b"\0")
-        data += piece
-        if end:
-            break
-    return data.decode(errors="replace")

@@ -21,6 +21,7 @@ STRING, OLD_STRING = 32, 8
 _OLD_STRING_HEADER = 24  # length, capacity and reference count lie before the text
 _DEFAULT_LOAD_FACTOR = struct.pack("<f", 1.0)
 _LOAD_FACTOR_AT = 32
+_PAGE = 4096
 _TWO_WORDS = struct.Struct("<QQ")
 
 
@@ -109,6 +110,15 @@ class Memory:
         if text.find(0) != size:
             raise Invalid
         return text[:-1].decode(errors="replace")
+
+    def c_string(self, address: int, limit: int) -> str:
+        """Reads page by page, up to about `limit` bytes, since the next page may be unmapped."""
+        data = end = b""
+        while not end and len(data) < limit:
+            at = address + len(data)
+            piece, end, _ = self.read(at, _PAGE - at % _PAGE).partition(b"\0")
+            data += piece
+        return data.decode(errors="replace")
 
     def vector(self, address: int, item_size: int) -> range:
         """The address of each item of a std::vector."""

@@ -81,6 +81,13 @@ def thread_list(pid: int) -> set[int]:
     return set(map(int, os.listdir(f"/proc/{pid}/task")))
 
 
+def thread_name(pid: int, tid: int) -> str:
+    """The kernel's name for the thread, or "" once it has ended."""
+    with suppress(OSError):
+        return read_proc(pid, f"task/{tid}/comm").strip()
+    return ""
+
+
 def longest_sleep_s(pid: int) -> float:
     """How long the process's idlest thread has not run, at least; 0 if the kernel does not say.
 

@@ -8,11 +8,9 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 
 from hvd_debug_proto.report_pb2 import Burst, StackCall
 
-from ..inrank.procfs import read_proc
 from . import process, syscalls, threads
 from .threads import Sample
 
@@ -26,7 +24,8 @@ _PAUSE_S = 0.02
 
 def is_connected(pid: int) -> bool:
     """True once the process has begun to meet its peers. One that only computes never does."""
-    return any(_GRPC_THREAD.match(_name(pid, tid)) for tid in process.thread_list(pid))
+    names = (process.thread_name(pid, tid) for tid in process.thread_list(pid))
+    return any(map(_GRPC_THREAD.match, names))
 
 
 def uses_a_gpu(mapped_files: Iterable[str]) -> bool:
@@ -79,14 +78,8 @@ def _is_on_a_file(pid: int, tid: int) -> bool:
 def _sample(pid: int, tid: int) -> Sample:
     sample = threads.from_kernel(pid, tid)
     is_blocked = _is_on_a_file(pid, tid)
-    sample.name = f"{_name(pid, tid)} ({tid})"
+    sample.name = f"{process.thread_name(pid, tid)} ({tid})"
     sample.burst = Burst(seconds=_LOOKS * _PAUSE_S) if is_blocked else None
     if sample.usage and not is_blocked:  # it may have passed the work on since
         sample.usage, sample.system_call = sample.usage._replace(state="R"), None
     return sample
-
-
-def _name(pid: int, tid: int) -> str:
-    with suppress(OSError):
-        return read_proc(pid, f"task/{tid}/comm").strip()
-    return ""

@@ -65,7 +65,7 @@ _CALLS = {
 }
 _COLUMN = {"x86_64": 0, "aarch64": 1}.get(os.uname().machine)
 _BY_NUMBER = {} if _COLUMN is None else {row[_COLUMN]: name for name, row in _CALLS.items()}
-_PAGE = 4096
+_PATH_MAX = 4096
 
 
 def blocking_call(pid: int, tid: int) -> SystemCall | None:
@@ -100,7 +100,8 @@ def _target(pid: int, kind: str, arguments: list[int]) -> str:
     if kind.startswith("path"):
         folder = arguments[0] & 0xFFFFFFFF
         base = f"fd/{folder}" if kind == "path at" and folder < 1 << 31 else "cwd"
-        path = _text(pid, arguments[kind == "path at"])
+        with Memory(pid) as memory:
+            path = memory.c_string(arguments[kind == "path at"], _PATH_MAX)
         return os.path.normpath(os.path.join(link(pid, base), path))
     return ""
 
@@ -118,11 +119,3 @@ def _peer(pid: int, fd: int) -> str:
             if connection.fd == fd and (address := connection.raddr or connection.laddr):
                 return f"{address.ip}:{address.port}"
     return ""
-
-
-def _text(pid: int, address: int) -> str:
-    with Memory(pid) as memory:
-        data = memory.read(address, _PAGE - address % _PAGE)  # the next page may be unmapped
-        if b"\0" not in data:
-            data += memory.read(address + len(data), _PAGE)
-    return data.partition(b"\0")[0].decode(errors="replace")
