@@ -111,7 +111,7 @@ def _start_sidecar(place: launchers.Place, folder: str) -> int:
     variables = own_environment(dict(os.environ))
     variables["MALLOC_ARENA_MAX"] = "1"  # or glibc keeps freed memory apart for each thread
     variables[RENDEZVOUS] = rendezvous.of(dict(os.environ), procfs.command(os.getpid()))
-    sidecar = [variables[PYTHON], "-m", "hvd_debug_daemon", folder, *map(str, place)]
+    sidecar = [variables.get(PYTHON, ""), "-m", "hvd_debug_daemon", folder, *map(str, place)]
     try:
         # The shell orphans the sidecar, so the rank never meets it in wait() or SIGCHLD. In a
         # session of its own, with none of the rank's files, it holds no pipe or PMI socket open.
@@ -124,7 +124,7 @@ def _start_sidecar(place: launchers.Place, folder: str) -> int:
         )
     except (OSError, subprocess.CalledProcessError) as error:
         os.rmdir(folder)
-        raise OSError(f"cannot start {sidecar[0]}") from error
+        raise OSError(f"cannot start {sidecar[0] or PYTHON}") from error
     return int(pid)
 
 
