@@ -48,6 +48,8 @@ IDLE = [
                 pending.remove(request)
         time.sleep(0.1)  # HERE
     """,
+    "while True:\n    if comm.Iprobe() and ready:\n        work()\n    time.sleep(1)  # HERE",
+    "while True:\n    if not stop.Test() and late:\n        break\n    time.sleep(1)  # HERE",
 ]
 WORKING = [
     "while not stop.Test():  # HERE\n    train_step()",
@@ -56,6 +58,7 @@ WORKING = [
     "while time.time() < end and not stop.Test():\n    time.sleep(0.05)  # HERE",
     "while True:\n    if comm.Iprobe():\n        time.sleep(1000)  # HERE\n    time.sleep(0.01)",
     "while not os.path.exists('go'):\n    time.sleep(1)  # HERE\nrequest.Test()",
+    "while True:\n    if not stop.Test() and ready:\n        train()\n    time.sleep(1)  # HERE",
     "while not request.Test():  # HERE\n  this is not Python 3",
 ]
 
@@ -65,6 +68,11 @@ def test_only_a_loop_that_does_nothing_else_is_a_poll(source):
     text = textwrap.dedent(source)
     (line,) = (n for n, one in enumerate(text.split("\n"), 1) if one.endswith("# HERE"))
     assert (line in idle_lines(text)) == (source in IDLE)
+
+
+def test_warnings_about_the_users_source_are_not_shown(recwarn):
+    assert idle_lines('pattern = "\\d"\nwhile not request.Test(): pass')
+    assert not recwarn
 
 
 @pytest.mark.parametrize(

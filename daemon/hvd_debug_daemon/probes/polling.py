@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 
@@ -23,8 +24,9 @@ def idle_lines(source: str) -> Mapping[int, str]:
     """The lines on which a thread is only polling, each with the name of the loop's poll."""
     if not _MENTIONS_A_POLL.search(source):
         return {}
+    warnings.filterwarnings("ignore", module="<the job>")  # the parser's, as for "\d"
     try:
-        nodes = list(ast.walk(ast.parse(source)))
+        nodes = list(ast.walk(ast.parse(source, "<the job>")))
         helpers = _polling_functions(nodes)
         paths = [_IdlePath(helpers).of_loop(node) for node in nodes if isinstance(node, ast.While)]
     except (SyntaxError, ValueError, RecursionError, MemoryError):  # as for a newer Python's syntax
@@ -98,6 +100,9 @@ class _IdlePath:
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
             value = self._when_polls_fail(test.operand)
             return None if value is None else not value
+        if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
+            values = set(map(self._when_polls_fail, test.values))
+            return False if False in values else None if None in values else True
         if isinstance(test, ast.Compare) and isinstance(test.ops[0], (ast.Is, ast.IsNot)):
             is_result = self._when_polls_fail(test.left) is not None  # `message is None`
             return isinstance(test.ops[0], ast.Is) if is_result else None
