@@ -11,11 +11,16 @@ from hypothesis import strategies as st
 from hvd_debug.diagnosis import diagnose
 from hvd_debug.errors import HvdDebugError
 from hvd_debug.logs.dumps import plain_pickle
+from hvd_debug.logs.dumps.stacks import read_stacks
 from hvd_debug.logs.files import log_files, read_logs
 from tests.job_output import steps, tagged, traceback
 
 C10D = "torch/distributed/distributed_c10d.py"
-FORMATS = {"pickle": lambda dump: pickle.dumps(dump, 2), "JSON": lambda d: json.dumps(d).encode()}
+FORMATS = {
+    "pickle": lambda dump: pickle.dumps(dump, 2),
+    "JSON": lambda dump: json.dumps(dump).encode(),
+    "JSON in a Markdown fence": lambda dump: f"\ufeff```json\r\n{json.dumps(dump)}\r\n```\r\n",
+}
 
 
 def judge(folder, files):
@@ -89,6 +94,12 @@ def test_an_exception_in_the_log_beside_the_dumps_explains_them(tmp_path):
     files = {f"trace_{r}": pickle.dumps(trace(r != 2 and "all_reduce")) for r in range(4)}
     verdict = judge(tmp_path, {**files, "job.log": tagged("[rank2]: ", traceback("OSError: full"))})
     assert named(verdict) == [("crashed", [2])]
+
+
+def test_stacks_with_carriage_returns_for_line_ends_are_read_to_their_end():
+    stack = '  File "/job/train.py", line 9 in step\r' * 200
+    text = "".join(f"rank {rank}:\rStack (most recent call first):\r{stack}" for rank in range(3))
+    assert [process.rank for process in read_stacks(text.encode(), None)] == [0, 1, 2]
 
 
 def test_a_pickle_runs_no_code(tmp_path):

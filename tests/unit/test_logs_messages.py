@@ -236,21 +236,24 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.parametrize("line_end", ["\n", "\r"])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_a_wrapper_does_not_cost_the_rank(wrapper):
+def test_a_wrapper_does_not_cost_the_rank(wrapper, line_end):
     wrap = WRAPPERS[wrapper]
     output = wrap(0, traceback(SHUT_DOWN)) + wrap(3, traceback("_queue.Empty"))
-    (finding,) = verdict_of(output).findings
+    (finding,) = verdict_of(output.replace("\n", line_end)).findings
     assert finding.summary == "rank 3 raised _queue.Empty"
     assert (finding.location.line, finding.waiting_ranks) == (41, [0])
 
 
-def test_without_a_rank_the_pod_is_named():
+@pytest.mark.parametrize("line_end", ["\n", "\r"])
+def test_without_a_rank_the_pod_is_named(line_end):
     rows = zip(
         tagged("[pod/worker-0/main] ", traceback(SHUT_DOWN, "other")).splitlines(True),
         tagged("[pod/worker-1/main] ", BUG).splitlines(True),
     )
-    (finding,) = verdict_of("".join(one + other for other, one in rows)).findings
+    output = "".join(one + other for other, one in rows)
+    (finding,) = verdict_of(output.replace("\n", line_end)).findings
     assert finding.summary == "a rank in worker-1 raised KeyError: 'label'"
     assert finding.location.function == "step"
 

@@ -2,6 +2,8 @@
 
 import json
 import random
+import subprocess
+import sys
 import tracemalloc
 from itertools import cycle
 
@@ -150,3 +152,18 @@ def test_one_high_number_does_not_imply_a_million_waiting_ranks():
 def test_a_large_job():
     rows = {rank: GRADIENTS if rank == 9000 else "metric" for rank in range(16_384)}
     assert answer(ompi(0, warning(rows))) == ("hung", "diverged", [9000])
+
+
+def test_python_3_15_reads_logs_without_the_search_library():
+    code = """
+import sys
+import hvd_debug.diagnosis.timeline, hvd_debug.diagnosis.error_kinds
+sys.modules["ahocorasick_rs"], sys.version_info = None, (3, 15)
+from hvd_debug.logs import LogReader
+reader = LogReader()
+reader.feed(sys.stdin.buffer.read())
+sys.stdout.buffer.write(reader.evidence().SerializeToString())
+"""
+    data = ("ERROR no disk\n" + warning({2: "a"})).encode()
+    output = subprocess.check_output([sys.executable, "-c", code], input=data)
+    assert output == in_chunks(data, [len(data)]).SerializeToString()

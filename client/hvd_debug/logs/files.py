@@ -31,9 +31,10 @@ MAX_DUMP_BYTES = 16 << 20
 MAX_STACKS_BYTES = 4 << 20  # stacks are looked for in so much of a file's end
 
 _log = logging.getLogger(__name__)
+_FENCE = re.compile(rb"(?:\xef\xbb\xbf)?\s*```\w{0,9}(.*)```\s*", re.DOTALL)  # Markdown's
 # A pickled dictionary, or JSON that begins as Flight Recorder's or NCCL's RAS report does.
 _DUMP = re.compile(
-    rb"\x80[\x02-\x05](?:\x95.{8})?\}|(?:\xef\xbb\xbf)?\s*\{\s*"
+    rb"\x80[\x02-\x05](?:\x95.{8})?\}|(?:\xef\xbb\xbf)?\s*(?:```\w*\s*)?\{\s*"
     rb'(?:"(?:version|comm_lib_version)": ?"[^"]*",\s*){0,2}'
     rb'"(?:entries|pg_config|pg_status|nccl_comm_state|nccl_version)"',
     re.DOTALL,
@@ -130,6 +131,8 @@ class _Reading:
                 data += chunk
                 if len(data) > MAX_DUMP_BYTES:
                     raise ValueError(f"it is larger than {MAX_DUMP_BYTES >> 20} MiB")
+            if fenced := _FENCE.fullmatch(data):
+                data = bytearray(fenced[1])
             dump = plain_pickle.load(bytes(data)) if data[0] == 0x80 else json.loads(data)
             if "communicators" in dump:
                 self.reader.read_ras_report(dump)

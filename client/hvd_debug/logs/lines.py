@@ -35,6 +35,8 @@ _PYTHON_TAG = re.compile(r"\[(?:rank(\d{1,15})|(?:default|worker-|chief-|ps-)\d{
 _SRUN_LABEL = re.compile(r" {0,6}(\d{1,7}): ")
 # A progress bar's carriage return, or a line end that JSON or repr() has escaped.
 _INNER_BREAK = re.compile(r"\r|\\n")
+# A carriage return ends a line if a pod's name, a JSON record, a time stamp or a tag follows it.
+_CR_LINE_END = re.compile(rb'\r(?=\[pod/|\{"|\[?\d{4}-\d\d-\d\dT|\[\S{1,180}\]<std)')
 
 
 @dataclass
@@ -99,15 +101,15 @@ def times_in(text: str) -> list[float]:
 
 
 def split_line(raw: bytes, offset: int, file_rank: int | None, unfinished: bool) -> list[Line]:
-    """One line of output as the lines of those who wrote into it."""
-    text, lead, source, tag, _ = unwrap(raw)
+    """Split one line of output, into which several ranks may have written, by who printed what."""
     lines = []
-    for row in text.split("\n"):
-        for launcher_rank, tagged in _launcher_parts(row, as_rank(tag) if tag else file_rank):
-            for rank, part in _python_parts(tagged, launcher_rank):
-                for piece in _INNER_BREAK.split(part):
-                    lines.append(Line(piece, offset, rank, lead, source=source))
-                    offset += len(piece)
+    for text, lead, source, tag, _ in map(unwrap, _CR_LINE_END.split(raw)):
+        for row in text.split("\n"):
+            for launcher_rank, tagged in _launcher_parts(row, as_rank(tag) if tag else file_rank):
+                for rank, part in _python_parts(tagged, launcher_rank):
+                    for piece in _INNER_BREAK.split(part):
+                        lines.append(Line(piece, offset, rank, lead, source=source))
+                        offset += len(piece)
     lines[-1].unfinished = unfinished
     return lines
 

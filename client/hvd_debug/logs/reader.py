@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
-from ahocorasick_rs import BytesAhoCorasick, MatchKind
-
 from hvd_debug_proto.output_pb2 import OutputEvidence
 
 from . import (
@@ -30,6 +28,7 @@ from .journal import Journal, quote
 from .lines import Line, split_line
 from .messages import OpenMatches, messages_of
 from .unread import FirstErrorLine
+from .word_search import WordSearch
 
 # A longer line is read in pieces.
 MAX_LINE = 256 << 10
@@ -43,13 +42,7 @@ MESSAGES = messages_of(
 CUES = sorted(
     {*stall_inspector.CUES, *tracebacks.CUES, *(cue for kind in MESSAGES for cue in kind.cues)}
 )
-# The library uses SIMD for a leftmost search of up to 64 words, and is six times slower otherwise.
-_WORDS = [cue.encode() for cue in CUES]
-_SEARCHES = [
-    BytesAhoCorasick(_WORDS[first : first + 64], matchkind=MatchKind.LeftmostFirst)
-    for first in range(0, len(_WORDS), 64)
-]
-_EVERY_CUE = BytesAhoCorasick(_WORDS)
+_CUE_SEARCH = WordSearch(CUES)
 _MESSAGES_OF_CUE = {
     cue: [index for index, kind in enumerate(MESSAGES) if cue in kind.cues] for cue in CUES
 }
@@ -130,9 +123,7 @@ class LogReader:
 
     def _scan(self, lines: bytes, unfinished: bool = False) -> None:
         self._first_error.read(lines)
-        cued = sorted(
-            at for search in _SEARCHES for _, at, _ in search.find_matches_as_indexes(lines)
-        )
+        cued = _CUE_SEARCH.offsets(lines)
         start = 0
         while start < len(lines):
             if not self._listening:
@@ -152,8 +143,7 @@ class LogReader:
         self._tail = (self._tail + lines[-TAIL:])[-TAIL:]
 
     def _read(self, line: Line) -> None:
-        hits = _EVERY_CUE.find_matches_as_indexes(line.text.encode(), overlapping=True)
-        cues = {CUES[index] for index, _, _ in hits}
+        cues = _CUE_SEARCH.words_in(line.text)
         if self._matches.listening:
             self._matches.extend(line)
         self._warnings.read(line, not cues.isdisjoint(stall_inspector.CUES))

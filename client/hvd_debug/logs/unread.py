@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import re
 
-from ahocorasick_rs import BytesAhoCorasick, MatchKind
-
+from .word_search import WordSearch
 from .wrappers import unwrap
 
 # A log may print a word such as `error:` on every line, as a metric. Then the search is given up.
 MAX_CANDIDATES = 2000
 
 _LONG_PREFIX = 200
-_WORDS = [b"ERROR", b"FATAL", b"CRITICAL", b"rror: ", b"rror in ", b"atal ", b"failed with"]
-_WORDS += [b"Assertion", b"Aborted", b"panic"]
-_SEARCH = BytesAhoCorasick(_WORDS, matchkind=MatchKind.LeftmostFirst)
+_WORDS = ["ERROR", "FATAL", "CRITICAL", "rror: ", "rror in ", "atal ", "failed with"]
+_SEARCH = WordSearch([*_WORDS, "Assertion", "Aborted", "panic"])
 _ERROR = re.compile(
     r"(?<![\w=./-])(?:ERROR|FATAL|CRITICAL)(?![\w=])"
     r"|\b(?:[Ee]rror: +(?![-+]?\d|nan|inf|tensor\()\S|Error in |[Ff]atal (?:error|signal))"
@@ -32,7 +30,7 @@ class FirstErrorLine:
         if self.text or self._candidates >= MAX_CANDIDATES:
             return
         end = 0
-        for _, at, _ in _SEARCH.find_matches_as_indexes(lines):
+        for at in _SEARCH.offsets(lines):
             if at < end:
                 continue
             if self._candidates >= MAX_CANDIDATES:

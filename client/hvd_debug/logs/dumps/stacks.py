@@ -60,7 +60,7 @@ def read_stacks(data: bytes, file_rank: int | None) -> list[DumpedProcess]:
         return []
     parser = _Parser()
     # A process's heading and command line come before its first thread.
-    for raw in data[max(min(cues) - 16_384, 0) :].split(b"\n"):
+    for raw in data[max(min(cues) - 16_384, 0) :].splitlines():
         for line in split_line(raw[:4096], 0, file_rank, unfinished=False):
             parser.read(line)
     for process in parser.processes:
