@@ -310,3 +310,30 @@ def test_more_secrets_than_can_be_searched_for_are_hidden_where_named_and_that_i
     redacted = redact(job({"A_TOKEN": "short-1", "B_TOKEN": "a-long-one-" * 3}))
     assert "a-long-one" not in str(redacted.snapshot)
     assert redacted.removed[-1].startswith("but not other copies")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "Authorization: token {}",
+        "authorization: bearer {}",
+        "Authorization: ApiKey {}",
+        "curl -ume:{} localhost",
+        "curl --user=me:{} localhost",
+        "docker login -u me -p{}",
+        "cannot reach postgres://me:{}…",
+        "cannot reach postgres://me:{}@…",
+    ],
+)
+def test_a_credential_is_hidden_in_its_other_spellings_and_in_a_cut_url(form):
+    assert assert_hidden(job(output=form.format(SECRET))).output_tail == form.format("[redacted]")
+
+
+def test_a_pgp_private_key_is_hidden():
+    label = "PGP PRIVATE KEY BLOCK"
+    assert_hidden(job(output=f"-----BEGIN {label}-----\n{SECRET}\n-----END {label}-----"))
+
+
+@pytest.mark.parametrize("url", ["tcp://node1:295…", "http://node1:80/a…", "tcp://[fe80::1]:2…"])
+def test_a_cut_url_without_a_password_stays(url):
+    assert_kept(job(output=url))

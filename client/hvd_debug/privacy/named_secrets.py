@@ -65,7 +65,8 @@ _SEPARATOR = _pattern("|".join(f"({separator})" for _, _, separator, _ in _SEPAR
 _LINE_BREAK = _pattern(r"(?:[|>]-?|[\\(])?BLANK(?:NEWLINEBLANK){1,3}")
 _LINE_END = _pattern(r"""\\?["']{0,3}[\0,;)}\]]{0,40}BLANK\\?(?:NEWLINE|\r?\Z)""")
 _QUOTE = re.compile(r"""[bfru]?("{3}|\\?["'`])""")
-_SCHEME = re.compile(r"(?:(?:Bearer|Basic|Token) )?\0*")
+# The word before an HTTP header's credential. In another case it may be the value itself.
+_SCHEME = re.compile(r"(?:(?:Bearer|Basic|Token) |(?i:bearer|basic|token|apikey) (?=\S{10}))?\0*")
 _CODE = re.compile(r"[A-Za-z_][\w.]*(\(|\[[\w:-]*(\]|$))|(self|args|cfg|config|os)\.|[\[{(<]")
 _IDENTIFIER = re.compile(r"[A-Za-z_.]+")
 _NEXT_ENTRY = re.compile(r"[\w.-]+(:|=[^=])|[A-Z_]+=")

@@ -18,7 +18,7 @@ _TOKENS = re.compile(
       | pypi-AgE[\w-]{30,} | dapi[0-9a-f]{32} | wandb_v1_\w{30,}
       | (?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*
       | (?<=Bearer[ ])[\w.~+/=-]{12,} | (?<=hooks\.slack\.com/services/)[\w/]{20,}
-      | -----BEGIN[A-Z ]{0,30}PRIVATE[ ]KEY-----(?s:.*?)(?:-----END[A-Z ]{0,40}-----|\Z)
+      | -----BEGIN[A-Z ]{0,30}PRIVATE[ ]KEY(?:[ ]BLOCK)?-----(?s:.*?)(?:-----END[A-Z ]{0,40}-----|\Z)
     )""",
     re.VERBOSE,
 )
@@ -28,7 +28,12 @@ _TOKEN_HINT = re.compile(
     r"|hooks\.|BEGIN"
 )
 
-_URL_PASSWORD = re.compile(r"://[^\s/:@\"']{0,256}:(?!\d+/)(?P<secret>[^\s\"']{1,256})@(?=[\w\[])")
+# A long message may have been cut, with "…", before the URL's "@".
+_URL_PASSWORD = re.compile(
+    r"""://[^\s/:@"']{0,256}:(?!\d+[/…])
+    (?P<secret>[^\s"']{1,256}(?=@[\w\[…])|[^\s"'@/\]]{1,256}(?=…))""",
+    re.VERBOSE,
+)
 _URL_TOKEN = re.compile(r"https?://(?P<secret>[\w.~%-]{16,256}):?@")
 # Before a colon, these words are labels and no users: rank0:node1@..., mailto:alice@...
 _LABEL = (
@@ -45,10 +50,10 @@ _LOGIN = re.compile(
 _PROGRAM_ARGUMENT = re.compile(
     r"""\b(?:
         sshpass[ ]-p[ ]?
-      | (?:docker|podman)[ ]login[ ](?:\S{1,80}[ ]){0,6}?-p[ ]
+      | (?:docker|podman)[ ]login[ ](?:\S{1,80}[ ]){0,6}?-p[ ]?
       | mysql\w{0,5}[ ](?:\S{1,80}[ ]){0,8}?-p
       | redis-cli[ ](?:\S{1,80}[ ]){0,8}?-a[ ]
-      | curl[ ](?:\S{1,200}[ ]){0,8}?(?:-u|--user)[ ]["']?[^\s:]{1,80}:
+      | curl[ ](?:\S{1,200}[ ]){0,8}?(?:-u[ ]?|--user[ =])["']?[^\s:]{1,80}:
       | wandb[ ]login[ ](?:--relogin[ ])?(?=\S*\d)
     )["']?(?P<secret>[^\s"'$-][^\s"']*)""",
     re.VERBOSE,
@@ -61,7 +66,7 @@ def known_tokens(text: str, is_source: bool) -> Iterator[Found]:
 
 
 def url_passwords(text: str, is_source: bool) -> Iterator[Found]:
-    return _secrets(_URL_PASSWORD, text if "@" in text else "")
+    return _secrets(_URL_PASSWORD, text if "://" in text else "")
 
 
 def url_tokens(text: str, is_source: bool) -> Iterator[Found]:
