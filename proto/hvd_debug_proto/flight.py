@@ -101,7 +101,7 @@ def unfinished(group: Sequence[Launch], status: Status | None) -> list[Launch]:
     if _is_untracked(status):
         return []
     waiting = [one for one in group if not one[-1].ended]
-    # From PyTorch 2.15, a collective that raised never ends. A later one that ran gives it away.
+    # From PyTorch 2.15, a collective that raised never ends. A later one that ran shows this.
     ran = next((b[-1] for a, b in reversed(list(zip(group, group[1:]))) if _has_run(a, b)), None)
     if waiting and ran and waiting[0][-1].collective < ran.collective and ran.details().started:
         return [
@@ -190,12 +190,12 @@ def _has_run(before: Launch, launch: Launch) -> bool:
 
 
 def _is_untracked(status: Status | None) -> bool:
-    """With TORCH_NCCL_BLOCKING_WAIT nothing is enqueued for the watchdog, so no entry ever ends."""
+    """True if no entry ever ends, as when TORCH_NCCL_BLOCKING_WAIT bypasses the watchdog."""
     return status is not None and status.enqueued < 0
 
 
 def _id(backend: str, name: str, members: Sequence[int]) -> str:
-    """`split_group` gives all its parts one name, so the first member tells them apart."""
+    """A group's id. It has the first member, as `split_group` gives all its parts one name."""
     return f"{backend}:{name}" + (f"@{members[0]}" if members and members[0] else "")
 
 

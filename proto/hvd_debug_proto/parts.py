@@ -39,7 +39,7 @@ def leave_out(parts: Parts, known: Iterable[str]) -> None:
 
 
 def key_of(body: Message) -> str:
-    """It begins with the first letter of the body's table."""
+    """A hash of the body, after the first letter of its table's name."""
     digest = blake2b(body.SerializeToString(deterministic=True), digest_size=10)
     return body.DESCRIPTOR.name[0].lower() + digest.hexdigest()
 

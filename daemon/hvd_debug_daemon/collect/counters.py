@@ -23,7 +23,7 @@ class Counters:
     def __init__(
         self, pid: int, identity: Identity, on_completion: Callable[[float, float], None]
     ) -> None:
-        """`on_completion` is told when an operation completed, and how much earlier it may have."""
+        """`on_completion` gets the time of each completed operation, and that time's error."""
         self._pid, self._identity, self._on_completion = pid, identity, on_completion
         self._code_size = ""
         self._extensions: list[int] = []

@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 _LIBRARIES = {"libtorch_cpu.so": "gloo", "libtorch_cuda.so": "nccl", "libtorch_hip.so": "nccl"}
 _LONGEST_SEARCH_PERIOD_S = 15.0
 _ATTEMPTS = 4
-_A_REAL_WAIT_S = 1.0
+_MIN_WAIT_S = 1.0
 _REREAD_S = 15.0
 
 
@@ -81,7 +81,7 @@ class FlightHistory:
             return
         report.MergeFrom(self._report)
         recording = report.flight_recorder
-        for call in (*recording.open, *recording.recent):  # as of the last look at the counts
+        for call in (*recording.open, *recording.recent):  # aged to the last read of the counts
             call.age_s += max(self._looked_at - self._read_at, 0.0)
         if any(group.omitted for group in recording.groups):
             report.gaps.add(
@@ -112,7 +112,7 @@ class FlightHistory:
         self._files = files
 
     def _search(self, memory: Memory, *, at_once: bool) -> None:
-        """Most jobs make their groups at the start, so searches get rarer with time."""
+        """Searches for recorders, ever more seldom: most jobs make their groups at the start."""
         now = time.monotonic()
         period_s = min((now - self._loaded_at) / 8, _LONGEST_SEARCH_PERIOD_S)
         if at_once or now - self._searched_at >= period_s:
@@ -124,14 +124,14 @@ class FlightHistory:
                     _log.debug("cannot search pid %d for Flight Recorder yet", self._pid)
 
     def _read_consistently(self, memory: Memory, recorders: list[Recorder], calls: bool) -> None:
-        """A read fails now and then while operations flow, and always if the layout is unknown."""
+        """Retries, since a read can fail while operations flow. An unknown layout always fails."""
         began = time.monotonic()
         for attempt in range(_ATTEMPTS):
             try:
                 self._read_counts(memory, recorders)
                 waiting_s = self.waiting_s()
                 is_old = began - self._read_at > min(waiting_s, _REREAD_S)
-                if calls or (waiting_s > _A_REAL_WAIT_S and is_old):
+                if calls or (waiting_s > _MIN_WAIT_S and is_old):
                     self._read_calls(memory, recorders)
                 return
             except Invalid:
@@ -143,7 +143,7 @@ class FlightHistory:
             raise flight_support.unknown_layout(self._release)
 
     def _read_counts(self, memory: Memory, recorders: list[Recorder]) -> None:
-        """The ring is read only for a group that has stopped completing, and may have work left."""
+        """Reads each group's counts, and the ring only if a group is stalled with work left."""
         before, now = self._looked_at, time.monotonic()
         self._looked_at = now
         for recorder in recorders:
@@ -186,9 +186,9 @@ class FlightHistory:
     def _check_numbers(self, traces: list[flight.Trace], recording: Recording) -> None:
         rank, size = self._identity.rank, self._identity.world_size
         # Gloo may number its first group from 0, which is right only for the default group.
-        trusts_nameless = any(group.id == "gloo:0" for group in recording.groups)
+        checks_unnamed = any(group.id == "gloo:0" for group in recording.groups)
         for name, members in (group for trace in traces for group in trace.members.items()):
-            if not members or not (name or trusts_nameless):
+            if not members or not (name or checks_unnamed):
                 continue
             if rank not in members or 0 < size <= max(members):
                 self._report = None

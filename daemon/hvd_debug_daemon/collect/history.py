@@ -10,8 +10,8 @@ from hvd_debug_proto.report_pb2 import History
 
 KEPT_S = 32 * 60
 _NEWEST = 24  # intervals that stay as they were measured
-_OLDER = 64
-_IDLE = 8  # of the older ones, for the time since the rank's last operation
+_OLDER = 64  # intervals that are merged to make room
+_IDLE = 8  # further merged ones, for the time since the rank's last operation
 
 
 class IntervalHistory:

@@ -15,7 +15,7 @@ from ..probes.queue_sampler import QueueSampler
 from .counters import Counters
 from .history import IntervalHistory
 
-_INTERVAL_S = 1.9  # just under the tick of a working rank
+_INTERVAL_S = 1.9  # just under the 2 s between two reads of a working rank
 _PACE_S = 20.0
 
 

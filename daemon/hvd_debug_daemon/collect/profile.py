@@ -18,7 +18,7 @@ from .stack_history import hands_over
 MAX_RUNS = 60
 _RATE_HZ = 100
 _MAX_PLACES = 24
-_PAUSE_S = 30.0  # a longer one between two runs begins a new profile
+_PAUSE_S = 30.0  # a longer pause between two runs begins a new profile
 _KEPT_S = 600.0
 
 _Stacks = list[tuple[Sample, int]]  # of one thread, each with its count, commonest first
@@ -60,14 +60,14 @@ class ProfileHistory:
         report.profile.CopyFrom(profile)
 
     def _training_thread(self) -> _Stacks:
-        """Each stack of the main thread, or of the liveliest other if that hands over to one."""
+        """The main thread's stacks or, if it only waits, those of the thread with the most."""
         folder = process.link(self._pid, "cwd")
         main: list[_Stacks] = []
         others: list[_Stacks] = []
         for stacks in filter(None, pyspy.record(self._pid, _RATE_HZ).values()):
             usual = stacks.most_common(1)[0][0]
             is_main = bool(usual) and not usual[0].file.endswith("/threading.py")
-            # A sample has no system call. This one takes a call that may wait for one that does.
+            # py-spy gives no system call. Assume futex, so that a call that may wait counts.
             samples = [
                 (Sample(0, None, SystemCall(name="futex"), frames=frames), count)
                 for stack, count in stacks.most_common()

@@ -25,7 +25,7 @@ class ProgressHistory:
 
     @property
     def needs_longest_sleep(self) -> bool:
-        """The rank was already idle when we began to watch, and may have been suspended then."""
+        """True if the rank was idle before we watched, so a suspension may have gone unseen."""
         return self.completed_at < self._watched_since and self._unsuspended_since is None
 
     def note_longest_sleep(self, seconds: float) -> None:

@@ -17,7 +17,7 @@ from hvd_debug_proto.report_pb2 import (
 
 from ..probes import horovod_state
 
-_A_REAL_WAIT_S = 1.0
+_MIN_WAIT_S = 1.0
 
 
 class QueueHistory:
@@ -31,7 +31,7 @@ class QueueHistory:
 
     def update(self, state: horovod_state.State, now: float) -> bool:
         """Takes a new read, and returns whether an operation has completed since the last."""
-        if state.phase == Horovod.SHUT_DOWN and self.waiting_s() > _A_REAL_WAIT_S:
+        if state.phase == Horovod.SHUT_DOWN and self.waiting_s() > _MIN_WAIT_S:
             return False  # a shutdown empties the queue, and what it held is the evidence
         before, self.state, self.read_at = self.state, state, now
         if before is None or before.phase != state.phase:

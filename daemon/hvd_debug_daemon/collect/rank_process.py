@@ -17,7 +17,7 @@ _NOT_PYTHON, _PYTHON, _COMMUNICATES = range(3)
 
 
 class Candidate(NamedTuple):
-    fitness: tuple[int, int]
+    fitness: tuple[int, int]  # one of the three kinds above, and its number of frameworks
     pid: int
     started: int
 

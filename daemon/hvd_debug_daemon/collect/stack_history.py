@@ -23,7 +23,7 @@ Place = tuple[tuple[str, int], ...]  # the file and line of each frame in the us
 _JOINS = re.compile(r"/threading\.py:(join|_shutdown)$|/concurrent/futures/_base\.py:")
 _GETS = re.compile(r"/queue\.py:get$")
 _NOT_A_STEP = (StackCall.NO_STEP, StackCall.DEVICE_SYNC)
-_LIVELY_WAKEUPS_PER_S = 2
+_MAX_TIMEOUTS_PER_S = 2
 
 
 class StackHistory:
@@ -48,19 +48,19 @@ class StackHistory:
         digest: int | None,
         now: float,
     ) -> bool:
-        """Takes in a new look. Returns True if the operation of the last one has completed."""
+        """Takes new stacks. Returns True if the call in the previous ones has completed."""
         ran = digest is not None and self._digest is not None and digest != self._digest
         if digest is None or digest != self._digest:
             self._frozen_since = now
         caller, call = self._find_call(threads, frameworks.in_use(self._pid, loaded), files)
         returned = self._has_returned(caller, call, ran, alone=len(threads) == 1)
         # A heartbeat's calls return during a hang too, as do the syncs of a rank that works alone.
-        is_minor = self._call is not None and (
+        is_no_progress = self._call is not None and (
             self._call.background or self._call.step == StackCall.DEVICE_SYNC
         )
         main = threads[0]
         place = sum(map(_place, threads), ()) if hands_over(main) else _place(main)
-        has_moved = place != self.place or (returned and is_minor)
+        has_moved = place != self.place or (returned and is_no_progress)
         if self.read_at is not None and (has_moved or (ran and self._was_released(main, now))):
             self._moved_at = now
         if returned or self._call is None:
@@ -71,12 +71,12 @@ class StackHistory:
             call.frozen = still_s >= (now - self._call_since) / 2
         self._call, self._caller, self._digest = call, caller, digest
         self._main, self.place, self.read_at = main, place, now
-        return returned and not is_minor
+        return returned and not is_no_progress
 
     def may_be_in_compiled_mpi(
         self, main: Sample, loaded: list[ModuleType], files: Collection[str]
     ) -> bool:
-        """Whether a native stack is needed: the main thread polls below one unrecognised line.
+        """Whether to read a native stack: the main thread stays busy on one unrecognised line.
 
         Horovod calls MPI on a thread of its own, and its queue says more.
         """
@@ -159,8 +159,8 @@ class StackHistory:
         if not (before and main.usage and main.call_name == "futex") or self.read_at is None:
             return False
         wakeups = main.usage.wakeups - before.wakeups
-        is_lively = wakeups > 1 + _LIVELY_WAKEUPS_PER_S * (now - self.read_at)
-        return is_lively or (wakeups > 0 and syscalls.is_in_untimed_futex(self._pid, main.tid))
+        wakes_often = wakeups > 1 + _MAX_TIMEOUTS_PER_S * (now - self.read_at)
+        return wakes_often or (wakeups > 0 and syscalls.is_in_untimed_futex(self._pid, main.tid))
 
 
 def _holds_up_the_rank(call: StackCall, thread: Sample, main: Sample, has_workers: bool) -> bool:

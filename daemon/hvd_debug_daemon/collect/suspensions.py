@@ -20,10 +20,10 @@ _MAX_SPANS = 256
 
 
 class Suspensions:
-    """A span reaches from the last look before the suspension to the first look after it.
+    """Keeps each suspension as a span, from the last read before it to the first read after.
 
     A scheduler or the cgroup freezer suspends us along with the rank, so nobody sees it stopped.
-    That shows as a gap of more than `longest_gap_s` between two looks.
+    That shows as a gap of more than `longest_gap_s` between two reads.
     """
 
     def __init__(self, clock: Clock) -> None:
@@ -34,7 +34,7 @@ class Suspensions:
         self._spans: deque[tuple[float, float]] = deque(maxlen=_MAX_SPANS)
 
     def observe(self, is_stopped: bool | None = None) -> None:
-        """Notes a look at the rank. Without an argument it notes only that we are running."""
+        """Notes whether the rank is stopped. Without an argument, notes only that we run."""
         start, now = self._seen_at, self._clock.monotonic()
         if is_stopped or self.is_stopped or now - start > self.longest_gap_s:
             if self._spans and self._spans[-1][1] == start:

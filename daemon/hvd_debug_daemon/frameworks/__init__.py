@@ -54,7 +54,7 @@ class Membership(NamedTuple):
 
 
 def numbers_itself(module: ModuleType) -> bool:
-    """True for a library that many programs load without being part of any job."""
+    """True if it defines `membership`. Many programs load such a library outside any job."""
     return hasattr(module, "membership")
 
 

@@ -57,5 +57,5 @@ def _may_be_mpi(subject: str, method: str, arguments: str) -> bool:
         return True
     if _NAMESAKE.match(subject) or method in ("Open", "Close", "Free", "Merge"):
         return False
-    is_a_tensors_too = method in ("gather", "scatter")
-    return not is_a_tensors_too or bool(_MPI_ARGUMENTS.match(arguments))
+    is_tensor_method = method in ("gather", "scatter")
+    return not is_tensor_method or bool(_MPI_ARGUMENTS.match(arguments))

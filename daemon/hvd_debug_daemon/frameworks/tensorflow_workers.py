@@ -22,8 +22,8 @@ _EXECUTES = re.compile(
 
 
 def membership(variables: Mapping[str, str]) -> Membership | None:
-    told = tf_config.parse(variables.get("TF_CONFIG", ""))
-    return Membership(told[0], len(told[1]), tuple(told[1])) if told else None
+    parsed = tf_config.parse(variables.get("TF_CONFIG", ""))
+    return Membership(parsed[0], len(parsed[1]), tuple(parsed[1])) if parsed else None
 
 
 def recognise(site: Site) -> StackCall | None:

@@ -39,7 +39,7 @@ def activate() -> None:
 
 
 def _restore_this_hosts_path() -> None:
-    """Open MPI brings our PYTHONPATH in place of the one that this host's login has set."""
+    """Adds the PYTHONPATH of this host's login to `sys.path`: Open MPI replaces it with ours."""
     if "OMPI_COMM_WORLD_RANK" not in os.environ or ADDRESSES not in os.environ:
         return
     place = launchers.place_of(os.getpid())
@@ -64,13 +64,17 @@ def attach() -> None:
 
 def claim(rank: int | None = None, world_size: int | None = None) -> str | None:
     """This rank's folder. Given its numbers, a process that no launcher numbered becomes a rank."""
-    if rank is not None and rank >= 0 and (_folder is None or _is_alone(_folder, world_size)):
+    if (
+        rank is not None
+        and rank >= 0
+        and (_folder is None or _is_undercounted(_folder, world_size))
+    ):
         _open(launchers.Place(rank, max(world_size or 0, 0), os.getpid()))
     return _folder
 
 
-def _is_alone(folder: str, world_size: int | None) -> bool:
-    """The launcher counted one task for what turns out to be several ranks, as with mp.spawn."""
+def _is_undercounted(folder: str, world_size: int | None) -> bool:
+    """True if the launcher counted one task for what are several ranks, as with mp.spawn."""
     own = folder == runtime_dir.folder_of(os.getpid(), dict(os.environ))
     return not own and runtime_dir.read_identity(folder)[1] < (world_size or 0)
 
@@ -83,7 +87,7 @@ def _open(place: launchers.Place) -> None:
         if not runtime_dir.belongs_to(folder, os.getuid()):
             raise
     else:
-        sidecar = 0 if _must_stand_back(place) else _start_sidecar(place, folder)
+        sidecar = 0 if _is_near_thread_limit(place) else _start_sidecar(place, folder)
         with open(os.path.join(folder, runtime_dir.IDENTITY), "w") as file:
             file.write(f"{place.rank} {place.world_size} {sidecar}")
         open(os.path.join(folder, runtime_dir.JOB_MARK + os.environ.get(JOB, "")), "w").close()
@@ -97,7 +101,7 @@ def _join(folder: str) -> None:
         _allow_reads_by(runtime_dir.read_identity(folder)[2])
 
 
-def _must_stand_back(place: launchers.Place) -> bool:
+def _is_near_thread_limit(place: launchers.Place) -> bool:
     """Near a limit on threads a rank gets no sidecar. It keeps its recorder, which takes none."""
     shortage = headroom.shortage()
     if shortage and place.rank == 0 and sys.stderr:
@@ -129,7 +133,7 @@ def _start_sidecar(place: launchers.Place, folder: str) -> int:
 
 
 def _allow_reads_by(sidecar: int) -> None:
-    """Yama lets only ancestors read a process, or a named reader and its children (py-spy).
+    """Lets the sidecar and its children (py-spy) read this process, which Yama would forbid.
 
     The grant survives exec but not fork, so each forked worker makes its own.
     """
@@ -160,7 +164,7 @@ def own_environment(variables: dict[str, str]) -> dict[str, str]:
 def job_environment(variables: dict[str, str]) -> dict[str, str]:
     """The variables under which every Python that is started calls `activate`."""
     before = variables.get("PYTHONPATH", "")
-    # `sidecar` under `run`, unless that is installed elsewhere or the launcher has dropped a part.
+    # Already set up, as for `sidecar` under `run`, if both variables arrived and are valid here.
     if BOOTSTRAP in before.split(os.pathsep) and os.path.exists(variables.get(PYTHON, "")):
         return dict(variables)
     log = {LOG: os.path.abspath(variables[LOG])} if variables.get(LOG) else {}

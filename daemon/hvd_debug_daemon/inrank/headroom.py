@@ -12,10 +12,10 @@ from contextlib import suppress
 from .procfs import read_proc
 
 CGROUP_ROOT = "/sys/fs/cgroup"
-# A sidecar runs only while this many tasks, and this share of the limit, stay free. The margin is
+# A sidecar runs only while this many tasks, and a quarter of the limit, stay free. The margin is
 # wide because a job starts its thread pools and workers all at once.
 RESERVE = 256
-_RESERVED_SHARE = 4
+_RESERVED_DIVISOR = 4
 
 
 def shortage(reserve: int | None = None) -> str:
@@ -24,7 +24,7 @@ def shortage(reserve: int | None = None) -> str:
     The default is the margin that a sidecar leaves to the job.
     """
     for name, limit, used in _limits():
-        needed = max(RESERVE, limit // _RESERVED_SHARE) if reserve is None else reserve
+        needed = max(RESERVE, limit // _RESERVED_DIVISOR) if reserve is None else reserve
         if used is None:  # counting is slow, and a user has no more tasks than the host
             used = _tasks_on_host() if limit - _tasks_on_host() >= needed else _tasks_of_user()
         if limit - used < needed:

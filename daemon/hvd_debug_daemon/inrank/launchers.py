@@ -157,10 +157,10 @@ def place_of(pid: int) -> Place | None:
 
 
 def _ranks_of_earlier_worlds(pid: int) -> int:
-    """MPI_Comm_spawn starts a world that counts from 0 again. We number it after the earlier ones.
+    """The offset for a rank that MPI_Comm_spawn started, since its world counts from 0 again.
 
-    Those are found among the launcher's other children, which it starts in the order of their
-    ranks. A spawned rank gives no world size, since the job may grow again.
+    The earlier worlds are found among the launcher's other children, which it starts in the order
+    of their ranks. A spawned rank gives no world size, since the job may grow again.
     """
     variables = procfs.environment(pid)
     launcher = next((row for row in LAUNCHERS if variables.get(row.spawned, "0") != "0"), None)

@@ -110,7 +110,7 @@ def _library_frame(raw: RawFrame) -> Frame:
 
 
 def _is_in_mpi(frame: Frame) -> bool:
-    """The name tells where MPI is linked statically."""
+    """Whether the frame is MPI's: by its library or, if MPI is linked statically, by its name."""
     call = native_call([frame])
     return bool(MPI_LIBRARY.search(frame.file)) or (call is not None and call.library == "MPI")
 

@@ -19,7 +19,7 @@ _MAX_CONNECTIONS = 64
 
 
 class ConnectionHistory:
-    """Compares successive looks, since one alone cannot show that a queue does not drain."""
+    """Compares successive reads, since one alone cannot show that a queue does not drain."""
 
     def __init__(self) -> None:
         self._since: dict[bytes, float] = {}

@@ -17,7 +17,7 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 _SLICE_S = 0.25
-# A read that uses the CPU is not blocked, only long, so it gets ten times the time.
+# A slice in which the read uses the CPU counts for a tenth, as the read is slow but not blocked.
 _WORKING_CPU_S = 0.005
 _WORKING_SLICE = 0.1
 _BLOCKED = (

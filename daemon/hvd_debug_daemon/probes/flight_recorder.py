@@ -72,7 +72,7 @@ def entries(memory: Memory, recorder: Recorder, site: SiteReader | None = None) 
 
 
 def _layout_of(memory: Memory, first: int, last: int) -> Layout:
-    """The one in which the first and the last entry both make sense."""
+    """The layout in which the first and the last entry both make sense."""
     for layout in LAYOUTS:
         if last > first and (last - first) % layout.size == 0:
             with suppress(Invalid):
@@ -120,7 +120,7 @@ def _small_vector(memory: Memory, address: int) -> tuple[int, ...]:
 
 
 def _site(memory: Memory, address: int, site: SiteReader) -> Frame | None:
-    """The entry is worth having without it, so a traceback that cannot be read is no error."""
+    """The user's line in the entry's traceback, or None if that cannot be read."""
     try:
         frames = memory.vector(memory.word(address) + _TRACEBACK_FRAMES, 16)[:_MAX_FRAMES]
         pairs = struct.iter_unpack("<Qi4x", memory.read(frames.start, 16 * len(frames)))

@@ -27,7 +27,7 @@ _MAPS_WITHIN = 256  # bytes from the ring
 class Recorder(NamedTuple):
     backend: str
     ring: int  # its address
-    statuses: int  # that of a std::map, which the map of the groups' members follows
+    statuses: int  # the address of a std::map; the map of the groups' members follows it
 
 
 class Search:
@@ -65,7 +65,7 @@ class Search:
                         self._consider(memory, memory.word(key + STRING), memory.string(key))
 
     def _consider(self, memory: Memory, address: int, backend: str) -> None:
-        """A recorder that is switched off is all zeros, and cannot be recognised."""
+        """Keeps the address if it looks like a recorder. One that is off is all zeros."""
         try:
             head = memory.read(address, _RING_AT[-1] + RING.size)
         except Invalid:
@@ -78,7 +78,7 @@ class Search:
 
 
 def _maps_after(memory: Memory, ring: int) -> int | None:
-    """Two std::maps in a row, whose nodes point back at them, are what proves a recorder."""
+    """The address of two valid std::maps in a row after the ring, which prove a recorder."""
     for at in range(ring + RING.size, ring + _MAPS_WITHIN, 8):
         with suppress(Invalid):
             memory.tree(at)

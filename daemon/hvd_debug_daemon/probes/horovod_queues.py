@@ -53,8 +53,8 @@ class _Table(NamedTuple):
 class Tables:
     """Reads maps with string keys, which the rank may be changing.
 
-    A read is accepted once a second look finds the same header and items. Of a large map, that
-    look takes only a sample, so reading 20,000 stalled tensors again costs almost nothing.
+    A read is accepted once a second read finds the same header and items. Of a large map, that
+    read takes only a sample, so reading 20,000 stalled tensors again costs almost nothing.
     """
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class Tables:
     def read(
         self, memory: Memory, address: int, value: Callable[[_Item], T], *, vectors: bool = False
     ) -> dict[str, T]:
-        """With `vectors`, any one value may grow, so the second look checks the end of each."""
+        """With `vectors`, any one value may grow, so the second read checks the end of each."""
         headers = set()
         table = self._known.pop(address, None)
         has_read = False

@@ -21,7 +21,7 @@ _MAX_VARIABLE = 1 << 20
 
 
 def read(pid: int, files: Mapping[str, int]) -> dict[str, str]:
-    """`files` are its mapped files. If its memory cannot be read, those of its start."""
+    """`files` are its mapped files. Falls back on /proc if its memory cannot be read."""
     fields = procfs.stat_fields(pid)
     stack_top, block_end = int(fields[28]), int(fields[51])
     with suppress(Invalid, PermissionError), Memory(pid) as memory:

@@ -104,9 +104,9 @@ def longest_sleep_s(pid: int) -> float:
 
 
 def _clock_of(cpu: int) -> float:
-    """Each CPU's scheduler has a clock of its own, which we can read only by running there.
+    """Reads a CPU's scheduler clock, by moving this thread there: each CPU has its own.
 
-    The move is slow if ranks spin on that CPU, and holds the GIL, so one look makes it once.
+    The move is slow if ranks spin on that CPU, and holds the GIL, so callers cache the result.
     """
     os.sched_setaffinity(0, [cpu])
     return _last_ran_s("thread-self")

@@ -80,7 +80,7 @@ def executable() -> str:
 
 
 class _Failed(Unreadable):
-    """py-spy ran and failed, which another attempt may not."""
+    """py-spy ran and failed. Another attempt may succeed."""
 
 
 def _dump(pid: int) -> list[RawThread]:

@@ -27,13 +27,13 @@ _Steps = Iterator[tuple[int, int]]  # a length of bytecode, and by how much its 
 
 
 def minor_version(mapped_files: Iterable[str]) -> int | None:
-    """That of the process's interpreter, if its code objects can be read."""
+    """The N of the process's Python 3.N, or None if its code objects cannot be read."""
     found = (_MINOR.search(path) for path in mapped_files if INTERPRETER.search(path))
     return next((int(match[1]) for match in found if match and int(match[1]) in _CODE), None)
 
 
 class CodeReader:
-    """Keep one only briefly: it caches by address, and Python reuses addresses."""
+    """Reads code objects. Keep it only briefly: it caches by address, which Python reuses."""
 
     def __init__(self, memory: Memory, minor: int) -> None:
         self._memory, self._minor = memory, minor

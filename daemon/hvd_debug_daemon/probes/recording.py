@@ -66,7 +66,7 @@ class Calls(NamedTuple):
 
 
 def calls_since(folder: Path, pid: int, since: float) -> Calls | None:
-    """None if nothing is recorded. If the ring has wrapped, what it still holds stands for all."""
+    """The rate of calls and the share of waiting, as far back as the ring reaches; or None."""
     data = _read_file(folder / f"ring-{pid}", CALLS_END)
     if data is None or len(data) < CALLS_END or word(data, layout.OFF_AT):
         return None
@@ -83,7 +83,7 @@ def calls_since(folder: Path, pid: int, since: float) -> Calls | None:
     ]
     starts = sorted(start for start, end, _, _ in rows if end)
     if len(starts) > layout.CALLS // 2:
-        since = max(since, starts[len(starts) // 8])  # the oldest are kept for other reasons
+        since = max(since, starts[len(starts) // 8])  # skip old calls that the ring has pinned
     # A listener's or a heartbeat's thread waits all the time, and makes few calls.
     counts = Counter(tid for _, end, tid, _ in rows if end)
     trainer = max(counts, key=counts.__getitem__, default=0)
@@ -98,7 +98,7 @@ def calls_since(folder: Path, pid: int, since: float) -> Calls | None:
 
 def read(folder: Path, pid: int, parts: Parts) -> Recorded | None:
     """None if the process has recorded nothing. The groups' members are added to `parts`."""
-    with _refusing_nonsense():
+    with _damage_as_value_error():
         ending = _read_ending(folder / f"ending-{pid}")
         path = folder / f"ring-{pid}"
         earlier = _read_file(path, CALLS_END)
@@ -121,7 +121,7 @@ def add_source(recorded: Recorded, pid: int) -> None:
 
 
 def add_source_lines(pid: int, calls: Recording) -> None:
-    """Calls are many, so the site of each gets its own line and none around it."""
+    """Gives each call's site its source line, without the lines around it, as calls are many."""
     sites = [call.site for call in (*calls.open, *calls.recent)]
     threads.add_source(pid, sites)
     for site in sites:
@@ -131,8 +131,8 @@ def add_source_lines(pid: int, calls: Recording) -> None:
 
 
 @contextmanager
-def _refusing_nonsense() -> Iterator[None]:
-    """Protobuf and unpacking check the types and ranges of the notes for us."""
+def _damage_as_value_error() -> Iterator[None]:
+    """Turns what protobuf and unpacking raise on a damaged note into ValueError."""
     try:
         yield
     except (TypeError, LookupError, OverflowError, RecursionError, AttributeError) as problem:

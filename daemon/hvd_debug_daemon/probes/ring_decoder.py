@@ -114,7 +114,7 @@ class RingDecoder:
                 counts[members[peer]] = count
 
     def _settled_slots(self, earlier: bytes) -> Iterator[_Slot]:
-        """A slot that changed between two reads may be torn, and is too young to matter."""
+        """The slots that two reads agree on. The rest may be torn, and are too new to matter."""
         places = range(layout.CALLS_AT, layout.GROUPS_AT, layout.CALL_WORDS)
         rows = struct.iter_unpack(
             layout.CALL, self._data[layout.CALLS_AT * layout.WORD : CALLS_END]

@@ -15,7 +15,7 @@ from .pyspy import RawFrame
 
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/([^/]+)")
 # Python's own library, and the code that TensorFlow and torch.compile generate.
-_NOBODYS = re.compile(
+_STANDARD_OR_GENERATED = re.compile(
     r"^<|/lib(?:64)?/python\d\.\d+t?/|/__autograph_generated_file|/\w\w/c[a-z2-7]{51}\.py$"
 )
 _ENTRY_POINT = re.compile(r"/bin/[^/.]+$")
@@ -32,7 +32,9 @@ def own_flags(stack: Sequence[RawFrame]) -> list[bool]:
     A program that is itself installed, such as `dp train`, has none; there the first package
     that is called stands for the user's code.
     """
-    flags = [not (_INSTALLED.search(f.file) or _NOBODYS.search(f.file)) for f in stack]
+    flags = [
+        not (_INSTALLED.search(f.file) or _STANDARD_OR_GENERATED.search(f.file)) for f in stack
+    ]
     if any(own and not _ENTRY_POINT.search(f.file) for own, f in zip(flags, stack)):
         return flags
     packages = [found[1] if (found := _INSTALLED.search(f.file)) else None for f in stack]

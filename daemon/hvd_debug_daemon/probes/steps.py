@@ -17,7 +17,7 @@ from .threads import Sample
 # Both frameworks reach their peers through gRPC, and seldom start its threads for anything else.
 _GRPC_THREAD = re.compile(r"grpc|event_engine|default-executo")
 _ACCELERATOR = re.compile(r"^/dev/(nvidia\d|nvidiactl|nvidia-uvm|kfd|accel\d)|/libtpu\.so$")
-_NO_INPUT = ("/dev/", "/proc/", "/sys/")
+_NOT_FILES = ("/dev/", "/proc/", "/sys/")
 _LOOKS = 5
 _PAUSE_S = 0.02
 
@@ -63,7 +63,7 @@ def _watch(pid: int, tids: set[int]) -> tuple[int | None, int | None]:
     for look in range(_LOOKS):
         ready = next((tid for tid in sorted(tids) if process.is_runnable(pid, tid)), None)
         running += [] if ready is None else [ready]
-        if look + 1 - len(running) > 1:
+        if look + 1 - len(running) > 1:  # idle twice, so it cannot count as busy
             break
         time.sleep(_PAUSE_S)
     busy = running[-1] if len(running) >= _LOOKS - 1 else None
@@ -72,7 +72,7 @@ def _watch(pid: int, tids: set[int]) -> tuple[int | None, int | None]:
 
 def _is_on_a_file(pid: int, tid: int) -> bool:
     call = syscalls.blocking_call(pid, tid)
-    return bool(call and call.target.startswith("/") and not call.target.startswith(_NO_INPUT))
+    return bool(call and call.target.startswith("/") and not call.target.startswith(_NOT_FILES))
 
 
 def _sample(pid: int, tid: int) -> Sample:

@@ -49,12 +49,12 @@ def watch(folder: str) -> None:
     sys.exit = _as_built_in(sys.exit)
     quitter = getattr(sys.modules.get("_sitebuiltins"), "Quitter", None)
     if quitter is not None:
-        quitter.__call__ = _noting_exit(quitter.__call__, status_at=1)
+        quitter.__call__ = _wrap_exit(quitter.__call__, status_at=1)
     atexit.register(session.guarded, _write_ending, True)
     imports.when_imported("threading", _watch_shutdown)
 
 
-def _noting_exit(original: Any, status_at: int) -> Any:
+def _wrap_exit(original: Any, status_at: int) -> Any:
     def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         _note_exit(args[status_at] if len(args) > status_at else kwargs.get("code"))
 
@@ -66,10 +66,10 @@ def _as_built_in(original: Any) -> Any:
 
     A plain function would become a method in any class that holds it.
     """
-    noting = _noting_exit(original, status_at=0)
-    del noting.__wrapped__  # the `__call__` of a built-in takes any arguments
+    wrapper = _wrap_exit(original, status_at=0)
+    del wrapper.__wrapped__  # the `__call__` of a built-in takes any arguments
     members = {
-        "__call__": staticmethod(noting),
+        "__call__": staticmethod(wrapper),
         "__class__": type(original),
         "__dir__": lambda _: dir(original),
         "__doc__": original.__doc__,
@@ -85,7 +85,7 @@ def _as_built_in(original: Any) -> Any:
 def _watch_shutdown(threading: Any) -> None:
     def begin(*_: object) -> bool:
         # A main thread that merely returned may have left the work to other threads.
-        _write_ending(even_if_plain=False)
+        _write_ending(even_if_normal=False)
         return True
 
     if hasattr(threading, "_shutdown"):  # the job may have a threading.py of its own
@@ -119,7 +119,7 @@ def staying() -> None:
 
 
 def _here(code: int | None) -> dict[str, Any]:
-    """An exit from this place. One that reports failure while handling an error is due to it."""
+    """Describes an exit from here. A failure inside an `except` block gets that exception."""
     frames: list[list[object]] = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:
@@ -133,7 +133,7 @@ def _here(code: int | None) -> dict[str, Any]:
 
 
 def _uncaught() -> dict[str, Any]:
-    """Test runners and consoles set `sys.last_value` too, for errors that ended nothing."""
+    """The uncaught exception, if any. Test runners and consoles set `sys.last_value` too."""
     error, traceback = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
     if error is None or traceback is None or traceback.tb_frame.f_back is not None:
         return {}
@@ -168,6 +168,7 @@ def _shorten(text: str) -> str:
 
 
 def _exit_that_ended_it() -> dict[str, Any]:
+    """The last `sys.exit`, unless the program caught it and ran on to its end."""
     if _exit is None:
         return {}
     with PrivateImports():
@@ -178,12 +179,12 @@ def _exit_that_ended_it() -> dict[str, Any]:
     return {} if last.startswith("RETURN_") else ending
 
 
-def _write_ending(even_if_plain: bool) -> None:
+def _write_ending(even_if_normal: bool) -> None:
     global _written
     if _written or os.getpid() != _pid:
         return
     ending = _uncaught() or _exit_that_ended_it()
-    if ending or even_if_plain:
+    if ending or even_if_normal:
         _written = True
         _write(ending, orderly=True)
 

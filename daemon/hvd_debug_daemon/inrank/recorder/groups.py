@@ -24,7 +24,7 @@ _ID_MODULUS = 0x4F1B_BCDC_BFA5_3E3B
 class Counters(dict):  # type: ignore[type-arg]
     """By peer: the word that counts its messages, and a function that gives the next number.
 
-    `words[at] += 1` could lose a count between threads, and never make up for it.
+    That function is atomic. With `words[at] += 1`, two threads could lose a count for good.
     """
 
     def __init__(self, table: Groups, group_id: int, kind: int) -> None:

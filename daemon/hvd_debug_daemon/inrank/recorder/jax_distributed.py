@@ -24,7 +24,7 @@ def attach(module: Any) -> None:
 
 
 def _numbers(call: Call) -> tuple[object, object]:
-    """Where they are left out, JAX takes them from a launcher, which has numbered the rank."""
+    """The rank and world size. If they are left out, a launcher has numbered the rank."""
     with PrivateImports():
         rendezvous.note(call.argument(1, "coordinator_address"))
     return call.argument(3, "process_id"), call.argument(2, "num_processes")

@@ -1,4 +1,4 @@
-"""The ring file, as the recorder writes it and probes/recording.py reads it.
+"""The ring file, as the recorder writes it and probes/ring_decoder.py reads it.
 
     header | calls | groups | counters | texts | notes
 
@@ -19,8 +19,8 @@ MAGIC = int.from_bytes(b"hvdring2", "little")
 # A call's words. BEGAN is written last, so a half-written call reads as an empty slot.
 ENDED, POLLED, POLLED_FROM, STATE, TEXT_SIZE = range(5)
 THREAD, PLACE, GROUP, SEQUENCE, PEER, TAG, DTYPE, BEGAN = range(5, 13)
-ROOT, COUNT = PEER, TAG  # a collective's use of those two
-OMITTED = DTYPE  # a message's use of it: see Call.omitted in report.proto
+# A collective keeps its root in PEER and its element count in TAG. A message keeps Call.omitted
+# (see report.proto) in DTYPE.
 CALL_WORDS = 13
 CALL = "=dd10qd"
 NEW_CALL = "=40x7qd"

@@ -60,10 +60,10 @@ class Handles(dict):  # type: ignore[type-arg]
 class Communicators(Handles):
     def __init__(self, mpi: Any, ring: Ring) -> None:
         super().__init__(mpi, ring, mpi.Comm)
-        # A spawned world is another than its parents'. Asked now, as the job may disconnect later.
+        # A spawned world needs an id of its own. Ask now, as the job may disconnect later.
         is_running = mpi.Is_initialized() and not mpi.Is_finalized()
         self._is_spawned = is_running and bool(mpi.Comm.Get_parent())
-        self._made: dict[object, int] = {}  # how many there have been, of those with no one parent
+        self._made: dict[object, int] = {}  # numbers those that no parent's collective makes
 
     def __missing__(self, handle: int) -> Group:
         mpi = self.mpi

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     # slots that summarise the others, and where MPI will say who has answered a wildcard.
     Completion = tuple[list[int], dict[int, int], Sequence[int], Any]
 
-# What reading a call's arguments raises, when mpi4py is about to refuse them too.
+# The errors that we meet in reading bad arguments. mpi4py will refuse those arguments too.
 REFUSALS = (TypeError, ValueError, AttributeError, LookupError, struct.error)
-# In one wait, the slots for requests that had lost theirs: one for each group, peer and direction.
+# A wait summarises requests that have no slot, in one slot for each group, peer and direction.
 MAX_SUMMARIES = 32
 
 
@@ -100,7 +100,7 @@ class Requests:
         )
 
     def _completing(self, original: Any) -> Any:
-        """The other waits, and the tests."""
+        """Wraps Waitall, Waitany, Waitsome and every kind of Test."""
         ring, pending, handle_of, name = self.ring, self._pending, self.handle_of, original.__name__
         waits, which = name.lower().startswith("wait"), name[len("wait") :]
         state = WAITED_ON if which == "all" else ONE_OF_SEVERAL
@@ -164,7 +164,7 @@ class Requests:
     def _summarise(
         self, name: str, caller: FrameType, omitted: list[Request], state: int
     ) -> list[int]:
-        """Slots that stand for these requests. With none, one for a wait on unknown requests."""
+        """Opens slots that summarise `omitted`, or if it is empty, one for an unknown wait."""
         ring, unknown = self.ring, self.ring.groups.unknown
         counts: dict[Request, int] = {} if omitted else {(COLLECTIVE, unknown, NOTHING): 0}
         for request in sorted(omitted, key=lambda request: request[0] != RECEIVE):

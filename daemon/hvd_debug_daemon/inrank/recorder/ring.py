@@ -39,7 +39,8 @@ class Operation:
 
     def __init__(self, library: str, name: str, kind: int) -> None:
         self.description = [library, name, kind]
-        # By instruction offset, because hashing a code object or asking for a line is slow.
+        # Each site's code and note. `direct` caches calls straight from the user's code by offset
+        # alone, because hashing a code object or asking for a line is slow.
         self.direct: dict[int, tuple[CodeType, int]] = {}
         self.known: dict[tuple[int, int], tuple[CodeType, int]] = {}
 

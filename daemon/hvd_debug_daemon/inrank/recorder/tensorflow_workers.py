@@ -31,7 +31,7 @@ def attach(module: Any) -> None:
     extended._initialize_multi_worker = record_startup(
         extended._initialize_multi_worker, "tensorflow", "MultiWorkerMirroredStrategy", numbers
     )
-    # Already now, so that a worker that fails on its way to the strategy leaves its error.
-    told = tf_config.parse(os.environ.get("TF_CONFIG", ""))
-    if told and len(told[1]) > 1:
-        session.folder(told[0], len(told[1]))
+    # Become a rank at import, so that an error before the strategy is made is recorded too.
+    parsed = tf_config.parse(os.environ.get("TF_CONFIG", ""))
+    if parsed and len(parsed[1]) > 1:
+        session.folder(parsed[0], len(parsed[1]))

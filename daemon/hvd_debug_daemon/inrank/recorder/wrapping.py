@@ -35,9 +35,9 @@ def intercept(
     fail: Callable[[Any, BaseException], object] = ignore,
     refusals: tuple[type[Exception], ...] = (),
 ) -> Any:
-    """`original`, after `state = begin(args, kwargs)`, and before `end(state, result)`.
+    """A wrapper that runs `state = begin(args, kwargs)`, `original`, and `end(state, result)`.
 
-    If it raises, `fail(state, error)` runs in place of `end`. Neither runs if the state is None.
+    If `original` raises, `fail(state, error)` replaces `end`. Neither runs if the state is None.
     `refusals` are the errors that `begin` meets with arguments that the library will refuse too.
     Any other error in our steps switches the recorder off, and is raised only if it is the job's.
     """
