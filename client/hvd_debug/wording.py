@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 from collections.abc import Iterable, Sequence
 from posixpath import basename
 
@@ -13,6 +14,7 @@ from .ranks import ranges
 from .verdict import Difference, Location
 
 _NUMBER = re.compile(r"[0-9]+")
+_SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 
 
 def some(names: Sequence[str], most: int = 2) -> str:
@@ -50,8 +52,12 @@ def describe_gpu(gpu: Gpu) -> str:
     return ", ".join([*facts, *gpu.errors])
 
 
+def signal_name(number: int) -> str:
+    return _SIGNAL_NAMES.get(number, f"signal {number}")
+
+
 def file_and_line(location: Location | Frame | None) -> str:
-    """A program without debugging information has no line numbers."""
+    """`train.py:17`, or the name alone for a program without debugging information."""
     if location is None:
         return ""
     return basename(location.file) + (f":{location.line}" if location.line else "")

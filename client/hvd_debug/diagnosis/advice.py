@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hvd_debug_proto.flight import LIBRARY as TORCH
 from hvd_debug_proto.report_pb2 import Process
 
 from ..verdict import Activity, Kind, Side
@@ -9,7 +10,6 @@ from .evidence import Evidence
 from .libraries import libraries_of
 from .threads import SLEEPS, ThreadView
 
-TORCH = "torch.distributed"
 ANY = ""
 
 # A row is a sentence, or a sentence for each library. The first library that the job uses is
@@ -187,38 +187,38 @@ def for_stopped_process(process: Process, host: str) -> list[str]:
 
 def for_late(
     kind: Kind,
-    worker: ThreadView | None,
+    view: ThreadView | None,
     activity: Activity | None,
     hosts: str,
     operations: list[str],
     evidence: Evidence,
 ) -> list[str]:
     advice = []
-    if worker and worker.process.stopped_by:
-        advice = for_stopped_process(worker.process, hosts)
-    elif worker:
-        target = worker.thread.system_call.target or "the peer"
-        advice = advise(evidence, _topic_of(worker, activity), target=target, hosts=hosts)
+    if view and view.process.stopped_by:
+        advice = for_stopped_process(view.process, hosts)
+    elif view:
+        target = view.thread.system_call.target or "the peer"
+        advice = advise(evidence, _topic_of(view, activity), target=target, hosts=hosts)
     if kind == "never_joined":
         advice += advise(evidence, "start_first", operation=operations[0])
-    if worker and worker.is_child and worker.thread.system_call.name == "futex":
+    if view and view.is_child and view.thread.system_call.name == "futex":
         advice += advise(evidence, "forked_worker")
     return advice
 
 
-def _topic_of(worker: ThreadView, activity: Activity | None) -> str:
-    call = worker.thread.system_call
-    if worker.prompt:
+def _topic_of(view: ThreadView, activity: Activity | None) -> str:
+    call = view.thread.system_call
+    if view.prompt:
         return "prompt"
-    if worker.work:
-        return "moving_data" if worker.work.bytes_per_s else "busy_child"
+    if view.work:
+        return "moving_data" if view.work.bytes_per_s else "busy_child"
     if activity in ("moving", "spinning"):
         return "slow" if activity == "moving" else "endless_loop"
     if call.target.startswith("/"):
         if call.name in ("flock", "fcntl"):
             return "file_lock"
         return "file_write" if "write" in call.name or "sync" in call.name else "file_read"
-    if worker.thread.state == "D":
+    if view.thread.state == "D":
         return "kernel"
     if call.target.startswith(("pipe:", "socket:")):  # the kernel's names, which name no peer
         return "pipe"

@@ -80,7 +80,7 @@ class Analysis:
         )
 
     def undecided_s(self, watched_s: float) -> float | None:
-        """How long until a wait would count as stalled, if one has lasted through our watch."""
+        """Seconds until a wait stalls; None unless one has seen no progress for `watched_s`."""
         worked = self.evidence.where(lambda r: r.progress.seen and r.progress.idle_s < watched_s)
         ages = [wait.age_s for wait in self.graph.waits if not (wait.ranks | wait.awaited) & worked]
         return max(self.evidence.threshold_s - max(ages), 0.0) if ages else None

@@ -9,7 +9,7 @@ from .threads import ThreadView
 
 
 def doing(view: ThreadView, activity: Activity | None) -> str:
-    """`activity` is the view's own, or that of another rank which was measured on the same line."""
+    """Describe the thread. `activity` may be that of another rank, measured on the same line."""
     if view.work and (view.work.bytes_per_s or view.own_activity != "moving") and not view.prompt:
         return _working(view.work)
     text = _thread_doing(view, activity)

@@ -17,15 +17,15 @@ class Evidence:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.threshold_s = snapshot.stall_after_s
-        claims: dict[int, list[RankReport]] = {}
+        by_rank: dict[int, list[RankReport]] = {}
         for report in snapshot.reports:
-            claims.setdefault(report.identity.rank, []).append(report)
+            by_rank.setdefault(report.identity.rank, []).append(report)
         # When two processes claim one rank, neither is believed.
-        self.contested = {rank: found for rank, found in claims.items() if len(found) > 1}
-        self.reports = {rank: claims[rank][0] for rank in sorted(claims.keys() - self.contested)}
-        self.absences = {a.rank: a for a in snapshot.absences if a.rank not in claims}
+        self.contested = {rank: found for rank, found in by_rank.items() if len(found) > 1}
+        self.reports = {rank: by_rank[rank][0] for rank in sorted(by_rank.keys() - self.contested)}
+        self.absences = {a.rank: a for a in snapshot.absences if a.rank not in by_rank}
         self.reported = RankSet(self.reports)
-        highest = max([*claims, *self.absences], default=-1)
+        highest = max([*by_rank, *self.absences], default=-1)
         self.world = RankSet(range(max(snapshot.job.world_size, highest + 1)))
         self._members: dict[str, RankSet] = {}
         self._stacks: dict[str, Sequence[Frame]] = {}
@@ -47,6 +47,11 @@ class Evidence:
         return self.where(
             lambda r: r.ending.orderly and not (r.ending.exception or r.ending.exit_code)
         )
+
+    @cached_property
+    def progressing(self) -> RankSet:
+        """Ranks that were seen to complete an operation within the threshold."""
+        return self.where(lambda r: r.progress.seen and r.progress.idle_s < self.threshold_s)
 
     @cached_property
     def with_stacks(self) -> RankSet:

@@ -11,7 +11,8 @@ from ..verdict import Finding, Kind, Status, Unseen, Verdict, Waiting
 from .analysis import Analysis
 from .evidence import Evidence
 from .explain.clues import explained
-from .explain.output import add_output, quote_output
+from .explain.output import add_output
+from .explain.quotes import quote_output
 from .libraries import libraries_of
 from .rank_states import rank_states
 from .rules.absent import absent
@@ -23,6 +24,7 @@ from .rules.transport import transport
 from .rules.unreachable import unreachable
 from .states import has_moved
 from .stragglers.rule import stragglers
+from .timeline import is_output_only
 from .wording import CONFIDENCES, describe_wait
 
 RULES = (failed, stopped, lagging, cycles, absent)
@@ -38,8 +40,7 @@ def conclude(analysis: Analysis) -> Verdict:
     snapshot = analysis.evidence.snapshot
     of_output = Analysis(Snapshot(output=snapshot.output))
     logged = quote_output(of_output, _verdict(of_output))
-    has_a_job = snapshot.HasField("job") or snapshot.reports or snapshot.absences
-    return add_output(analysis, _verdict(analysis), logged) if has_a_job else logged
+    return logged if is_output_only(snapshot) else add_output(analysis, _verdict(analysis), logged)
 
 
 def _verdict(analysis: Analysis) -> Verdict:
@@ -52,7 +53,7 @@ def _verdict(analysis: Analysis) -> Verdict:
     findings = explained(evidence, sorted(findings, key=_likeliest_first))
     status, summary = _status(analysis, findings, is_hung)
     libraries = libraries_of(evidence)
-    slow, untold = stragglers(evidence, libraries) if status == "progressing" else ([], [])
+    slow, gaps = stragglers(evidence, libraries) if status == "progressing" else ([], [])
     return Verdict(
         status=status,
         world_size=len(evidence.world) or None,
@@ -63,7 +64,7 @@ def _verdict(analysis: Analysis) -> Verdict:
             Waiting(list(w.ranks), list(w.awaited), list(w.operations), round(w.age_s, 1))
             for w in analysis.graph.waits[:MAX_WAITS]
         ],
-        unseen=_unseen(evidence) + untold,
+        unseen=_unseen(evidence) + gaps,
         libraries=sorted(libraries),
         rank_states=rank_states(analysis, findings),
         stragglers=slow,
@@ -76,7 +77,7 @@ def _likeliest_first(finding: Finding) -> tuple[int, int, list[int]]:
 
 def _status(analysis: Analysis, findings: list[Finding], is_hung: bool) -> tuple[Status, str]:
     evidence = analysis.evidence
-    job, threshold_s = evidence.snapshot.job, evidence.threshold_s
+    job = evidence.snapshot.job
     if findings:
         return "hung" if is_hung else "failed", findings[0].summary
     if job.exit_status and not job.HasField("cancelled_by"):
@@ -87,8 +88,8 @@ def _status(analysis: Analysis, findings: list[Finding], is_hung: bool) -> tuple
         return "unknown", "the job has ended, and no rank was seen to wait or fail"
     if evidence.stopped == evidence.reported:
         return "unknown", "every rank is stopped, so the job is suspended and not hung"
-    if worked := evidence.where(lambda r: r.progress.seen and r.progress.idle_s < threshold_s):
-        return "progressing", f"operations are completing on {named(worked)}"
+    if evidence.progressing:
+        return "progressing", f"operations are completing on {named(evidence.progressing)}"
     if analysis.graph.waits:
         oldest = max(analysis.graph.waits, key=lambda wait: wait.age_s)
         return "unknown", f"{describe_wait(oldest)}, too briefly to call it a hang"

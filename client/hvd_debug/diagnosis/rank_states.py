@@ -45,9 +45,8 @@ def _state(analysis: Analysis, rank: int) -> str:
         return "ended"
     if report.process.stopped_by:
         return "stopped"
-    # A rank that gets on with the job is working, wherever this snapshot happened to catch it.
-    has_worked = report.progress.seen and report.progress.idle_s < analysis.evidence.threshold_s
-    if has_worked or has_moved(analysis.evidence, report):
+    # A rank that makes progress is working, even if this snapshot caught it in a call.
+    if rank in analysis.evidence.progressing or has_moved(analysis.evidence, report):
         return "working"
     return analysis.threads.of(rank).state.value
 

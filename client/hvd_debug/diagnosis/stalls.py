@@ -24,7 +24,7 @@ _SKEW_S = 0.5  # between the start of a wait and the last completion before it
 def stalled_waits(
     evidence: Evidence, waits: Sequence[Wait], queued: Sequence[Wait], halted: RankSet
 ) -> set[Wait]:
-    """`queued` are the waits in Horovod's queues, with those of the `halted` ranks."""
+    """The stalled `waits`. `queued` are those in Horovod's queues, the `halted` ranks' included."""
     threshold_s = evidence.threshold_s
     old = [wait for wait in waits if wait.age_s >= threshold_s]
     if not old:

@@ -96,7 +96,7 @@ class ThreadStates:
         return Reading(State.WAITING, _as_stack_call(report, call))
 
     def _native_call(self, report: RankReport, thread: ThreadView | None) -> NativeCall | None:
-        """Return its native call. A rank that was not paused borrows that of one on its line."""
+        """Return its native call, or if that was not read, that of a rank with the same stack."""
         if report.native_threads:
             return self._own_native_call(report, thread)
         return self._native_calls.get(thread.thread.stack) if thread else None
@@ -188,7 +188,7 @@ def _unknown(doubt: str) -> Reading:
 
 
 def _as_stack_call(report: RankReport, call: NativeCall) -> StackCall:
-    """Date the wait. It is frozen unless Python code has run, as it would in a loop of calls."""
+    """Add the call's age. It is `frozen` unless Python code has run, as in a loop of calls."""
     progress, seen = report.progress, report.stack_call
     age_s = min(progress.idle_s, progress.moved_s if progress.HasField("moved_s") else 1e9)
     frozen = not progress.HasField("frozen_s") or progress.frozen_s >= age_s / 2

@@ -1,4 +1,4 @@
-"""Chooses the ranks that deserve a closer look, which costs too much to give to all."""
+"""Chooses the ranks to sample or to read native stacks from, as that costs too much for all."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ..verdict import Verdict
 from .analysis import Analysis
 from .states import State, has_moved
 
-_MOST = 64
+_LIMIT = 64  # ranks in all
 _PER_FINDING = 8
 _PER_HOST = 2
 
@@ -17,7 +17,7 @@ _PER_HOST = 2
 def ranks_to_sample(verdict: Verdict) -> list[int]:
     """Return a few late ranks of each finding, whose activity is then measured for a second."""
     late = [f for f in verdict.findings if f.kind in ("lagging", "never_joined")]
-    return [rank for finding in late for rank in finding.ranks[:_PER_FINDING]][:_MOST]
+    return [rank for finding in late for rank in finding.ranks[:_PER_FINDING]][:_LIMIT]
 
 
 def ranks_to_unwind(analysis: Analysis, verdict: Verdict) -> list[int]:
@@ -33,11 +33,11 @@ def ranks_to_unwind(analysis: Analysis, verdict: Verdict) -> list[int]:
         # A whole job may wait where no Python stack shows it.
         if verdict.status != "unknown" or not running <= evidence.where(is_quiet):
             return []
-        return list(analysis.threads.among(unread - analysis.graph.waiting, State.UNKNOWN))[:_MOST]
+        return list(analysis.threads.among(unread - analysis.graph.waiting, State.UNKNOWN))[:_LIMIT]
     in_doubt = analysis.threads.among(analysis.late & unread, State.UNKNOWN)
     by_host: dict[str, list[int]] = {}
     for finding in verdict.findings:
         if finding.kind == "transport" or (finding.kind == "lagging" and not finding.location):
             for rank in (RankSet(finding.ranks or finding.waiting_ranks) & unread) - in_doubt:
                 by_host.setdefault(evidence.host(rank), []).append(rank)
-    return [*in_doubt, *(rank for here in by_host.values() for rank in here[:_PER_HOST])][:_MOST]
+    return [*in_doubt, *(rank for here in by_host.values() for rank in here[:_PER_HOST])][:_LIMIT]

@@ -13,9 +13,9 @@ from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, Frame, Process, Thre
 from ..verdict import Activity, Location
 from .evidence import Evidence, location_of, own_code_mentions
 
-# Where a thread waits for work that it has handed to another thread or process: file:function.
-# An environment is often named after its framework, so the name alone says nothing.
+# Matched below `-packages/` only, since an environment is often named after its framework.
 _FRAMEWORK = re.compile(r"-packages/(tensorflow|keras|tf_keras|jax|torch/autograd)/")
+# Where a thread waits for work that it has handed to another thread or process: file:function.
 _WAITS_FOR_THREAD = re.compile(_FRAMEWORK.pattern + r"|/threading\.py:join|/concurrent/futures/")
 _WAITS_FOR_CHILD = re.compile(
     r"/dataloader\.py:_(try_)?get_data|/multiprocessing/|/subprocess\.py|/concurrent/futures/"
@@ -23,17 +23,17 @@ _WAITS_FOR_CHILD = re.compile(
 _WAITS_FOR_QUEUE = re.compile(r"/queue\.py:get")
 SLEEPS = {"nanosleep", "clock_nanosleep", "select", "pselect", "restart_syscall"}
 _ONE_LINE_WHILE = re.compile(r"([ \t]*)while .*\n\1[ \t]+\S.*\n(?!\1[ \t])")
-_BUSY = 0.5  # of the time runnable
+_BUSY = 0.5  # the share of the time for which a busy thread is runnable
 _MANY_STACKS = 5
 # Each prompt, with a pattern for the `file:function` of a frame that shows it.
 _PROMPTS = {
     "a pdb prompt": re.compile(r"/(pdb|debugger)\.py:(interaction|_cmdloop)$", re.M),
-    "an IPython prompt": re.compile(r"/IPython/terminal/\w+\.py:(interact|mainloop)$", re.M),
+    "an IPython prompt": re.compile(r"/IPython/terminal/\v+\.py:(interact|mainloop)$", re.M),
     "a Python prompt": re.compile(r"/code\.py:interact$", re.M),
     "a debugger's breakpoint": re.compile(r"/pydevd\.py:_?do_wait_suspend$", re.M),
     "a password prompt": re.compile(r"/getpass\.py:"),
 }
-_CALLS_INPUT = re.compile(r"(?<![\w.])input\(")
+_CALLS_INPUT = re.compile(r"(?<![\v.])input\(")
 _PRINTS = re.compile(r"\bprint\(|\bstd(out|err)\b")
 
 _loop_entries: WeakKeyDictionary[Evidence, set[tuple[str, str]]] = WeakKeyDictionary()
@@ -167,9 +167,9 @@ def _entry(evidence: Evidence, thread: Thread) -> tuple[str, str] | None:
 
 
 def _entries_of_loops(evidence: Evidence) -> set[tuple[str, str]]:
-    """Those of the second threads that are in collectives, provided that no main thread waits.
+    """The entry functions of training loops that run on a thread other than the main one.
 
-    Beside a main thread that waits, such a thread is only a heartbeat.
+    These are the threads in collectives. If any main thread waits, they are only heartbeats.
     """
     if evidence not in _loop_entries:
         entries: set[tuple[str, str]] = set()
@@ -186,26 +186,27 @@ def _entries_of_loops(evidence: Evidence) -> set[tuple[str, str]]:
 
 
 def _awaited(main: ThreadView, others: list[ThreadView]) -> ThreadView:
+    """The least lively of the threads and children that `main` waits for, or else `main`."""
     if not others:
         return main
     calls = main.calls
     helpers: list[ThreadView] = []
     if _WAITS_FOR_CHILD.search(calls):
-        helpers += [w for w in others if w.is_child and (w.location or _is_stuck(w.process))]
-    threads = [w for w in others if not w.is_child and w.location]
+        helpers += [v for v in others if v.is_child and (v.location or _is_stuck(v.process))]
+    threads = [v for v in others if not v.is_child and v.location]
     if _WAITS_FOR_THREAD.search(calls):
-        helpers += [w for w in threads if _may_serve(w, calls)]
+        helpers += [v for v in threads if _may_serve(v, calls)]
     if _WAITS_FOR_QUEUE.search(calls):
-        helpers += [w for w in threads if own_code_mentions(w.frames, ".put(")]
+        helpers += [v for v in threads if own_code_mentions(v.frames, ".put(")]
     # A thread with no frame is reported only when the rank's step depends on it.
-    helpers += [w for w in others if not w.is_child and not w.frames]
+    helpers += [v for v in others if not v.is_child and not v.frames]
     if not helpers or main.activity == "moving":
         return main
-    return min(helpers, key=lambda w: (not _is_stuck(w.process), _is_lively(w)))
+    return min(helpers, key=lambda v: (not _is_stuck(v.process), _liveliness(v)))
 
 
 def _may_serve(thread: ThreadView, calls: str) -> bool:
-    """False for a thread like a heartbeat under a framework, which calls back on its own ones."""
+    """Whether `calls` can be waiting for this thread. A framework waits only for its own ones."""
     return not _FRAMEWORK.search(calls) or (
         not thread.frames[0].file.endswith("/threading.py")
         or any(_FRAMEWORK.search(frame.file) for frame in thread.frames)
@@ -228,5 +229,5 @@ def _is_stuck(process: Process) -> bool:
     return bool(process.stopped_by) or process.state == "D"
 
 
-def _is_lively(worker: ThreadView) -> tuple[bool, bool]:
-    return worker.activity == "moving", worker.thread.burst.wakeups > 0
+def _liveliness(view: ThreadView) -> tuple[bool, bool]:
+    return view.activity == "moving", view.thread.burst.wakeups > 0

@@ -14,7 +14,7 @@ def is_output_only(snapshot: Snapshot) -> bool:
 
 
 def is_before(one: LogPlace, other: LogPlace) -> bool:
-    """Whether the order is known, and is this one."""
+    """Whether `one` is known to come before `other`. Across files, that needs both times."""
     if one.file == other.file:
         return one.offset < other.offset
     return 0 < one.time < other.time
@@ -46,7 +46,7 @@ def from_different_coordinators(one: Stall, other: Stall) -> bool:
 
 
 def from_different_sets(one: Stall, other: Stall) -> bool:
-    """A process set has one coordinator, which warns once in each check time."""
+    """Whether two warnings are of different process sets. Each set warns once per check time."""
     if from_different_coordinators(one, other):
         return True
     if not (one.last.time and other.last.time):

@@ -10,12 +10,12 @@ from .error_kinds import NETWORK, VICTIMS, classify
 
 
 def is_victims_error(report: RankReport) -> bool:
-    """It timed out in communication, or lost its connection to a peer."""
+    """Whether it timed out in communication, or lost its connection to a peer."""
     return error_kind(report) in (*VICTIMS, *NETWORK)
 
 
 def error_kind(report: RankReport) -> Error.Kind.ValueType:
-    """A job may catch the library's error and then raise its own, so the last call counts too."""
+    """Classify its exception, or its last call's error, which the job may have caught."""
     if not report.HasField("ending"):
         return Error.OWN
     ending = report.ending

@@ -26,6 +26,7 @@ _SECTION_BYTES = 6_000
 _FIELD_BYTES = 300
 _LINE_BYTES = 1_000
 
+# By how a package's name starts. "t[fe]" covers tensorflow and tf-nightly.
 _FRAMEWORKS = {"t[fe]": "TensorFlow", "keras": "Keras", "torch": "PyTorch", "mxnet": "MXNet"}
 _DOCS = "https://github.com/horovod/horovod/blob/master/docs"
 _CHECKLIST = f"""**Checklist:**
@@ -56,7 +57,7 @@ def render_markdown(verdict: Verdict, snapshot: Snapshot | None) -> str:
 
 
 def _environment(verdict: Verdict, snapshot: Snapshot, versions: list[Setting]) -> str:
-    """Only what was seen, for a job whose maintainers we do not know."""
+    """A plain list of the versions that were seen, for a job without Horovod's template."""
     hosts = {report.identity.host for report in snapshot.reports} - {""}
     fields = {"Ranks": str(verdict.world_size or ""), "Hosts": str(len(hosts) or "")}
     wanted = {**job_facts.VERSION_FIELDS, "Other libraries": job_facts.OTHER_LIBRARIES}
@@ -127,7 +128,7 @@ def _setting(setting: Setting) -> str:
 
 
 def _lines(command: str) -> list[str]:
-    """A launch command can be pages long, and is wanted whole."""
+    """Break a command into lines, so that the limit on a line's length cuts nothing off."""
     return [command[start : start + 240] for start in range(0, len(command), 240)]
 
 

@@ -11,6 +11,7 @@ from ..verdict import Location, RankState, Verdict
 from ..wording import in_order
 from .finding_facts import waiters
 from .plain import cut, printable
+from .rank_map import ranks_by_host
 from .stack_tree import describe_ending
 
 MAX_ROWS = 5000
@@ -30,9 +31,8 @@ class Row:
 class RankTable:
     def __init__(self, verdict: Verdict, snapshot: Snapshot) -> None:
         self._reports = {report.identity.rank: report for report in snapshot.reports}
-        self._hosts = {absence.rank: absence.host for absence in snapshot.absences}
-        self._hosts.update((rank, report.identity.host) for rank, report in self._reports.items())
-        self._with_host = RankSet(self._hosts)
+        self._hosts = {r: host for host, ranks in ranks_by_host(snapshot).items() for r in ranks}
+        self._known = RankSet([*self._hosts, *self._reports])
         self._findings = [(RankSet(f.ranks), f) for f in verdict.findings[:50]]
         self._orders: dict[tuple[str, ...], list[str]] = {}
         self._room = _MAX_SEARCHED_CHARACTERS
@@ -46,14 +46,14 @@ class RankTable:
         ranks, key = RankSet(state.ranks), tuple(state.operations)
         if key not in self._orders:
             self._orders[key] = in_order(key)
-        known = list(ranks & self._with_host)
-        hosts = list(dict.fromkeys(filter(None, map(self._hosts.__getitem__, known))))
+        known = list(ranks & self._known)
+        hosts = list(dict.fromkeys(filter(None, map(self._hosts.get, known))))
         endings = [self._reports[r].ending for r in known if r in self._reports]
-        told = list(dict.fromkeys(describe_ending(e, whole=True) for e in endings if e.ByteSize()))
+        ends = list(dict.fromkeys(describe_ending(e, whole=True) for e in endings if e.ByteSize()))
         about = [f.summary for named, f in self._findings if named & ranks and not self._reports]
         place = [state.location.file, state.location.source] if state.location else []
-        texts = [self._index(each) for each in (state.operations, [*hosts, *told, *about, *place])]
-        return Row(ranks, state, self._orders[key], hosts, told, [i for i in texts if i >= 0])
+        texts = [self._index(each) for each in (state.operations, [*hosts, *ends, *about, *place])]
+        return Row(ranks, state, self._orders[key], hosts, ends, [i for i in texts if i >= 0])
 
     def _index(self, pieces: list[str]) -> int:
         text = " ".join(printable(cut(piece, 4000)) for piece in pieces)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -13,12 +12,12 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..ranks import RankSet
 from ..verdict import Location, Verdict
+from ..wording import signal_name
 from .plain import cut
 
 _PACKAGE = re.compile(r"/(?:site|dist)-packages/([^/.]+)|([^/]+)\.py$")
 # The file of a made-up last frame, whose function says how the rank ended.
 ENDING = "<ending>"
-_SIGNALS = {int(each): each.name for each in signal.Signals}
 
 
 @dataclass
@@ -57,7 +56,7 @@ def describe_ending(ending: Ending, *, whole: bool = False) -> str:
         message = f": {cut(ending.message, 2000)}" if whole and ending.message else ""
         return f"raised {ending.exception}{message}"
     if ending.HasField("signal"):
-        return f"ended by {_SIGNALS.get(ending.signal, f'signal {ending.signal}')}"
+        return f"ended by {signal_name(ending.signal)}"
     status = f" with status {ending.exit_code}" if ending.HasField("exit_code") else ""
     return ("ended" if ending.gone else "exiting") + status
 
@@ -73,7 +72,7 @@ def library_of(frame: Frame) -> str:
 
 
 def _alike_stacks(verdict: Verdict, snapshot: Snapshot) -> list[tuple[RankSet, list[Frame], str]]:
-    """Each distinct stack with its ranks and how they ended. A traceback stands for a stack."""
+    """Each distinct stack with its ranks and how they ended. A traceback replaces the stack."""
     reported = {report.identity.rank for report in snapshot.reports}
     lines = {r: each.location for each in verdict.rank_states for r in each.ranks if r in reported}
     alike: dict[tuple[object, str], tuple[list[int], list[Frame]]] = {}

@@ -131,8 +131,8 @@ def _finding(finding: Finding, verdict: Verdict) -> Iterator[_Row]:
     subject = f"Rank {finding.ranks[0]} is" if len(finding.ranks) == 1 else "They are"
     yield from _block(subject if finding.doing else "Where", state)
     # The evidence mostly repeats the other rows. A finding from a log has nothing else.
-    is_told = finding.doing or finding.sides or finding.clues or finding.differences
-    yield from _block("Evidence", finding.clues if is_told else finding.evidence)
+    has_other_rows = finding.doing or finding.sides or finding.clues or finding.differences
+    yield from _block("Evidence", finding.clues if has_other_rows else finding.evidence)
     differences = [describe_difference(difference) for difference in finding.differences]
     yield from _block("It differs" if len(finding.ranks) == 1 else "They differ", differences)
     if finding.confidence != "certain":

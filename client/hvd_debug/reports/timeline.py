@@ -18,7 +18,7 @@ from .rank_map import Roles
 
 _SLICES = 120
 _MAX_LANES = 8
-_MAX_APART = 4  # of the ranks at fault
+_MAX_OWN_LANES = 4  # with more ranks at fault than this, they share one lane
 _RANKS_DRAWN = 16  # in a lane
 _ALIKE_WAITING, _ALIKE_MEMORY = 0.15, 1.5
 
@@ -76,7 +76,7 @@ def timeline(snapshot: Snapshot, roles: Roles) -> Timeline | None:
     reports = [report for report in snapshot.reports if len(report.history.seconds) > 2]
     histories = {report.identity.rank: report.history for report in reports}
     oldest_s = max(
-        (h.age_s + sum(history.series(h, "seconds")) for h in _some(list(histories.values()))),
+        (h.age_s + sum(history.series(h, "seconds")) for h in _a_few(list(histories.values()))),
         default=0.0,
     )
     if oldest_s < 1:
@@ -107,7 +107,7 @@ def _lanes(histories: dict[int, History], roles: Roles, idle_s: float) -> list[R
     """A few ranks at fault, one to a lane; then the others, by their waiting and their memory."""
     known = RankSet(histories)
     blamed = list(known & roles.blamed)
-    lanes = [RankSet.one(r) for r in blamed] if len(blamed) <= _MAX_APART else [RankSet(blamed)]
+    lanes = [RankSet.one(r) for r in blamed] if len(blamed) <= _MAX_OWN_LANES else [RankSet(blamed)]
     alike: list[tuple[float, float, list[int]]] = []
     for rank in known - roles.blamed:
         past = histories[rank]
@@ -129,12 +129,12 @@ def _lanes(histories: dict[int, History], roles: Roles, idle_s: float) -> list[R
     return lanes + [RankSet(ranks) for _, _, ranks in alike]
 
 
-def _some(histories: list[History]) -> list[History]:
+def _a_few(histories: list[History]) -> list[History]:
     return histories[:: max(-(-len(histories) // _RANKS_DRAWN), 1)]
 
 
 def _of_lane(measure: _Measure, lane: list[History], span_s: float, skip_s: float) -> list[float]:
-    rows = (history.resample(one, measure.series, span_s, _SLICES, skip_s) for one in _some(lane))
+    rows = (history.resample(one, measure.series, span_s, _SLICES, skip_s) for one in _a_few(lane))
     known = ([value for value in column if not math.isnan(value)] for column in zip(*rows))
     return [measure.of_lane(values) if values else math.nan for values in known]
 

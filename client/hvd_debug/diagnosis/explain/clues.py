@@ -64,7 +64,7 @@ def _inferred_numbers(evidence: Evidence, ranks: RankSet) -> list[str]:
 
 
 def _restarts(evidence: Evidence, ranks: RankSet) -> list[str]:
-    """A restarted job often hangs or fails because of what ended its first attempt."""
+    """Mention a restart, since what ended the first attempt often causes the next failure."""
     if failure := evidence.snapshot.job.first_failure:
         return [f"the job has been restarted; in its first attempt, {failure}"]
     variables: Mapping[str, str] = evidence.reports[ranks.first].launcher_variables if ranks else {}

@@ -16,7 +16,7 @@ _ONE_LOOK = "a dump shows one moment, and a healthy job waits at times too"
 
 
 def fit_to_dumps(evidence: Evidence, live: Verdict, logged: Verdict) -> Verdict:
-    """Lower its claims: pasted stacks, for one, may be of only some of the ranks."""
+    """Lower the verdict's confidence. Pasted stacks, for example, may be of only some ranks."""
     unseen = live.unseen + [gap for gap in logged.unseen if not gap.remedy]
     if logged.status != "hung":
         unseen.append(Unseen([], "how long it lasted", _ONE_LOOK, *advise(evidence, "look_live")))
@@ -30,7 +30,7 @@ def fit_to_dumps(evidence: Evidence, live: Verdict, logged: Verdict) -> Verdict:
 
 
 def _from_traces(evidence: Evidence, finding: Finding) -> Finding:
-    """A late rank with no unfinished call waits for nobody, unless in a Gloo send or receive."""
+    """Reword a `lagging` finding. It is `likely` if no call is unfinished and Gloo is not used."""
     ranks = RankSet(finding.ranks)
     if finding.kind != "lagging" or ranks & evidence.with_stacks:
         return finding

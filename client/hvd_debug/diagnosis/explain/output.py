@@ -12,9 +12,6 @@ from ..evidence import Evidence
 from ..threads import explaining_thread
 from ..wording import CONFIDENCES
 from .dumps import fit_to_dumps
-from .quotes import quote_output
-
-__all__ = ["add_output", "quote_output"]
 
 
 def add_output(analysis: Analysis, live: Verdict, logged: Verdict) -> Verdict:
@@ -52,11 +49,10 @@ def _output_knows_better(evidence: Evidence, live: Verdict, logged: Verdict) -> 
     aborted = evidence.where(lambda report: report.ending.signal == signal.SIGABRT)
     if _is_death(first) and RankSet(first.ranks) & aborted:
         return True
-    # Without a readable queue, the stall warning is the only word on who submitted what.
+    # Without a readable queue, only the stall warning shows who submitted what.
     has_counters = evidence.where(lambda r: r.HasField("horovod") or r.recording.groups)
-    worked = evidence.where(lambda r: r.progress.seen and r.progress.idle_s < evidence.threshold_s)
     moved = evidence.where(lambda r: 0 < r.progress.moved_s < evidence.threshold_s)
-    is_refuted = has_counters or worked or moved & RankSet(first.waiting_ranks)
+    is_refuted = has_counters or evidence.progressing or moved & RankSet(first.waiting_ranks)
     return logged.status == "hung" and bool(first.ranks) and not is_refuted
 
 
@@ -71,8 +67,8 @@ def _weight(finding: Finding) -> tuple[bool, bool, int]:
 
 
 def _locate(evidence: Evidence, finding: Finding) -> Finding:
-    worker = explaining_thread(evidence, finding.ranks[0]) if finding.ranks else None
-    if worker is None or finding.location:
+    view = explaining_thread(evidence, finding.ranks[0]) if finding.ranks else None
+    if view is None or finding.location:
         return finding
-    activity = worker.activity if finding.kind == "lagging" else None
-    return replace(finding, location=worker.location, activity=activity)
+    activity = view.activity if finding.kind == "lagging" else None
+    return replace(finding, location=view.location, activity=activity)

@@ -163,14 +163,14 @@ def risks(evidence: Evidence, finding: Finding) -> Iterator[tuple[str, Risk]]:
 
 
 def _waits_on_the_outside(evidence: Evidence, finding: Finding, report: RankReport) -> bool:
-    """A rank that sleeps, or is blocked on a file or a peer, is not short of CPU."""
+    """Whether it sleeps, or is blocked on a file or a peer. Such a rank is not short of CPU."""
     thread = explaining_thread(evidence, report.identity.rank)
     on_a_lock = thread is not None and thread.thread.system_call.name == "futex"
     return finding.activity == "blocked" and not on_a_lock
 
 
 def _has_no_outside_traffic(evidence: Evidence) -> bool:
-    """Bytes queued for another host show that the job's connections do not use that interface."""
+    """Whether no connection uses a routed interface. One that does shows the setting harmless."""
     return not any(
         not c.connecting and not _UNROUTED.fullmatch(c.interface)
         for report in evidence.reports.values()

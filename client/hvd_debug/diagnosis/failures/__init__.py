@@ -15,7 +15,7 @@ __all__ = ["Failure", "first_failures", "timed_out"]
 
 
 def first_failures(evidence: Evidence, recorded: Sequence[Wait] = ()) -> list[Failure]:
-    """`recorded` are the waits that the recorder shows."""
+    """`recorded` are the waits in recorded calls and for a GPU, which mark a rank as a victim."""
     if is_output_only(evidence.snapshot):
         return output_failures(evidence.snapshot.output)
     return ending_failures(evidence, recorded)

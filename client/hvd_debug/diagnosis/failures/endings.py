@@ -30,11 +30,11 @@ _Endings = dict[int, Ending]
 
 
 def ending_failures(evidence: Evidence, recorded: Sequence[Wait]) -> list[Failure]:
-    """`recorded` are the waits that the recorder shows."""
+    """The failures that came first. `recorded` are the waits in recorded calls and for a GPU."""
     endings = _endings(evidence)
     gave_up = _among(endings, timed_out(evidence, recorded))
     cut_off = _among(endings, evidence.where(is_victims_error))
-    rest = {rank: one for rank, one in endings.items() if rank not in {**gave_up, **cut_off}}
+    rest = {r: one for r, one in endings.items() if r not in gave_up and r not in cut_off}
     killed = {rank: one for rank, one in rest.items() if _was_killed(one)}
     failed = {rank: one for rank, one in rest.items() if rank not in killed and _is_error(one)}
     left = {rank: one for rank, one in rest.items() if rank not in killed and rank not in failed}
@@ -148,7 +148,7 @@ def _first_killed(
 
 
 def _may_be_sigkill(ending: Ending) -> bool:
-    """An unknown signal counts too: the kernel forgets it once the launcher has collected it."""
+    """True for an unknown signal too, as the kernel forgets it once the launcher reaps the rank."""
     return not ending.exception and ending.signal in (signal.SIGKILL, 0)
 
 

@@ -9,6 +9,7 @@ from hvd_debug_proto.output_pb2 import Error
 
 from ...ranks import RankSet, named
 from ...verdict import Confidence, Kind, Location
+from ...wording import signal_name
 from ..waits.graph import NOBODY
 
 # The rows of advice for each kind of error. Any other error gets "own_error".
@@ -23,7 +24,6 @@ _ADVICE = {
     Error.HOST_MEMORY: ("host_memory",),
     Error.GPU_FAULT: ("gpu_fault",),
 }
-_SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 
 
 @dataclass(frozen=True)
@@ -52,4 +52,4 @@ def advice_for(error: Error.Kind.ValueType, killed_by: int = 0) -> tuple[str, ..
 
 
 def was_killed_by(number: int) -> str:
-    return f"was killed by {_SIGNAL_NAMES.get(number, f'signal {number}')}"
+    return f"was killed by {signal_name(number)}"

@@ -46,7 +46,7 @@ class FailureLog:
         self._stall: Stall | None = main_stall(output)
         self._cancellation = self.first(LoggedFailure.EVICTED, LoggedFailure.CANCELLED)
         self._victims = self._of_kind(LoggedFailure.NOTICED, *_DISAGREEMENTS)
-        # With a status of its own, and with no sign that it was a victim.
+        # True if the first rank to end gave an exit status, and no rank printed a victim's error.
         self._a_rank_exited_first = not self._victims and any(
             failure.first_to_end and not failure.signal for failure in self._all
         )
@@ -75,7 +75,7 @@ class FailureLog:
         exits = self._causes(LoggedFailure.EXITED)
         victims = self._causes(LoggedFailure.NOTICED)
         if self._stall:
-            # In another file, an exit may as well have come of the stall.
+            # In another file, an exit may just as well follow from the stall.
             exits = [f for f in exits if is_before(f.place, self._stall.first) and f.ranks]
         elif (victims or exits) and (last := self._last_doubtful()):
             crash = self._crash([last])
@@ -96,7 +96,7 @@ class FailureLog:
         return [failure for failure in self._of_kind(*kinds) if not self._is_effect(failure)]
 
     def _is_effect(self, failure: LoggedFailure) -> bool:
-        """Whether it came of a cancellation or of the stall."""
+        """Whether a cancellation or the stall caused it."""
         if self._cancellation and is_before(self._cancellation.place, failure.place):
             return True
         stall = self._stall

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, Call, RankReport
 
@@ -35,8 +36,7 @@ def _since(history: list[Operation], shared: Operation | None) -> list[Operation
     if shared is None or not history:
         return history[-_SHOWN:]
     start = max(index for index, one in enumerate(history[:-1]) if one == shared)
-    first = Operation(shared.number, shared.name, shared.arguments, shared.location, shared=True)
-    return [first, *history[start + 1 :][1 - _SHOWN :]]
+    return [replace(shared, shared=True), *history[start + 1 :][1 - _SHOWN :]]
 
 
 def _is_the_call_of(wait: Wait, call: Call) -> bool:

@@ -13,7 +13,7 @@ from ..wording import describe_waits, operations_of, who
 
 
 def unreachable(analysis: Analysis, is_explained: bool) -> Iterator[Finding]:
-    """Such a rank may be a victim, so it is never called lagging."""
+    """Name the awaited ranks that gave no report. They may be victims, so are never `lagging`."""
     evidence = analysis.evidence
     stalled = [
         wait for wait in analysis.graph.waits if wait in analysis.stalled and wait.stall is None

@@ -59,7 +59,7 @@ def ranks_to_profile(evidence: Evidence, verdict: Verdict) -> RankSet:
 
 
 def _is_asynchronous(evidence: Evidence, libraries: Collection[str]) -> bool:
-    """MPI's calls return when they are complete, even with a GPU's buffers."""
+    """Whether calls return before they complete. MPI's do not, even with a GPU's buffers."""
     has_gpus = evidence.where(lambda report: report.surroundings.gpus)
     return "nccl" in libraries or bool(has_gpus and "mpi4py" not in libraries)
 

@@ -14,9 +14,9 @@ from ...ranks import RankSet
 from ..evidence import Evidence
 from .peers import peer_groups
 
-LEAST_LOST = 0.05
-LEAST_RUNS = 3
-FRESH_S = 30.0
+LEAST_LOST = 0.05  # of the job's time
+LEAST_RUNS = 3  # of the sampler, a second each, for a usable profile
+FRESH_S = 30.0  # an older profile is not compared
 # The longer spans are for long steps, of which a slice must hold at least one.
 _SPANS_S = (40.0, 160.0, 640.0)
 _SHORTEST_SPAN_S = 20.0
@@ -63,7 +63,7 @@ def _in_group(evidence: Evidence, group: RankSet) -> Iterator[Suspect]:
 
 
 def _waiting_least(evidence: Evidence, group: RankSet) -> RankSet:
-    """Of a large group, only these are worth the cost of a close look."""
+    """The ranks that have waited least of late. Examining all of a large group costs too much."""
     if len(group) <= _REFERENCE_RANKS:
         return group
     rough = []
@@ -108,12 +108,12 @@ def _measured_s(past: History) -> float:
 
 
 def _slices(past: History, span_s: float) -> list[float]:
-    """They end with the rank's last interval, which is a tick or two old."""
+    """Its share of waiting in each slice, up to its last interval, which is some seconds old."""
     return history.resample(past, "waiting", span_s, _SLICES, skip_s=min(past.age_s, 5.0))
 
 
 def _usual(shares: Sequence[float]) -> float:
-    """The median without the least, as a straggler sees it. One idle master cannot raise it."""
+    """The peers' median: all but the least. The low median, so one idle master cannot raise it."""
     return median_low(sorted(shares)[1:])
 
 

@@ -136,7 +136,7 @@ def _pending(
 
 
 def _watched_age(evidence: Evidence, rank: int, found: ProcessSet) -> float:
-    """Return the age by our own watch. The inspector does not date a join, or an unsent tensor."""
+    """Return how long we have seen it pending. Horovod dates no join, and no unsent tensor."""
     return max(found.unchanged_s, _stuck_s(evidence.reports[rank].horovod))
 
 

@@ -62,8 +62,8 @@ def stack_waits(
     """
     alike: dict[tuple[str, Location | None], dict[int, StackCall]] = {}
     for rank, call in calls.items():
-        # A Horovod call does not name its tensor, so its line stands for that. Others may be
-        # reached from two lines, as by the root of a broadcast and by the rest.
+        # A stack does not show a Horovod call's tensor, so its line is compared instead. Other
+        # libraries' calls may match from two lines, as a broadcast's root and the rest do.
         line = main_location(evidence, rank) if call.library == "horovod" else None
         if rank not in halted:
             alike.setdefault((call.name.lower().removeprefix("mpi_"), line), {})[rank] = call

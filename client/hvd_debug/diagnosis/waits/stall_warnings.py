@@ -56,10 +56,10 @@ def warning_waits(warnings: list[Stall]) -> Iterable[Wait]:
     if _is_one_short_list(stall) and len(late) > max(len(unlisted), 1):
         return [replace(_wait(stall, unlisted), unsure=late)]
     waiting = (unlisted | listed) - late
-    is_tangled = len(groups) - len(idle) > 1 or len(late) > max(len(waiting), 1)
-    is_slight = stall.count == 1 and len(stall.operations) < 3 and len(waiting) < 2
+    is_ambiguous = len(groups) - len(idle) > 1 or len(late) > max(len(waiting), 1)
+    is_weak = stall.count == 1 and len(stall.operations) < 3 and len(waiting) < 2
     wait = replace(_wait(stall, waiting), awaited=late)
-    return [wait if is_tangled or is_slight else replace(wait, confidence="likely")]
+    return [wait if is_ambiguous or is_weak else replace(wait, confidence="likely")]
 
 
 def _wait(stall: Stall, ranks: RankSet) -> Wait:
@@ -97,7 +97,7 @@ def _unlisted(stall: Stall) -> RankSet:
 
 
 def _is_one_short_list(stall: Stall) -> bool:
-    """When one rank makes an extra call, all the others are listed for it, and are innocent.
+    """Whether the warning could be of one rank's extra call, for which all the others are listed.
 
     Their own operation is in Horovod's cache, and shows only in a later warning, or never if they
     have joined. A long list, like a step's gradients, is no stray call.

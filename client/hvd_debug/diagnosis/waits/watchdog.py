@@ -53,7 +53,7 @@ def _rank(work: LoggedWork) -> int:
 
 
 def _can_compare(name: str, members: list[LoggedWork]) -> bool:
-    """Two members with one number show that the name stands for several groups."""
+    """Whether their counts compare. Two with one group rank show that groups share the name."""
     return (
         len({work.group_rank for work in members}) == len(members)
         and (name == DEFAULT_GROUP or all(work.HasField("rank") for work in members))

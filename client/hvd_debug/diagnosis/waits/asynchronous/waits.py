@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from hvd_debug_proto.flight import LIBRARY as TORCH
 from hvd_debug_proto.frames import source_line
 from hvd_debug_proto.report_pb2 import COLLECTIVE, SEND, Call
 
@@ -23,7 +24,6 @@ from ..recorded.groups import RecordedJob
 from ..recorded.messages import is_counterpart
 from .unfinished import have_completed, on_gpu, unfinished_calls
 
-TORCH = "torch.distributed"
 _BLOCKING_MESSAGE = re.compile(r"\b(send|recv)\(")
 
 # A collective's group and number, or a message's group, sender and receiver.
@@ -150,7 +150,7 @@ class _Queues:
         return replace(wait, awaited=others, members=members, any_of=True, confidence="possible")
 
     def _allow_for_unlisted(self, wait: Wait) -> Wait:
-        """Gloo does not record a subgroup's members, so one that never used it may be missing."""
+        """Await the working ranks outside a Gloo subgroup, as its members are not all known."""
         if wait.awaited or wait.group not in self._job.partly_known:
             return wait
         evidence = self._job.evidence
@@ -158,19 +158,20 @@ class _Queues:
         return replace(wait, awaited=others, confidence="possible")
 
     def _matched(self, wait: Wait, key: _Key) -> Iterator[Wait]:
-        """Every member has enqueued it. Find those on whose GPUs it cannot run, or has not."""
+        """Refine a wait that every member has enqueued: find whose GPUs have not yet run it."""
         holders = self._holders.get(key, {})
         if not wait.on_gpu or wait.group not in self._job.tracked:
             yield wait
             return
         running = RankSet(self._running.get(key, ()))
         wait = replace(wait, ranks=wait.ranks & running)
+        started = RankSet(rank for rank, call in holders.items() if call.started)
         if queued := RankSet(holders) - running:
             # An earlier isend or irecv need not hold up what was enqueued after it.
             heads = (self._unfinished[rank][0] for rank in queued)
             is_sure = all(call.kind == COLLECTIVE or _is_blocking(call) for call in heads)
             yield replace(wait, awaited=queued, tentative=wait.tentative or not is_sure)
-        elif NOBODY != (started := RankSet(r for r in holders if holders[r].started)) != running:
+        elif started and started != running:
             yield replace(wait, ranks=wait.ranks & started, awaited=running - started)
             yield replace(wait, ranks=wait.ranks - started, further=started)
         elif wait.kind == COLLECTIVE:
@@ -180,7 +181,7 @@ class _Queues:
 
 
 def _is_blocking(message: Call) -> bool:
-    """Only the user's line tells send() from isend()."""
+    """Whether it is send() or recv(). Only the user's line tells those from isend() and irecv()."""
     return bool(_BLOCKING_MESSAGE.search(source_line(message.site)))
 
 

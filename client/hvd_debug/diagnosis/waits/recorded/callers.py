@@ -9,6 +9,7 @@ from hvd_debug_proto.frames import below_own_code, file_and_function, function_n
 from hvd_debug_proto.report_pb2 import COLLECTIVE, Call, Frame, RankReport, Thread
 
 from ...evidence import Evidence, location_of, own_code_mentions
+from ...states import has_moved
 from ...threads import loop_thread
 
 # Where a thread waits for another to finish, and where it waits for an item or an event.
@@ -18,7 +19,7 @@ _SIGNALS = (".put", ".set(", ".set_result(", ".notify", ".release(")
 
 
 def thread_of(evidence: Evidence, report: RankReport, call: Call) -> Thread | None:
-    """Older recordings do not name the thread. There it is one that runs the call's function."""
+    """The thread that made the call. An older recording names none, so its function must tell."""
     threads = report.process.threads
     if call.thread:
         return next((thread for thread in threads if thread.tid == call.thread), None)
@@ -29,9 +30,9 @@ def thread_of(evidence: Evidence, report: RankReport, call: Call) -> Thread | No
 
 
 def holds_up_the_rank(evidence: Evidence, report: RankReport, call: Call) -> bool:
-    """A call on a second thread does so only if the main thread depends on that thread.
+    """Whether the call blocks the rank: it is the main thread's, or that one depends on its thread.
 
-    Otherwise it is a listener's receive or a heartbeat, beside a main thread with other work.
+    Any other is a listener's receive or a heartbeat, beside a main thread with other work.
     """
     threads = report.process.threads
     if call.error or (not call.thread and (call.HasField("thread") or len(threads) < 2)):
@@ -61,9 +62,9 @@ def joins_a_thread(frames: Sequence[Frame]) -> bool:
 
 def _feeds_the_main_thread(evidence: Evidence, report: RankReport, thread: Thread) -> bool:
     """The main thread has long waited on a queue or an event, and this thread's code serves one."""
-    progress, frames = report.progress, evidence.stack(thread.stack)
-    if progress.HasField("moved_s") and progress.moved_s < evidence.threshold_s:
+    if has_moved(evidence, report):
         return False
+    frames = evidence.stack(thread.stack)
     is_waiting = _is_in(evidence.main_stack(report), _AWAITS)
     return is_waiting and any(own_code_mentions(frames, text) for text in _SIGNALS)
 

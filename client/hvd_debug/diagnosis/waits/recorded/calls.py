@@ -44,7 +44,7 @@ def submission_site(evidence: Evidence, rank: int, names: Sequence[str]) -> Loca
 
 
 def _last_failed(recent: Sequence[Call]) -> list[Call]:
-    """The error that began the rank's end. Calls in its `finally` blocks tend to fail as well."""
+    """The first of the rank's closing run of failed calls. `finally` blocks tend to fail too."""
     ended = sorted(recent, key=lambda call: call.age_s - call.took_s)  # the latest first
     failed = []
     for call in ended:
@@ -92,7 +92,7 @@ def _poll_of(evidence: Evidence, report: RankReport, call: Call) -> str:
 
 
 def is_still_computing(evidence: Evidence, report: RankReport, call: Call) -> bool:
-    """DDP waits only at the end of the backward pass, and then sleeps."""
+    """Whether DDP's backward pass still computes. It waits only at its end, and then sleeps."""
     if call.name != DDP_BACKWARD or call.error or not report.process.threads:
         return False
     frames = evidence.main_stack(report)

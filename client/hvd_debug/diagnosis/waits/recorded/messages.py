@@ -18,7 +18,7 @@ from ...threads import main_location
 from ..graph import NOBODY, Wait
 from .groups import RecordedJob
 
-_WHOLE_HISTORY = 32  # a recording with fewer recent calls has lost none
+_RECENT_CALLS_KEPT = 32  # a recording with fewer has dropped none
 
 _Channel = list[Call]  # the calls of one wait that have the same group, kind and peer
 
@@ -91,7 +91,7 @@ def _wait(job: RecordedJob, rank: int, call: Call) -> Wait:
 
 
 def _still_there(job: RecordedJob, ranks: RankSet) -> RankSet:
-    """Workers may leave one by one while their master listens for the rest."""
+    """Leave out the ranks that have ended, unless all have. A master outlives its first workers."""
     return (ranks - job.ended) or ranks
 
 
@@ -107,8 +107,7 @@ def _likeliest_senders(
     if len(free) < 2:
         return ranks, "certain"
     counts = {peer: _sent(job, group, peer, rank) for peer in job.members[group] if peer != rank}
-    progress = (evidence.reports[peer].progress for peer in free & evidence.reported)
-    if None in counts.values() or any(p.seen and p.idle_s < evidence.threshold_s for p in progress):
+    if None in counts.values() or free & evidence.progressing:
         return ranks, "possible"
     numbers = sorted({count or 0 for count in counts.values()})
     behind = RankSet(peer for peer, count in counts.items() if count == numbers[0])
@@ -154,7 +153,7 @@ def _sent(job: RecordedJob, group: str, sender: int, receiver: int) -> int | Non
         for call in (*recording.open, *recording.recent)
         if (call.group, call.kind, _peer(call)) == (group, SEND, receiver)
     ]
-    return max(numbers, default=0 if len(recording.recent) < _WHOLE_HISTORY else None)
+    return max(numbers, default=0 if len(recording.recent) < _RECENT_CALLS_KEPT else None)
 
 
 def _has_other_tags(job: RecordedJob, rank: int, channel: _Channel) -> bool:

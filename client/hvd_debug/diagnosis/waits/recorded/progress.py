@@ -13,7 +13,7 @@ from ...evidence import Evidence, location_of
 from .callers import joins_a_thread
 from .calls import waited_on
 
-_Mark = tuple[str, ...]  # a group, or a function of the user's code
+_Origin = tuple[str, ...]  # of a call: its group, or its function in the user's code
 
 
 def only_seem_to_work(evidence: Evidence, stuck: RankSet) -> RankSet:
@@ -21,7 +21,7 @@ def only_seem_to_work(evidence: Evidence, stuck: RankSet) -> RankSet:
 
     `stuck` are the ranks in a wait that has lasted for the threshold.
     """
-    heartbeats: set[_Mark] = set()
+    heartbeats: set[_Origin] = set()
     idle = []
     for rank in stuck & evidence.reported:
         report = evidence.reports[rank]
@@ -41,7 +41,7 @@ def only_seem_to_work(evidence: Evidence, stuck: RankSet) -> RankSet:
     return RankSet(idle) | evidence.where(lambda report: _only_beats(evidence, report, heartbeats))
 
 
-def _only_beats(evidence: Evidence, report: RankReport, heartbeats: set[_Mark]) -> bool:
+def _only_beats(evidence: Evidence, report: RankReport, heartbeats: set[_Origin]) -> bool:
     calls = _just_completed(evidence, report)
     if not calls or len(report.horovod.process_sets) > 1:  # Horovod may be at work in another set
         return False
@@ -64,5 +64,5 @@ def _just_completed(evidence: Evidence, report: RankReport) -> list[Call]:
     ]
 
 
-def _function(call: Call) -> _Mark:
+def _function(call: Call) -> _Origin:
     return call.site.file, call.site.function
