@@ -1,10 +1,12 @@
 """Which loops only poll, and which source lines are MPI calls."""
 
+import os
 import textwrap
 
 import pytest
 
 from hvd_debug_daemon.frameworks import Site, mpi4py
+from hvd_debug_daemon.probes import source as source_file
 from hvd_debug_daemon.probes.polling import idle_lines
 
 IDLE = [
@@ -50,8 +52,12 @@ IDLE = [
     """,
     "while True:\n    if comm.Iprobe() and ready:\n        work()\n    time.sleep(1)  # HERE",
     "while True:\n    if not stop.Test() and late:\n        break\n    time.sleep(1)  # HERE",
+    "while True:\n    if stop.Test() is True:\n        work()\n    time.sleep(1)  # HERE",
+    "while True:\n    if stop.Test() or late:\n        break\n    time.sleep(1)  # HERE",
 ]
 WORKING = [
+    "while True:\n    if stop.Test() == False:\n        train()\n    time.sleep(1)  # HERE",
+    "while True:\n    if not stop.Test() or more:\n        train()\n    time.sleep(1)  # HERE",
     "while not stop.Test():  # HERE\n    train_step()",
     "while not stop.Test():\n    time.sleep(0.05)  # HERE\n    step += 1",
     "for step in range(400):\n    if stop.Test():\n        break\n    time.sleep(0.05)  # HERE",
@@ -97,3 +103,7 @@ def test_warnings_about_the_users_source_are_not_shown(recwarn):
 def test_a_method_with_an_mpi_name_need_not_be_mpi(line, name):
     call = mpi4py.recognise(Site(line, []))
     assert (call and call.name) == name
+
+
+def test_a_file_name_with_a_nul_has_no_source():
+    assert source_file.line(os.getpid(), "/train\0.py", 1) == ""

@@ -14,6 +14,8 @@ from functools import lru_cache
 
 _POLL = re.compile(r"(?:[Tt]est(?:all|any|some)?|[Ii]m?probe|[Gg]et_status|is_completed)")
 _MENTIONS_A_POLL = re.compile(rf"\.{_POLL.pattern}\(")
+# What a poll's result is compared with, and whether a failed poll gives that.
+_RESULTS = {"None": True, "False": True, "MPI.UNDEFINED": True, "True": False}
 _CLOCKS = {"time", "monotonic", "perf_counter", "Wtime", "now"}
 _IDLE_CALLS = _CLOCKS | {"sleep", "sched_yield", "Status", "min", "max", "len", "all", "any"}
 _IDLE_CALLS |= {"print", "debug", "info", "warning", "flush"}
@@ -100,12 +102,14 @@ class _IdlePath:
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
             value = self._when_polls_fail(test.operand)
             return None if value is None else not value
-        if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
+        if isinstance(test, ast.BoolOp):
             values = set(map(self._when_polls_fail, test.values))
-            return False if False in values else None if None in values else True
-        if isinstance(test, ast.Compare) and isinstance(test.ops[0], (ast.Is, ast.IsNot)):
-            is_result = self._when_polls_fail(test.left) is not None  # `message is None`
-            return isinstance(test.ops[0], ast.Is) if is_result else None
+            deciding = isinstance(test.op, ast.Or)  # one true operand decides `or`, one false `and`
+            return deciding if deciding in values else None if None in values else not deciding
+        if isinstance(test, ast.Compare) and self._when_polls_fail(test.left) is not None:
+            other, operator = ast.unparse(test.comparators[0]), test.ops[0]
+            if isinstance(operator, (ast.Is, ast.Eq, ast.IsNot, ast.NotEq)) and other in _RESULTS:
+                return _RESULTS[other] == isinstance(operator, (ast.Is, ast.Eq))
         polls = any(map(self._poll_of, _calls(test)))
         return False if polls or self._results.intersection(_variables(test)) else None
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import time
 import zlib
+from concurrent.futures import Future
 from contextlib import suppress
 
 from ..background import in_background
@@ -23,7 +24,7 @@ class QueueSampler:
         self._pid = pid
         self._sizes_at: list[int] = []
         self._samples: list[bool] = []
-        self._is_running = False
+        self._sampling: Future[None] | None = None
         self.handles = 0  # grows with each PyTorch operation
 
     def take(self, state: State | None) -> float | None:
@@ -33,20 +34,16 @@ class QueueSampler:
         if state and self._sizes_at:
             with suppress(Invalid), Memory(self._pid) as memory:
                 self.handles = sum(memory.unpack("I", at)[0] for at in state.handles_at)
-            if not (self._is_running or headroom.shortage()):
-                self._is_running = True
-                in_background(self._sample)
+            if (self._sampling is None or self._sampling.done()) and not headroom.shortage():
+                self._sampling = in_background(self._sample)
         return sum(samples) / len(samples) if len(samples) >= _LEAST_SAMPLES else None
 
     def _sample(self) -> None:
         """Ends when the rank does, or shuts Horovod down."""
-        try:
-            with Memory(self._pid) as memory:
-                while self._sizes_at:
-                    time.sleep(_until_next_sample())
-                    self._samples.append(any(map(memory.word, self._sizes_at)))
-        finally:
-            self._is_running = False
+        with Memory(self._pid) as memory:
+            while self._sizes_at:
+                time.sleep(_until_next_sample())
+                self._samples.append(any(map(memory.word, self._sizes_at)))
 
 
 def _until_next_sample() -> float:

@@ -92,5 +92,5 @@ def _lines(path: str) -> list[str]:
             return []
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             return file.read(_MAX_FILE).split("\n")
-    except OSError:
+    except (OSError, ValueError):  # a damaged name may hold a NUL
         return []
