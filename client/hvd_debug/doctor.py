@@ -1,4 +1,4 @@
-"""Whether this machine lets us look at a job. Each check really tries."""
+"""Checks that this machine lets us read a job, by starting and reading test processes."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Check:
 
 
 def checks(python: str | None) -> Iterator[Check]:
-    """`python` is the job's; by default the one on PATH."""
+    """Run each check. `python` is the job's interpreter; by default the one on PATH."""
     folder = _runtime_folder()
     yield folder
     sidecar = _through_a_sidecar() if folder.result == "ok" else None
@@ -73,7 +73,7 @@ def _runtime_folder() -> Check:
 
 
 def _without_a_sidecar(*, has_another_way: bool) -> Check:
-    """py-spy is no ancestor of this child, so Yama treats it as it would treat `snapshot`."""
+    """Read a child with py-spy, which is not its ancestor, so Yama acts as under `snapshot`."""
     name = "A job started without us"
     with _child(sys.executable, _WAIT, _outside_any_job(os.environ)) as pid:
         gap = _gap(_read(pid, STACKS), "stacks") if pid else Gap(why="a test process did not start")
@@ -148,7 +148,7 @@ def _outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
 
 @contextmanager
 def _child(python: str, code: str, environment: dict[str, str]) -> Iterator[int | None]:
-    """Its pid once it is ready, or None if it ends or hangs before that."""
+    """Start a test process. Yields its pid once it is ready, or None if it ends or hangs first."""
     with subprocess.Popen(
         [python, "-c", code],
         stdin=subprocess.PIPE,

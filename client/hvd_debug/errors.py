@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 class HvdDebugError(Exception):
-    """We could not look. The command line prints it and exits with status 1."""
+    """A problem and its remedy. The command line prints both and exits with status 1."""
 
     def __init__(self, problem: str, remedy: str, choices: Sequence[str] = ()) -> None:
         super().__init__(problem, remedy)

@@ -62,7 +62,7 @@ class Part(NamedTuple):
 
 
 def is_one_host(command: Sequence[str], environment: Mapping[str, str]) -> bool:
-    """True only where that is plain. A shell script, for one, may do anything."""
+    """Whether the command surely starts ranks only here. False for a shell script."""
     assigned, words = _split_env(command)
     program = launchers.program(words)
     if program in TORCHRUN.commands:

@@ -12,7 +12,7 @@ _said: set[str] = set()
 
 
 def say(text: str) -> None:
-    """Never raises, though standard error may be closed or full."""
+    """Print one line. Never raises, even if standard error is closed or full."""
     with suppress(OSError):
         line = printable(f"hvd-debug: {text}") + "\n"
         os.write(2, line.encode(sys.getfilesystemencoding(), "backslashreplace"))

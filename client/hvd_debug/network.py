@@ -7,7 +7,7 @@ import os
 import socket
 from contextlib import suppress
 
-_ESTABLISHED, _LISTENING = "01", "0A"
+ESTABLISHED, LISTENING = "01", "0A"  # socket states in /proc/net/tcp
 
 
 def is_this_host(name: str, *, resolve: bool = False) -> bool:
@@ -41,7 +41,7 @@ def addresses_of(name: str) -> list[str]:
 
 
 def own_addresses() -> list[str]:
-    """Those that another host might use, IPv4 first. A link that is down may come up later."""
+    """The addresses that another host might use, IPv4 first, even those of links that are down."""
     import psutil  # slow to load, and `run` imports this module before it starts the job
 
     found = dict.fromkeys(
@@ -87,7 +87,10 @@ def is_another_users(port: int, peer_port: int = 0) -> bool:
     for table in ("/proc/net/tcp", "/proc/net/tcp6"):
         with suppress(FileNotFoundError), open(table) as rows:
             for _, local, remote, state, _, _, _, uid, *_ in map(str.split, rows):
-                is_it = (local[-5:], remote[-5:]) == wanted and state in (_ESTABLISHED, _LISTENING)
-                if is_it and int(uid) not in (0, os.getuid()):
+                is_wanted = (local[-5:], remote[-5:]) == wanted and state in (
+                    ESTABLISHED,
+                    LISTENING,
+                )
+                if is_wanted and int(uid) not in (0, os.getuid()):
                     return True
     return False

@@ -17,21 +17,23 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 from google.protobuf.message import Message
 
 _Writer = Callable[[Any], str]
-_LONGEST_REMEMBERED = 8192  # bytes of a message
+_LONGEST_CACHED = 8192  # bytes of a message
 
 
 def to_json(message: Message) -> str:
     """Fields have their names from the schema, and those with default values are left out."""
-    return "{" + ",".join([_member(field)(value) for field, value in message.ListFields()]) + "}"
+    return (
+        "{" + ",".join([_field_writer(field)(value) for field, value in message.ListFields()]) + "}"
+    )
 
 
 @cache
-def _member(field: Any) -> _Writer:
+def _field_writer(field: Any) -> _Writer:
     start = f'"{field.name}":'
     if field.message_type and field.message_type.GetOptions().map_entry:
-        write = _single(field.message_type.fields_by_name["value"])
+        write = _value_writer(field.message_type.fields_by_name["value"])
         return lambda table: f"{start}{{{_entries(table, write)}}}"
-    one = _single(field)
+    one = _value_writer(field)
 
     def member(value: Any) -> str:
         is_single = isinstance(value, (Message, str, bytes, int, float))
@@ -44,7 +46,7 @@ def _entries(table: Any, write: _Writer) -> str:
     return ",".join([f"{encode_basestring_ascii(str(key))}:{write(table[key])}" for key in table])
 
 
-def _single(field: Any) -> _Writer:
+def _value_writer(field: Any) -> _Writer:
     if field.enum_type:
         names = {value.number: f'"{value.name}"' for value in field.enum_type.values}
         return lambda number: names.get(number) or str(number)
@@ -54,11 +56,11 @@ def _single(field: Any) -> _Writer:
 def _message(message: Message) -> str:
     content = message.SerializeToString()
     kind: Any = type(message)
-    return to_json(message) if len(content) > _LONGEST_REMEMBERED else _seen(kind, content)
+    return to_json(message) if len(content) > _LONGEST_CACHED else _cached_json(kind, content)
 
 
 @lru_cache(maxsize=2048)
-def _seen(kind: Any, content: bytes) -> str:
+def _cached_json(kind: Any, content: bytes) -> str:
     return to_json(kind.FromString(content))
 
 

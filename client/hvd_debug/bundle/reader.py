@@ -40,7 +40,7 @@ def read_bundle(path: Path) -> Snapshot:
         with file, zipfile.ZipFile(file) as archive:
             _check_listing(archive)
             _check_format(archive, path)
-            _check_amount(archive, layout.share_of_limits(path.stat().st_size))
+            _check_size(archive, layout.share_of_limits(path.stat().st_size))
             snapshot = _snapshot(archive)
         check(snapshot)
     except InvalidData as error:
@@ -80,7 +80,7 @@ def _check_listing(archive: zipfile.ZipFile) -> None:
 
 
 def _check_format(archive: zipfile.ZipFile, path: Path) -> None:
-    version = _object(_whole(archive, layout.MANIFEST), layout.MANIFEST).get("format")
+    version = _object(_read_file(archive, layout.MANIFEST), layout.MANIFEST).get("format")
     if type(version) is not int or not 0 < version < 1 << 31:
         raise InvalidData(f"{layout.MANIFEST} names no format")
     if version > layout.FORMAT:
@@ -90,7 +90,7 @@ def _check_format(archive: zipfile.ZipFile, path: Path) -> None:
         )
 
 
-def _check_amount(archive: zipfile.ZipFile, share: float) -> None:
+def _check_size(archive: zipfile.ZipFile, share: float) -> None:
     """Count punctuation, which refuses in a moment what would take minutes to parse."""
     for_its_size = ", the limit for a file of its size" * (share < 1)
     # zipfile never yields more than the size that is listed.
@@ -112,7 +112,7 @@ def _check_amount(archive: zipfile.ZipFile, share: float) -> None:
 
 
 def _snapshot(archive: zipfile.ZipFile) -> Snapshot:
-    snapshot = _parse(_whole(archive, layout.SNAPSHOT), layout.SNAPSHOT, Snapshot())
+    snapshot = _parse(_read_file(archive, layout.SNAPSHOT), layout.SNAPSHOT, Snapshot())
     for line in _lines(archive, layout.RANKS):
         _parse(line, layout.RANKS, snapshot.reports.add())
     for line in _lines(archive, layout.PARTS):
@@ -128,7 +128,7 @@ def _chunks(archive: zipfile.ZipFile, name: str) -> Iterator[bytes]:
             yield chunk
 
 
-def _whole(archive: zipfile.ZipFile, name: str) -> bytes:
+def _read_file(archive: zipfile.ZipFile, name: str) -> bytes:
     if name in archive.namelist():
         _check_length(archive.getinfo(name).file_size, name)
     return b"".join(_chunks(archive, name))

@@ -74,7 +74,7 @@ def _reserve_closed_descriptors() -> None:
 
 
 def _collect_garbage_less_often() -> None:
-    """A short command spends most of its time in imports, which leave no garbage."""
+    """Speeds up a short command, whose time goes mostly into imports that leave no garbage."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
 

@@ -27,10 +27,13 @@ anonymize_option = click.option(
 def report_options(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the options that `deliver` takes; the command passes them on as `**formats`."""
     json_option = click.option(
-        "--json", "as_json", is_flag=True, callback=_alone, help="Print the verdict as JSON."
+        "--json", "as_json", is_flag=True, callback=_one_format, help="Print the verdict as JSON."
     )
     markdown_option = click.option(
-        "--markdown", is_flag=True, callback=_alone, help="Print a bug report to paste on GitHub."
+        "--markdown",
+        is_flag=True,
+        callback=_one_format,
+        help="Print a bug report to paste on GitHub.",
     )
     html_option = click.option(
         "--html",
@@ -99,7 +102,7 @@ def _print(verdict: Verdict, snapshot: Snapshot | None, formats: dict[str, Any])
         print_verdict(verdict, snapshot, sys.stdout)
 
 
-def _alone(ctx: click.Context, _: click.Parameter, chosen: bool) -> bool:
+def _one_format(ctx: click.Context, _: click.Parameter, chosen: bool) -> bool:
     if chosen and True in (ctx.params.get("as_json"), ctx.params.get("markdown")):
         raise click.UsageError("--json and --markdown both print the result; choose one.")
     return chosen

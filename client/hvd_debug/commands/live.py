@@ -26,7 +26,7 @@ def diagnose_live(
     bundle: Path | None,
     **formats: Any,
 ) -> NoReturn:
-    """The verdict is printed first, so that a bundle that cannot be written does not cost it."""
+    """Print the verdict, and only then save the bundle, since saving may fail."""
     found = take_snapshot(
         pid=pid,
         job=job,
@@ -35,7 +35,7 @@ def diagnose_live(
         nccl_ras=nccl_ras,
         sample=sample or 0,
         anonymize=formats["anonymize"],
-        on_waiting=_progress(),
+        on_waiting=_waiting_notice(),
     )
     try:
         deliver(found.verdict, found.snapshot, **formats)
@@ -48,7 +48,7 @@ def diagnose_live(
         _fail_if_unreadable(found)
 
 
-def _progress() -> Callable[[float], None]:
+def _waiting_notice() -> Callable[[float], None]:
     said = False
 
     def say_once(seconds: float) -> None:

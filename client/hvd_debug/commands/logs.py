@@ -14,7 +14,7 @@ from ..diagnosis import diagnose
 from ..logs.files import log_files, read_logs
 from .delivery import deliver, report_options, say_removed
 
-# Less than this is read before anybody wonders.
+# A smaller input is read too quickly to need a progress bar.
 LONG_INPUT = 8 << 20
 
 

@@ -34,7 +34,7 @@ class Candidate:
     command: list[str]
     environment: dict[str, str]  # as it is now, if the process has loaded a framework
     frameworks: list[ModuleType]
-    folder: str | None  # its sidecar's
+    folder: str | None  # its sidecar's runtime folder
     numbers: tuple[int, int] | None  # the rank and world size that its sidecar was given
 
     def as_rank(self, rank: int, world_size: int, inferred_from: str = "") -> RankProcess:
@@ -51,7 +51,7 @@ class Unnumbered:
 
 
 def find(stats: Mapping[int, procfs.Stat]) -> list[Candidate]:
-    """Oldest first, as `stats` is."""
+    """The candidates among these processes, in the order of `stats`: oldest first."""
     return list(read_each(stats, _candidate))
 
 

@@ -25,7 +25,7 @@ def select_job(pid: int | None = None, job_id: str | None = None) -> Job:
         if not jobs:
             raise HvdDebugError(f"No job has the id {job_id}.", "`hvd-debug jobs` lists the ids.")
     if not jobs:
-        _refuse(unnumbered)
+        _fail_if_unnumbered(unnumbered)
         remedy = "Run this on a host that has ranks, or name the hosts with -H"
         remedy += "." if os.geteuid() == 0 else "; for another user's job, use sudo."
         raise HvdDebugError("No distributed job was found.", remedy)
@@ -60,14 +60,14 @@ def _jobs_of_process(jobs: list[Job], unnumbered: list[Unnumbered], pid: int) ->
             raise HvdDebugError(f"Cannot read pid {process}: {error.why}.", error.remedy) from None
         except OSError:
             continue
-    _refuse([one for one in unnumbered if set(tree).intersection(one.pids)])
+    _fail_if_unnumbered([one for one in unnumbered if set(tree).intersection(one.pids)])
     raise HvdDebugError(
         f"Process {pid} is not a rank, and has started none on this host.",
         "Give the pid of the launcher or of any rank; `hvd-debug jobs` lists them.",
     )
 
 
-def _refuse(unnumbered: list[Unnumbered]) -> None:
+def _fail_if_unnumbered(unnumbered: list[Unnumbered]) -> None:
     if pids := [str(pid) for one in unnumbered for pid in one.pids]:
         raise HvdDebugError(
             "These processes look like workers of a distributed job, but their numbers cannot be "

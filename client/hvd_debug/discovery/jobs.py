@@ -11,16 +11,16 @@ from hvd_debug_daemon.inrank.launchers import LAUNCHERS, SLURM, Launcher, number
 class RankProcess:
     rank: int
     world_size: int
-    root: int
+    root: int  # the pid of its topmost process
     started: int
     uid: int
-    folder: str | None  # its sidecar's
+    folder: str | None  # its sidecar's runtime folder
     environment: dict[str, str] = field(compare=False, repr=False)
     inferred_from: str = ""  # empty if a launcher or the library gave the number
 
     @property
     def launchers(self) -> list[Launcher]:
-        """Those that numbered this job, unlike an `srun` that started its `torchrun`s."""
+        """The launchers that numbered this job, and not an `srun` that started its `torchrun`s."""
         return [
             launcher
             for launcher in LAUNCHERS
@@ -50,7 +50,7 @@ class Job:
     unnumbered: list[int] = field(default_factory=list)  # pids that may be its missing ranks
 
     def add(self, rank: RankProcess) -> None:
-        """The first process to claim a number keeps it."""
+        """Add a rank, unless an earlier process already has its number."""
         if all(other.rank != rank.rank for other in self.ranks):
             self.ranks.append(rank)
 

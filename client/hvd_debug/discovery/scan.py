@@ -71,7 +71,7 @@ def _drop_duplicates(ranks: dict[int, RankProcess], own: dict[int, RankProcess])
 
 
 def _add_cluster(jobs: dict[str, Job], cluster: Job) -> None:
-    """Those of its workers that have a sidecar are in a job already."""
+    """Add a TensorFlow or JAX job, or merge it into the job that its sidecars already show."""
     pids = {rank.root for rank in cluster.ranks}
     found = (job for job in jobs.values() if any(rank.root in pids for rank in job.ranks))
     job = next(found, None) or jobs.setdefault(cluster.id, cluster)
@@ -134,7 +134,7 @@ def _is_batch_step(pid: int) -> bool:
 
 
 def _is_a_rank(rank: RankProcess, tree: list[int], job: Job) -> bool:
-    """A stray RANK=0 in a shell, or a helper that a rank has left behind, makes no job."""
+    """False for a shell with a stray RANK=0, or a helper that a rank left behind."""
     if rank.folder or job.launcher != rank.root:
         return True
     best = rank_process.choose(tree)

@@ -1,4 +1,4 @@
-"""Finds the workers of TensorFlow and JAX, which take their numbers from their own variables."""
+"""Finds the workers of TensorFlow and JAX, whose ranks come from TF_CONFIG and the like."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class _Worker:
 def find(
     candidates: list[Candidate], stats: Mapping[int, procfs.Stat]
 ) -> Iterator[Job | Unnumbered]:
-    """Variables make no job by themselves: at least one worker must have begun to connect."""
+    """Group the workers into jobs. A job counts only once a worker has begun to connect."""
     workers = [worker for worker in map(_worker, candidates) if worker]
     for key in dict.fromkeys(one.cluster for one in workers if one.is_connected and one.membership):
         yield _job(key, workers, stats)
@@ -84,13 +84,13 @@ def _job(key: str, workers: list[_Worker], stats: Mapping[int, procfs.Stat]) -> 
     # If one number is free, it belongs to the one process that runs the same script and has none.
     free = set(range(job.world_size)) - {rank.rank for rank in job.ranks}
     script = launchers.program(first.command)
-    twins = [one.process for one in late if not one.membership]
-    twins = [one for one in twins if launchers.program(one.command) == script]
-    twins = [one for one in twins if all(one.stat.parent != other.pid for other in twins)]
-    if job.has_only_local_addresses and len(free) == len(twins) == 1:
-        job.add(twins[0].as_rank(free.pop(), job.world_size, _BY_ELIMINATION))
+    peers = [one.process for one in late if not one.membership]
+    peers = [one for one in peers if launchers.program(one.command) == script]
+    peers = [one for one in peers if all(one.stat.parent != other.pid for other in peers)]
+    if job.has_only_local_addresses and len(free) == len(peers) == 1:
+        job.add(peers[0].as_rank(free.pop(), job.world_size, _BY_ELIMINATION))
     elif free:
-        job.unnumbered = [one.pid for one in twins]
+        job.unnumbered = [one.pid for one in peers]
     return job
 
 
@@ -102,7 +102,7 @@ def _family(pid: int, stats: Mapping[int, procfs.Stat]) -> Iterator[int]:
 
 
 def _is_all_here(workers: list[_Worker], world_size: int) -> bool:
-    """Judged by the addresses that they were given or, without any, by those that they talk to."""
+    """Whether all workers are on this host, by their configured addresses or else their peers'."""
     addresses = workers[0].membership.addresses if workers[0].membership else ()
     hosts = {address.rpartition(":")[0].strip("[]") for address in addresses}
     if not hosts:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hvd_debug_daemon.inrank import procfs
 
-_ESTABLISHED, _LISTENING = "01", "0A"
+from ..network import ESTABLISHED, LISTENING
 
 
 class Socket(NamedTuple):
@@ -34,7 +34,7 @@ def of(pid: int) -> set[Socket]:
     ports = {
         f"socket:[{row[9]}]": (int(row[1][-4:], 16), int(row[2][-4:], 16))
         for row in rows
-        if row[3] in (_ESTABLISHED, _LISTENING)
+        if row[3] in (ESTABLISHED, LISTENING)
     }
     here = set(ports.values())
     own = (ports[file] for file in files if file in ports)

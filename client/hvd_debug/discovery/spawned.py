@@ -60,7 +60,7 @@ def _by_rank_variable(one: Candidate) -> RankProcess | None:
 
 
 def _by_local_rank(group: list[Candidate]) -> Iterator[RankProcess]:
-    """Lightning's script is local rank 0, and starts itself again for each of the others."""
+    """Number Lightning's ranks. Its script is local rank 0, and starts itself for each other."""
     oldest: dict[int, Candidate] = {}
     for one in group:  # a rank's workers have its variables too
         if (local_rank := number(one.environment, "LOCAL_RANK")) is not None:
@@ -77,7 +77,7 @@ def _by_local_rank(group: list[Candidate]) -> Iterator[RankProcess]:
 
 
 def _by_order(siblings: list[Candidate], is_fork: bool) -> Iterator[RankProcess | Unnumbered]:
-    """`mp.spawn` starts its processes in the order of their indices."""
+    """Number the children of one process by age, since `mp.spawn` starts them in rank order."""
     if not any(one.frameworks for one in siblings):
         return
     inherited = sockets.of(siblings[0].stat.parent)
@@ -127,7 +127,7 @@ def _has_process_group(one: Candidate) -> bool:
 
 
 def _is_in_start_up(one: Candidate) -> bool:
-    """Until rank 0 opens its store, only their stacks show that the others wait for it."""
+    """Whether it is in `init_process_group`. No socket shows that until rank 0 opens its store."""
     from hvd_debug_daemon.probes import pyspy  # rarely needed
 
     with suppress(Unreadable):

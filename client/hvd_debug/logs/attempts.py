@@ -1,4 +1,4 @@
-"""Tells where a launcher restarted the ranks, which by default it does not say."""
+"""Infers where a launcher restarted the ranks, since by default it does not say so."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Attempts:
 
     @property
     def last_end(self) -> int:
-        """Its offset. Messages on either side of it are not folded into one."""
+        """The offset of the latest attempt's end. Repeats are not folded across it."""
         return self._ends[-1].first.offset if self._ends else 0
 
     @property
@@ -35,6 +35,7 @@ class Attempts:
         return end
 
     def confirm(self, place: LogPlace) -> None:
+        """Record a restart that the launcher has announced."""
         if not self._ends or self._ends[-1].passed:
             self.end(place, None)
         self._ends[-1].passed = True

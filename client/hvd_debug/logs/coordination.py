@@ -124,8 +124,7 @@ def rendezvous_stuck(match: LogMatch, journal: Journal) -> None:
 
 @message("is unstuck", opening=r"[Tt]hread is unstuck")
 def rendezvous_unstuck(match: LogMatch, journal: Journal) -> None:
-    for stall in journal.stalls[-8:]:
-        stall.passed |= stall.source == Stall.COLLECTIVE and not stall.fatal
+    journal.mark_passed(Stall.COLLECTIVE)
 
 
 def _listed_tasks(match: LogMatch, heading: str) -> list[int]:

@@ -28,7 +28,7 @@ from .reader import MAX_LINE, LogReader
 STANDARD_INPUT = Path("-")
 MAX_FILES = 100_000
 MAX_DUMP_BYTES = 16 << 20
-MAX_STACKS_BYTES = 4 << 20  # stacks are looked for in so much of a file's end
+MAX_STACKS_BYTES = 4 << 20  # only this much of a file's end is searched for stacks
 
 _log = logging.getLogger(__name__)
 _FENCE = re.compile(rb"(?:\xef\xbb\xbf)?\s*```\w{0,9}(.*)```\s*", re.DOTALL)  # Markdown's
@@ -69,7 +69,7 @@ def log_files(paths: Iterable[Path]) -> list[Path]:
 
 
 def read_logs(files: list[Path], on_read: Callable[[int], None]) -> Snapshot:
-    """`on_read` is told of each chunk's size on disk. One bad file does not cost the others."""
+    """Read the files as one job, and skip bad ones. `on_read` gets each chunk's size on disk."""
     reading = _Reading(files, on_read)
     problems = []
     for path in files:
@@ -184,7 +184,7 @@ def _name(path: Path) -> str:
 
 
 def _rank_of_dump(path: Path) -> int | None:
-    """PyTorch appends the rank to a prefix of the user's choice."""
+    """The number that ends the name: PyTorch appends the rank to a prefix of the user's choice."""
     found = re.search(r"(\d+)(?:\.[A-Za-z]+)*$", path.name)
     return as_rank(found[1]) if found else _rank_of(path)
 

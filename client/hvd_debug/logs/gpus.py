@@ -28,6 +28,6 @@ def xid(match: LogMatch, journal: Journal) -> None:
     r"|Failed to CUDA [cm]alloc(?: async)? \d+ bytes",
 )
 def cuda_failure_in_nccl(match: LogMatch, journal: Journal) -> None:
-    """NCCL gets around many failed CUDA calls, but not these."""
+    """Records only faults and lack of memory: NCCL recovers from many other failed CUDA calls."""
     if classify(match.opening[0]) in (Error.GPU_MEMORY, Error.GPU_FAULT):
         journal.error(match.line, f"an error in NCCL: {match.opening[0]}")

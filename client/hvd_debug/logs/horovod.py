@@ -34,7 +34,7 @@ def shut_down(match: LogMatch, journal: Journal) -> None:
     alarm=True,
 )
 def rendezvous_timeout(match: LogMatch, journal: Journal) -> None:
-    """The key counts within a context that may be one host's, so it is no global rank."""
+    """Names no rank: the key is a rank within a Gloo context, which may be only one host's."""
     seconds = int(match.opening[1] or 0)
     journal.wait(
         Stall.HOROVOD_RENDEZVOUS, match.line, match.opening[0], fatal=True, seconds=seconds

@@ -74,7 +74,7 @@ class Journal:
         self._named_by_task: set[FailureKey] = set()
         self._failures_of_kind: Counter[int] = Counter()
         self._failed_ranks = 0
-        self._waiting: set[int] = set()  # of the last stall, for quick look-up
+        self._waiting: set[int] = set()  # the last stall's waiting ranks, for quick look-up
 
     def place(self, line: Line) -> LogPlace:
         times = times_in(line.lead + line.text[:80])
@@ -96,7 +96,7 @@ class Journal:
     def wait(
         self, source: Stall.Source.ValueType, line: Line, message: str, **details: Any
     ) -> None:
-        """A rank says that it is waiting, or with `fatal` that it has given up."""
+        """Record that a rank is waiting, or with `fatal` that it has given up."""
         self.note_libraries(line.lead + line.text[:MAX_QUOTE])
         place = self.place(line)
         stall = Stall(
@@ -115,10 +115,16 @@ class Journal:
         else:
             self.progress.watch(stall, line)
 
+    def mark_passed(self, source: Stall.Source.ValueType, operation: str | None = None) -> None:
+        """Mark this source's recent warnings as over; with `operation`, only those about it."""
+        for stall in self.stalls[-8:]:
+            if stall.source == source and (not operation or operation in stall.operations):
+                stall.passed |= not stall.fatal
+
     def error(
         self, line: Line, text: str, library_files: Iterable[str] = (), **details: Any
     ) -> FailureKey:
-        """An error whose text decides what kind of failure it is."""
+        """Record an error as the kind of failure that its text shows."""
         error_kind = classify(text, library_files)
         kind = _KIND_OF_ERROR.get(error_kind, LoggedFailure.RAISED)
         self.tasks_are_ranks &= error_kind != Error.LAUNCHER
@@ -135,7 +141,7 @@ class Journal:
         by_task: bool = False,
         **details: Any,
     ) -> FailureKey:
-        """Something failed: on `ranks`, or else on the rank that printed the line."""
+        """Record a failure of `ranks`, or else of the rank that printed the line."""
         self.note_libraries(line.lead + line.text[:MAX_QUOTE])
         if ranks is None:
             ranks, by_task = [line.printer], line.rank is None
@@ -161,7 +167,7 @@ class Journal:
         return key
 
     def end_attempt(self, line: Line, agent: str) -> None:
-        """`agent` is the pid of the launcher that says so, if known."""
+        """Record that a launcher has ended its ranks. `agent` is its pid, if known."""
         who = agent and (self.file, line.source, line.printer, agent)
         self.progress.watch(self.attempts.end(self.place(line.at(1)), who), line)
 
@@ -213,8 +219,8 @@ class Journal:
             oldest = next(iter(self._failures))
             if self._failures[oldest].progress_followed:
                 self.retract(oldest)
-        has_had_its_share = self._failures_of_kind[kind] >= RESERVED_FAILURES
-        is_full = len(self._failures) >= MAX_FAILURES and has_had_its_share
+        is_reserve_used = self._failures_of_kind[kind] >= RESERVED_FAILURES
+        is_full = len(self._failures) >= MAX_FAILURES and is_reserve_used
         if is_full or self._failed_ranks + len(ranks) > MAX_FAILED_RANKS:
             self.note_gap("The output has too many errors to keep: the latest are left out.")
             return False
@@ -241,7 +247,7 @@ def _repeats(before: Stall, stall: Stall) -> bool:
 
 
 def _adds_nothing(before: Stall, stall: Stall) -> bool:
-    """Whether it only is a lower layer, such as Gloo, timing out in the same stall."""
+    """Whether `stall` is only a lower layer, such as Gloo, timing out in the stall before."""
     says_more = stall.operations or stall.missing_ranks or stall.expected
     return stall.fatal and not says_more and not before.passed
 

@@ -34,7 +34,7 @@ _FAULTHANDLER_FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9}) in (\S{1
 
 
 def ending(signal: int) -> LoggedFailure.Kind.ValueType:
-    """SIGABRT counts as a plain exit: it is how a victim's C++ exception ends."""
+    """The kind of failure. SIGABRT is a plain exit, since a victim's C++ exception ends in it."""
     if signal in _FAULTS:
         return LoggedFailure.KILLED
     return LoggedFailure.TERMINATED if signal in _REQUESTS else LoggedFailure.EXITED
@@ -49,7 +49,7 @@ def signal_of(status: int) -> int:
     return 256 - status if 256 - status in (9, 11, 15) else 0
 
 
-def _ended(
+def _record_exit(
     match: LogMatch, journal: Journal, sentence: str, rank: str | None, signal: int = 0
 ) -> None:
     journal.fail(ending(signal), match.line, sentence, [as_rank(rank)], signal=signal)
@@ -64,13 +64,13 @@ def _ended(
 def ompi_signal(match: LogMatch, journal: Journal) -> None:
     signal = int(match.find(r"on\s*signal (\d{1,2})\D") or 0)
     sentence = re.sub(r"(?s)(signal \d+(?: \([\w ]+\))?).*", r"\1", match.text)
-    _ended(match, journal, f"mpirun {sentence}", match.opening[1], signal)
+    _record_exit(match, journal, f"mpirun {sentence}", match.opening[1], signal)
 
 
 @message("to process rank", opening=r"has exited due to process rank (\d{1,30}) with PID")
 def ompi_no_finalize(match: LogMatch, journal: Journal) -> None:
     rank = match.opening[1]
-    _ended(match, journal, f"mpirun saw rank {rank} exit without MPI_Finalize", rank)
+    _record_exit(match, journal, f"mpirun saw rank {rank} exit without MPI_Finalize", rank)
 
 
 @message(
@@ -84,13 +84,13 @@ def first_process(match: LogMatch, journal: Journal) -> None:
     rank = match.opening[1] or match.opening[2]
     if status := match.find(r"Exit code: +(-?\d{1,3})"):
         sentence = f"the launcher saw rank {rank} exit first, with status {status}"
-        _ended(match, journal, sentence, rank, signal_of(int(status)))
+        _record_exit(match, journal, sentence, rank, signal_of(int(status)))
 
 
 @message("exit with status code", opening=r"Process (\d{1,30}) exit with status code (-?\d{1,3})\.")
 def gloo_exit(match: LogMatch, journal: Journal) -> None:
     rank, status = match.opening.groups()
-    _ended(match, journal, match.opening[0], rank, signal_of(int(status)))
+    _record_exit(match, journal, match.opening[0], rank, signal_of(int(status)))
 
 
 @message(
@@ -102,7 +102,7 @@ def gloo_exit(match: LogMatch, journal: Journal) -> None:
 def mpi_abort(match: LogMatch, journal: Journal) -> None:
     rank, ompi_group, mpich_group, process = match.opening.groups()
     in_world = "MPI_COMM_WORLD" in (ompi_group, mpich_group)
-    _ended(match, journal, match.opening[0], (rank or process) if in_world else None)
+    _record_exit(match, journal, match.opening[0], (rank or process) if in_world else None)
 
 
 @message(
@@ -149,7 +149,7 @@ def hydra_exit(match: LogMatch, journal: Journal) -> None:
     signal = status if status in (6, 9, 11, 15) else signal_of(status)
     sentence = f"BAD TERMINATION of {process or 'a process'}, with status {status}"
     rank = match.find(r"RANK (\d{1,30}) PID") if signal != 9 else None
-    _ended(match, journal, sentence, rank, signal)
+    _record_exit(match, journal, sentence, rank, signal)
 
 
 @message(
@@ -168,10 +168,10 @@ def ompi_lost_host(match: LogMatch, journal: Journal) -> None:
 
 @message("exits with return", opening=r"exits with return code = (-?\d{1,3})")
 def deepspeed_exit(match: LogMatch, journal: Journal) -> None:
-    """The command before these words is that of the host's last rank, whichever one failed."""
+    """Names no rank: DeepSpeed prints its last rank's command here, whichever one failed."""
     journal.tasks_are_ranks = False
     status = int(match.opening[1])
-    _ended(
+    _record_exit(
         match, journal, f"DeepSpeed saw a rank exit with status {status}", None, signal_of(status)
     )
 

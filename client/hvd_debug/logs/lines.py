@@ -27,7 +27,7 @@ _STREAM_TAG = re.compile(
 _ODD_INDENT = re.compile(r" (?:  ){0,40}(?! )")
 # `mpiexec -l`. NCCL writes a GPU's number the same way, and PyTorch a list of one rank.
 _HYDRA_TAG = re.compile(r"\[(\d{1,15})\] (?!NCCL |finished |joined but|started )")
-# What a quotation, Docker Compose or `gh run view --log` puts before that.
+# What a Markdown quote, Docker Compose or `gh run view --log` puts before that tag.
 _MARGIN = re.compile(r"[ >]{1,16}|[\w.-]{1,80} {1,40}\| |(?:[^\t]{1,120}\t){2}")
 # PyTorch's own tag holds the global rank. That of `torchrun --tee` or of a TensorFlow worker
 # holds a number within the host or the role.
@@ -50,7 +50,7 @@ class Line:
 
     @property
     def weight(self) -> int:
-        """How many lines it counts for, where we read on for a number of lines."""
+        """How many lines it counts as against a limit on lines. A long one may be many, joined."""
         return 1 + len(self.text) // 1000
 
     @cached_property

@@ -54,7 +54,7 @@ def watchdog_timeout(match: LogMatch, journal: Journal) -> None:
     r"work: (-?\d{1,20}), last completed (?:NCCL )?work: (-?\d{1,20})(?=\D|$)",
 )
 def work_counts(match: LogMatch, journal: Journal) -> None:
-    """After a time-out, on the rank that saw it and on each rank that it tells."""
+    """Printed after a time-out, by the rank that timed out and by each rank that it notifies."""
     failed, *counts = match.opening.groups()
     if not match.is_cut and (work := _work(match)):
         # Before the first operation a count is -1, which some releases print unsigned.
@@ -101,14 +101,14 @@ def watchdog_error(match: LogMatch, journal: Journal) -> None:
 )
 def unique_id_timeout(match: LogMatch, journal: Journal) -> None:
     """A communicator's first rank never made its id. For a pair's, the key is such as `2:3`."""
-    waiter, is_pair = match.opening.groups()
+    waiter, pair = match.opening.groups()
     in_subgroup = match.line.rank not in (None, int(waiter))
     journal.wait(
         Stall.NCCL_SETUP,
         match.line,
         match.first_line,
         operations=["the set-up of a NCCL communicator"],
-        missing_ranks=[] if is_pair or in_subgroup else [0],
+        missing_ranks=[] if pair or in_subgroup else [0],
         fatal=True,
         seconds=int(match.find(r"timeout after (\d{1,12})ms") or 0) / 1000,
     )

@@ -14,7 +14,7 @@ PEER_GONE = (
     r"Connection (?:closed|reset) by (?:remote )?peer|[Ss]ocket (?:unexpectedly )?closed"
     r"|remote process exited|communicator was aborted"
 )
-# NCCL also warns of much that it gets around, such as a missing InfiniBand library.
+# Only these warnings count. NCCL recovers from many others, such as a missing InfiniBand library.
 _NCCL_CANNOT_CONNECT = re.compile(
     r"[Cc]onnect.{0,120}(?:failed|timeout|timed out|refused)|No route to host"
     r"|Network is unreachable|no socket interface found|No usable listening"
@@ -28,7 +28,7 @@ _NCCL_SYSTEM = re.compile(
     "by peer", "remote peer", "remote process", "ocket closed", "was aborted", opening=PEER_GONE
 )
 def peer_gone(match: LogMatch, journal: Journal) -> None:
-    """Data loaders and loggers lose connections too, and carry on."""
+    """Counts only from a communication library: data loaders and loggers lose connections too."""
     if re.search(r"(?i)gloo|nccl|c10d|btl|mpi", match.before):
         journal.fail(LoggedFailure.NOTICED, match.line, match.opening[0])
 

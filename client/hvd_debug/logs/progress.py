@@ -11,11 +11,11 @@ from hvd_debug_proto.output_pb2 import LoggedFailure, Stall
 
 from .lines import Line
 
-# Reading every line is slow, so only so many are read after each event.
+# How many lines are read for progress after a warning or an error. Reading them all is slow.
 LINES_WATCHED = 300
 MAX_WATCHES = 16
 LONGEST_PROGRESS_LINE = 400
-# Several ranks may print the step that they were in, or the next, without getting anywhere.
+# How many different steps count as progress. Stuck ranks may still print their step or the next.
 SIGNS_NEEDED = 3
 # More steps than this do not fit in the 8 KiB that Python holds back from a pipe.
 MAX_BUFFERED = 500
@@ -23,7 +23,7 @@ MAX_BUFFERED = 500
 _COUNTER = re.compile(
     r"(?:step|epoch|iter|iteration|batch)[\s:=#\[]{0,8}\d{1,12}|(?<![\d/])\d{1,9}/\d{1,9}(?![\d/])"
 )
-# An operation's name has no such space in it.
+# A counter in a log without line ends. The separator tells it from an operation's name.
 _SPACED_COUNTER = re.compile(r"(?:step|iter|iteration|batch)[ :=#]{1,8}\d{1,12}")
 _TRAINING = re.compile(r"loss|step|epoch|iter|batch|it/s|s/it|/sec")
 _LEADING_NUMBER = re.compile(r"\s*\d{1,12}\s")
@@ -82,11 +82,11 @@ class Progress:
             self._watches = [
                 watch
                 for watch in self._watches
-                if offset <= watch.offset or not _settle(watch, line, step)
+                if offset <= watch.offset or not _update_watch(watch, line, step)
             ]
 
 
-def _settle(watch: _Watch, line: Line, step: tuple[str, ...]) -> bool:
+def _update_watch(watch: _Watch, line: Line, step: tuple[str, ...]) -> bool:
     """Notes what the line shows, and returns whether the question is now closed."""
     subject = watch.subject
     if isinstance(subject, Stall):

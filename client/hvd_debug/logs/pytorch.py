@@ -36,10 +36,7 @@ def store_barrier(match: LogMatch, journal: Journal) -> None:
 
 @message("based barrier", opening=r"Completed store-based barrier for (?:key: ?(\S{1,200}))?")
 def store_barrier_passed(match: LogMatch, journal: Journal) -> None:
-    key = match.opening[1]
-    for stall in journal.stalls[-8:]:
-        ours = stall.source == Stall.TORCH_STORE and (not key or key in stall.operations)
-        stall.passed |= ours and not stall.fatal
+    journal.mark_passed(Stall.TORCH_STORE, match.opening[1])
 
 
 @message(
@@ -84,7 +81,7 @@ def store_timeout(match: LogMatch, journal: Journal) -> None:
     alarm=True,
 )
 def barrier_not_passed(match: LogMatch, journal: Journal) -> None:
-    """The group's rank 0 prints this. If that is another rank of the job, so are the numbers."""
+    """The group's rank 0 prints this. In a subgroup the numbers are not the job's ranks."""
     in_subgroup = match.line.rank not in (None, 0)
     journal.wait(
         Stall.MONITORED_BARRIER,

@@ -32,7 +32,7 @@ from .word_search import WordSearch
 
 # A longer line is read in pieces.
 MAX_LINE = 256 << 10
-# So much before each cue, and before a file's end, is looked at for signs that the job went on.
+# This many bytes before each cue, and before a file's end, are searched for signs of progress.
 TAIL = 8 << 10
 
 MESSAGES = messages_of(
@@ -60,7 +60,7 @@ class LogReader:
         self._file_rank: int | None = None
         self._pending = bytearray()  # the line whose end has not come yet
         self._offset = 0  # of the pending line
-        self._tail = b""  # what came just before it
+        self._tail = b""  # the output just before the pending line
         self._read_until = 0  # the offset after the last line that was decoded
 
     @property
@@ -82,7 +82,7 @@ class LogReader:
                 self._pending = bytearray(block[last_end:])
 
     def begin_file(self, rank: int | None = None, name: str = "") -> None:
-        """What follows is another file, which may be all of one rank."""
+        """Start another file. Its untagged lines are taken as those of `rank`."""
         self._finish_file()
         self._journal.file += 1
         self._journal.log_name = name

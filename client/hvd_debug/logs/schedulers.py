@@ -43,7 +43,7 @@ def slurm_task_ended(match: LogMatch, journal: Journal) -> None:
     listing, status, cause = match.opening.groups()
     if cause == "Out Of Memory":
         # The limit is on all of a host's tasks together, and Slurm may name any one of them.
-        _record_oom_kill(match, journal)
+        out_of_memory.record(match, journal)
         return
     signal = SIGNALS[cause] if cause else signal_of(int(status))
     tasks = _tasks(listing)
@@ -57,7 +57,8 @@ def slurm_task_ended(match: LogMatch, journal: Journal) -> None:
     opening=r"Detected \d{1,9} oom[-_]kill events?|OOMKilled|Out of memory: Killed process \d{1,9}",
 )
 def out_of_memory(match: LogMatch, journal: Journal) -> None:
-    _record_oom_kill(match, journal)
+    line, text = match.line, match.opening[0]
+    journal.fail(LoggedFailure.KILLED, line, text, [], signal=9, error_kind=Error.HOST_MEMORY)
 
 
 @message(
@@ -68,11 +69,6 @@ def out_of_memory(match: LogMatch, journal: Journal) -> None:
 def batch_job_killed(match: LogMatch, journal: Journal) -> None:
     kind = LoggedFailure.CANCELLED if match.opening[1] else LoggedFailure.EVICTED
     journal.fail(kind, match.line, match.opening[0], ranks=[])
-
-
-def _record_oom_kill(match: LogMatch, journal: Journal) -> None:
-    line, text = match.line, match.opening[0]
-    journal.fail(LoggedFailure.KILLED, line, text, [], signal=9, error_kind=Error.HOST_MEMORY)
 
 
 def _tasks(listing: str) -> list[int]:

@@ -92,6 +92,5 @@ def engine_timeout(match: LogMatch, journal: Journal) -> None:
     r"|init engine .{1,80}took",
 )
 def engine_went_on(match: LogMatch, journal: Journal) -> None:
-    """vLLM also warns while its workers compile."""
-    for stall in journal.stalls[-8:]:
-        stall.passed |= stall.source == Stall.SERVING and not stall.fatal
+    """Ends a stall: vLLM also warns while its workers only compile."""
+    journal.mark_passed(Stall.SERVING)

@@ -139,7 +139,7 @@ class _Listing:
         elif mark["rows"] or mark["older_rows"]:
             if not warning:
                 self._begin(line, "")
-            self._prefix, self._label = _shape_of(before), line.label
+            self._prefix, self._label = _prefix_pattern(before), line.label
             self._read_rows(after, after_heading=True)
         elif mark["listed"]:
             self._read_operation(mark["listed"], before, after, line)
@@ -153,7 +153,7 @@ class _Listing:
         return self._warning
 
     def _rejoined(self, text: str) -> str:
-        """The line, after the beginning of the entry that it continues."""
+        """The line, joined to the unfinished entry before it if it continues that entry."""
         if not self._open_entry:
             self._wraps = 0
         if not self._open_entry or not text.strip():
@@ -232,7 +232,7 @@ class _Listing:
             self._warning.add_cut_operation(name, numbers, numbers.startswith("ready"))
 
 
-def _shape_of(prefix: str) -> re.Pattern[str] | None:
+def _prefix_pattern(prefix: str) -> re.Pattern[str] | None:
     """A pattern for the rows' prefix, which is the heading's with another time in it."""
     prefix = prefix.strip()
     if not prefix or len(prefix) > 200:

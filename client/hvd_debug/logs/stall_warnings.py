@@ -51,11 +51,11 @@ class StallWarning:
         return bool(self._names or self._missing)
 
     def is_over_at(self, name: str) -> bool:
-        """Without headers, a name that comes again is the only sign of the next warning."""
+        """Whether `name` begins the next warning. Without headers, only a repeat shows that."""
         return name in self._names or self._last_row >= 0 or self.stall.passed
 
     def add_row(self, rank: int | None, listing: str, cut: bool = False) -> bool:
-        """Whether this was a row of Horovod's: they rise by rank, and hold names."""
+        """Add a row. False if it cannot be Horovod's, whose rows rise by rank and hold names."""
         listing = listing.strip()
         shortened = listing.endswith("...")
         names = [name.strip()[:MAX_NAME] for name in listing.removesuffix("...").split(",", 64)]
@@ -89,7 +89,7 @@ class StallWarning:
             self._note([name], ranks, False)
 
     def add_cut_operation(self, name: str, numbers: str, ready: bool) -> None:
-        """The last number may be half of one, and a part of the ready ranks proves nothing."""
+        """Add a cut-off list, without its last number. A partial list of ready ranks is ignored."""
         whole = [] if ready else ranks_in(numbers.rpartition(",")[0])
         self.add_operation(name, whole, ready=False)
         self.stall.truncated = True
@@ -110,7 +110,7 @@ class StallWarning:
             journal.add_stall(stall)
         else:
             journal.progress.forget(journal.stalls[index])
-            _continue(journal.stalls[index], stall)
+            _merge_earlier(journal.stalls[index], stall)
             journal.stalls[index] = stall
 
     def _note(self, names: list[str], ranks: list[int], truncated: bool) -> None:
@@ -179,8 +179,8 @@ def _same_rows(whole: Stall, part: Stall) -> bool:
     return all(ours.operations == theirs.operations for ours, theirs in rows)
 
 
-def _continue(before: Stall, stall: Stall) -> None:
-    """Make `stall` the sum of both."""
+def _merge_earlier(before: Stall, stall: Stall) -> None:
+    """Merge the earlier report of the same stall into `stall`."""
     if _is_beginning_of(before, stall):
         stall.source, stall.truncated = before.source, True
         del stall.operations[:], stall.absences[:]

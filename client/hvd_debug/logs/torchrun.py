@@ -17,7 +17,7 @@ from .messages import LogMatch, message
     until=r"exitcode +: -?\d+\D",
 )
 def root_cause(match: LogMatch, journal: Journal) -> None:
-    """It comes last in the summary, after the ranks that ended later."""
+    """The rank that ended first, which torchrun lists last in its summary."""
     if rank := match.find(r"rank +: (\d{1,30}) \(local_rank"):
         _record_exit(match, journal, rank, first_to_end=True)
 

@@ -152,7 +152,7 @@ class Tracebacks:
             self._record(f"{trace.wrapper}: {text.strip()}", line, trace)
 
     def _chain(self, trace: _Traceback) -> None:
-        """The exception before was caught. If it was a victim's, so is what it led to."""
+        """Note that the last exception was caught. If it was a victim's, so is the next one."""
         if trace.recorded is None:
             return
         trace.handling_victim_error = trace.recorded[0] == LoggedFailure.NOTICED
@@ -200,6 +200,6 @@ def _start_of_name(ending: re.Match[str]) -> int | None:
 
 
 def _stands_alone(line: Line, start: int, text: str) -> bool:
-    """Without a traceback it must begin its line, and not be a metric like `MeanError: 0.3`."""
+    """Whether a name with no traceback begins its line, and is no metric like `MeanError: 0.3`."""
     begins = start < 300 and _ONLY_PREFIXES.fullmatch(line.text, 0, start)
     return bool(begins) and bool(re.search(r": +(?![-+]?\d|nan|inf|tensor\()\S", text[:200]))

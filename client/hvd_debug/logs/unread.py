@@ -41,7 +41,7 @@ class FirstErrorLine:
             text = f"{line.text} {line.level}"
             found = _ERROR.search(text)
             if found and not _HARMLESS.search(text):
-                # A cut elsewhere could part a secret from the name by which it is redacted.
+                # Drop only a long prefix: it may hold the name by which a secret is redacted.
                 is_far = _LONG_PREFIX < found.start() < len(line.text)
                 self.text = line.text[found.start() if is_far else 0 :]
                 return

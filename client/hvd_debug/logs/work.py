@@ -13,7 +13,7 @@ class WorkTable:
         self.is_cut = False
 
     def add(self, work: LoggedWork, attempt: int) -> None:
-        """A time-out does not name its group. The line after it does, with the same number."""
+        """Merge a line into its record. A time-out gets its group from the counts that follow."""
         rank = work.rank if work.HasField("rank") else None
         for key in ((rank, work.group_rank, "", attempt), (rank, rank or 0, "", attempt)):
             timeout = self._records.get(key)
@@ -26,14 +26,14 @@ class WorkTable:
             work.sequence = 0
         key = (rank, work.group_rank, work.group, attempt)
         if key in self._records:
-            work.MergeFrom(self._records[key])  # the first that a rank says is nearest the cause
+            work.MergeFrom(self._records[key])  # the earlier values win: they are nearer the cause
         elif len(self._records) >= MAX_RECORDS:
             self.is_cut = True
             return
         self._records[key] = work
 
     def records(self, first_attempt: int) -> list[LoggedWork]:
-        """Without the time-outs that a rank has repeated as it ended."""
+        """The records from this attempt on, without time-outs that a rank repeated as it ended."""
         placed = {(key[0], work.sequence) for key, work in self._records.items() if work.group}
         return [
             work

@@ -1,4 +1,4 @@
-"""Replaces network addresses with stand-ins. Subnets are kept, since they explain many hangs."""
+"""Replaces network addresses with stand-ins. Shared subnets stay shared: they explain hangs."""
 
 from __future__ import annotations
 

@@ -45,7 +45,8 @@ def redact_verdict(verdict: Verdict, *, anonymize: bool = False) -> tuple[Verdic
 
 class _Cleaner:
     def __init__(self, anonymize: bool) -> None:
-        # A log, or a rank that could not be read, shows no environment. Ours is often the same.
+        # Also hide our own environment's secrets: a log or an unreadable rank shows none, and
+        # the job's environment is often the same as ours.
         self._secrets = Secrets(secrets_in(os.environ))
         self._identities = Identities() if anonymize else None
         self._hide_copies: Callable[[str], str] = str

@@ -19,7 +19,7 @@ class Tie(IntEnum):
     ASSIGNED = 2  # password=X
 
 
-class _Name(IntEnum):
+class _Secrecy(IntEnum):
     ORDINARY = -1
     VAGUE = 0  # key, eos_token
     LIKELY = 1  # token, pass
@@ -84,10 +84,10 @@ _HINT = re.compile(r"pa[st]|ps?w|secr|cred|auth|[ch]ook|key|token|con[dn]|jwt|ds
 
 def is_secret(name: str, value: str, tie: Tie = Tie.ASSIGNED) -> bool:
     """Whether `value` is a secret when it follows a variable, option or label of this name."""
-    kind, value = _judge(name[-_LONGEST_JUDGED:]), value[:_LONGEST_JUDGED]
-    if kind is _Name.ORDINARY or _is_harmless(name, value, tie):
+    kind, value = _secrecy_of(name[-_LONGEST_JUDGED:]), value[:_LONGEST_JUDGED]
+    if kind is _Secrecy.ORDINARY or _is_harmless(name, value, tie):
         return False
-    if kind is _Name.VAGUE:
+    if kind is _Secrecy.VAGUE:
         return tie > Tie.PROSE and bool(_RANDOM.fullmatch(value))
     certainty = kind + tie
     if certainty >= 3 or (certainty == 2 and _PASSWORD_LIKE.fullmatch(value)):
@@ -101,7 +101,7 @@ def may_hold_a_name(text: str) -> bool:
 
 
 def may_name_a_secret(name: str) -> bool:
-    return _judge(name) is not _Name.ORDINARY
+    return _secrecy_of(name) is not _Secrecy.ORDINARY
 
 
 def _is_harmless(name: str, value: str, tie: Tie) -> bool:
@@ -114,29 +114,33 @@ def _is_harmless(name: str, value: str, tie: Tie) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _judge(name: str) -> _Name:
+def _secrecy_of(name: str) -> _Secrecy:
     words = [part for word in _WORD.findall(name) for part in _split(word)]
     if not words or words[-1] in _SETTINGS:
-        return _Name.ORDINARY
+        return _Secrecy.ORDINARY
     last, before, joined = words[-1], "".join(words[-2:-1]), "".join(words)
     # A test's PASS is no variable.
     is_variable = name.rpartition(".")[2].isupper() and name != "PASS"
-    telling = _Name.SURE if is_variable or before in _OWNERS else _Name.LIKELY
+    secrecy = _Secrecy.SURE if is_variable or before in _OWNERS else _Secrecy.LIKELY
     if _ENDS_IN_PASSWORD.search(joined):
-        return _Name.SURE
+        return _Secrecy.SURE
     if _SECRET_WORD.search(joined) or last in _ABBREVIATIONS:
-        return telling
+        return secrecy
     if last == "token":
-        return _Name.VAGUE if before in _MODEL_TOKENS else telling
+        return _Secrecy.VAGUE if before in _MODEL_TOKENS else secrecy
     if last == "pass":
-        return _Name.ORDINARY if before in _OTHER_PASSES else telling
+        return _Secrecy.ORDINARY if before in _OTHER_PASSES else secrecy
     if last in ("key", "keys"):
-        return telling if telling is _Name.SURE or name == "--key" else _Name.VAGUE
+        return secrecy if secrecy is _Secrecy.SURE or name == "--key" else _Secrecy.VAGUE
     if any(a in _OWNERS and b in ("pass", "pw", "pwd") for a, b in zip(words, words[1:])):
-        return telling  # DB_PASS_PROD
+        return secrecy  # DB_PASS_PROD
     if is_variable and {"token", "key"} & set(words):
-        return _Name.VAGUE if last == "id" or _MODEL_TOKENS & set(words) else _Name.LIKELY
-    return _Name.VAGUE if {"token", "tokens", "key", "signature"} & set(words) else _Name.ORDINARY
+        return _Secrecy.VAGUE if last == "id" or _MODEL_TOKENS & set(words) else _Secrecy.LIKELY
+    return (
+        _Secrecy.VAGUE
+        if {"token", "tokens", "key", "signature"} & set(words)
+        else _Secrecy.ORDINARY
+    )
 
 
 def _split(word: str) -> list[str]:

@@ -18,7 +18,8 @@ _TOKENS = re.compile(
       | pypi-AgE[\w-]{30,} | dapi[0-9a-f]{32} | wandb_v1_\w{30,}
       | (?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*
       | (?<=Bearer[ ])[\w.~+/=-]{12,} | (?<=hooks\.slack\.com/services/)[\w/]{20,}
-      | -----BEGIN[A-Z ]{0,30}PRIVATE[ ]KEY(?:[ ]BLOCK)?-----(?s:.*?)(?:-----END[A-Z ]{0,40}-----|\Z)
+      | -----BEGIN[A-Z ]{0,30}PRIVATE[ ]KEY(?:[ ]BLOCK)?-----
+        (?s:.*?)(?:-----END[A-Z ]{0,40}-----|\Z)
     )""",
     re.VERBOSE,
 )

@@ -19,7 +19,7 @@ _SHORTEST_COPY = 6
 _LONGEST_COPY = 4096
 # The pattern that finds copies takes some 200 bytes of memory for each character.
 _MAX_COPY_CHARACTERS = 1 << 18
-# A text of this length may have been cut within a secret, of which this much must be left.
+# A text this long may have been cut within a secret. A remnant this long is hidden too.
 _SHORTEST_CUT_TEXT, _SHORTEST_CUT = 100, 8
 
 _IN_TEXT = "secrets named in output, commands or source lines"
@@ -33,7 +33,7 @@ _FINDERS = [
     (named_secrets.after_names, _IN_TEXT),
     (named_secrets.in_columns, _IN_TEXT),
 ]
-# Also as JSON and repr() write it.
+# A colour code, also as JSON and repr() escape it.
 _COLOUR = re.compile(r"(?:\x1b|\\(?:x1b|u001b|033))(?:\[[\d;:]{0,40}[mK]|\(B)")
 _NAME = re.compile(r"[\w.+-]+")
 
@@ -50,7 +50,7 @@ class Secrets:
         self._unsearched = 0
 
     def hide_in_variable(self, name: str, value: str) -> str:
-        # Also for a secret as a whole: a part of it, such as a URL's password, may recur alone.
+        # Search even a value that is hidden whole: a URL's password in it may recur alone.
         cleaned = self.hide_in_text(value)
         return self._hide_named(name, value) if is_secret(name, value) else cleaned
 
@@ -74,7 +74,7 @@ class Secrets:
         return tuple(cleaned)
 
     def hide_in_text(self, text: str, *, is_source: bool = False) -> str:
-        """Source keeps its line breaks, since its lines are numbered."""
+        """Hide the secrets in a text. Source keeps its line breaks, as its lines are numbered."""
         searched = _blank_colours(text)
         for finder, phrase in _FINDERS:
             cleaned, done = None, 0

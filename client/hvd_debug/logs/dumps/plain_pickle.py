@@ -43,7 +43,7 @@ def load(data: bytes) -> Any:
         elif name in ("EMPTY_DICT", "EMPTY_LIST"):
             stack.append({} if name == "EMPTY_DICT" else [])
         elif name in _TUPLE_SIZES or name == "TUPLE":
-            # As a list, it can be no key: hashing nested tuples has no bound.
+            # Read as a list, so that it cannot be a key: hashing nested tuples can take forever.
             stack.append(take(marks.pop() if name == "TUPLE" else len(stack) - _TUPLE_SIZES[name]))
         elif name in ("APPEND", "APPENDS"):
             items = take(-1 if name == "APPEND" else marks.pop())

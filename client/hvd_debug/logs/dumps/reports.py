@@ -52,7 +52,7 @@ class Dumps:
         ]
 
     def snapshot(self) -> Snapshot:
-        """Of two stacks of one rank, the later counts."""
+        """All the dumps as one snapshot. If a rank has several stacks, the last one is used."""
         ranked = {one.rank: one for one in self._processes if one.rank is not None}
         if not ranked and not self._reports:
             latest = {one.pid or -index: one for index, one in enumerate(self._processes)}
@@ -95,7 +95,7 @@ def _native_frames(thread: DumpedThread) -> list[Frame]:
 
 
 def _recognise(report: RankReport, frames: list[Frame]) -> None:
-    """Only these libraries show their calls in a stack that has no source lines."""
+    """Find a call of Horovod or PyTorch. Other libraries' calls show only in source lines."""
     from hvd_debug_daemon.frameworks import Site, horovod, torch_distributed
 
     site = Site("", below_own_code(frames))

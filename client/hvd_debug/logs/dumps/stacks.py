@@ -89,7 +89,7 @@ class _Parser:
             name = "MainThread" if thread["gdb"] == "1" else thread["name"] or ""
             process.threads[MAX_THREADS:] = [DumpedThread(name)]
         elif frame := _GDB_FRAME.match(text):
-            if frame[1] == "0" and not (process and process.threads and _is_empty(process)):
+            if frame[1] == "0" and not (process and process.threads and _awaits_frames(process)):
                 process = self._begin(line)
                 process.threads.append(DumpedThread("MainThread"))
             if process and process.threads:
@@ -120,7 +120,7 @@ class _Parser:
             self._heading = as_rank(heading[1])
 
 
-def _is_empty(process: DumpedProcess) -> bool:
+def _awaits_frames(process: DumpedProcess) -> bool:
     return not process.threads[-1].native
 
 
