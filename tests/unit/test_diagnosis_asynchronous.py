@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from hvd_debug.diagnosis import diagnose
 from hvd_debug_proto.parts import add_members, add_stack
-from hvd_debug_proto.report_pb2 import RECEIVE, SEND, Frame
+from hvd_debug_proto.report_pb2 import RECEIVE, SEND, STARTUP, Frame
 from tests.builders import SITE, Job, own
 from tests.nccl_model.programs import FAULTS
 from tests.nccl_model.reports import SOURCES
@@ -172,3 +172,19 @@ def test_a_divergence_shows_each_sides_operations_back_to_the_last_shared_one():
             (4, "reduce_scatter", 22, False),
         ],
     ]
+
+
+@pytest.mark.parametrize(
+    ("size", "has_gpu", "confidence"),
+    [(4, True, "possible"), (2, True, "certain"), (4, False, "certain")],
+)
+def test_ranks_that_may_have_passed_nccls_rendezvous_are_not_accused(size, has_gpu, confidence):
+    job = TorchJob(size).lags(range(1, size))
+    for report in job.reports:
+        report.ClearField("flight_recorder")
+    first = job.reports[0]
+    first.stack_call.library, first.stack_call.name = "torch.distributed", "init_process_group"
+    first.stack_call.kind, first.stack_call.age_s = STARTUP, 60
+    if has_gpu:
+        first.surroundings.gpus.add(uuid="GPU-0")
+    assert job.findings() == [("never_joined", list(range(1, size)), confidence)]

@@ -26,15 +26,18 @@ def startup_waits(evidence: Evidence) -> Iterator[Wait]:
         known = evidence.with_stacks | evidence.where(
             lambda report: report.HasField("horovod") or report.HasField("recording")
         )
+        awaited = known - arrived - done
+        is_unclear = name == "init_process_group" and _may_have_passed(evidence, arrived, awaited)
         yield Wait(
             ranks=RankSet(found),
-            awaited=known - arrived - done,
+            awaited=awaited,
             members=evidence.world,
             operations=(name,),
             age_s=max(found.values()),
             library=library,
             kind=STARTUP,
             unsure=evidence.world - known,
+            confidence="possible" if is_unclear else "certain",
         )
 
 
@@ -46,6 +49,18 @@ def is_importing(evidence: Evidence, report: RankReport) -> bool:
     progress = report.progress
     still_s = progress.moved_s if progress.HasField("moved_s") else progress.idle_s
     return threads[0].state == "R" or still_s < evidence.threshold_s
+
+
+def _may_have_passed(evidence: Evidence, arrived: RankSet, awaited: RankSet) -> bool:
+    """Whether some of the awaited ranks may be past `init_process_group`, and not before it.
+
+    With NCCL only rank 0 waits there, for all to call its store. A stack does not show who has.
+    """
+    if arrived != RankSet.one(0) or len(awaited) < 2:
+        return False
+    first = evidence.reports[0]
+    may_use_nccl = first.surroundings.gpus or "libcudart" in evidence.variables(first.versions)
+    return bool(may_use_nccl and awaited - evidence.where(lambda r: r.HasField("recording")))
 
 
 def _starting(evidence: Evidence, report: RankReport) -> tuple[str, str, float] | None:
