@@ -167,3 +167,8 @@ sys.stdout.buffer.write(reader.evidence().SerializeToString())
     data = ("ERROR no disk\n" + warning({2: "a"})).encode()
     output = subprocess.check_output([sys.executable, "-c", code], input=data)
     assert output == in_chunks(data, [len(data)]).SerializeToString()
+
+
+def test_a_carriage_return_completes_the_last_line():
+    for output, *_ in COUNTS.values():
+        assert verdict_of(output.replace("\n", "\r")).summary == verdict_of(output).summary

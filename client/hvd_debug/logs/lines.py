@@ -35,8 +35,10 @@ _PYTHON_TAG = re.compile(r"\[(?:rank(\d{1,15})|(?:default|worker-|chief-|ps-)\d{
 _SRUN_LABEL = re.compile(r" {0,6}(\d{1,7}): ")
 # A progress bar's carriage return, or a line end that JSON or repr() has escaped.
 _INNER_BREAK = re.compile(r"\r|\\n")
-# A carriage return ends a line if a pod's name, a JSON record, a time stamp or a tag follows it.
-_CR_LINE_END = re.compile(rb'\r(?=\[pod/|\{"|\[?\d{4}-\d\d-\d\dT|\[\S{1,180}\]<std)')
+# A carriage return ends a line if a pod, a process, a JSON record, a time or a tag follows it.
+_CR_LINE_END = re.compile(
+    rb'\r(?=\[pod/|\([^)]{0,99}pid=|\{"|\[?\d{4}-\d\d-\d\dT|\[\S{1,180}\]<std)'
+)
 
 
 @dataclass
@@ -110,7 +112,7 @@ def split_line(raw: bytes, offset: int, file_rank: int | None, unfinished: bool)
                     for piece in _INNER_BREAK.split(part):
                         lines.append(Line(piece, offset, rank, lead, source=source))
                         offset += len(piece)
-    lines[-1].unfinished = unfinished
+    lines[-1].unfinished = unfinished and not raw.endswith(b"\r")
     return lines
 
 
