@@ -207,3 +207,9 @@ def test_a_backtrace_does_not_hide_the_crash_that_printed_it(tmp_path):
 def test_stacks_from_before_further_training_show_no_hang(tmp_path):
     verdict = judge(tmp_path, {"a": py_spy(1, True) + py_spy(2, False) + steps(0, 9)})
     assert (verdict.status, verdict.findings) == ("unknown", [])
+
+
+def test_a_dump_that_is_named_for_its_rank_may_end_in_another_number(tmp_path):
+    dumps = {rank: trace(None if rank == 2 else "all_reduce") for rank in range(4)}
+    files = {f"rank{rank}_job4711.json": json.dumps(dump) for rank, dump in dumps.items()}
+    assert named(judge(tmp_path, files)) == [("lagging", [2])]

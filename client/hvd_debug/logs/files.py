@@ -184,8 +184,8 @@ def _name(path: Path) -> str:
 
 
 def _rank_of_dump(path: Path) -> int | None:
-    """The number that ends the name: PyTorch appends the rank to a prefix of the user's choice."""
-    found = re.search(r"(\d+)(?:\.[A-Za-z]+)*$", path.name)
+    """PyTorch appends the rank to a prefix of the user's choice. A renamed file may say `rank3`."""
+    found = _RANK_IN_NAME.search(path.name) or re.search(r"(\d+)(?:\.[A-Za-z]+)*$", path.name)
     return as_rank(found[1]) if found else _rank_of(path)
 
 
