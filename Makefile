@@ -30,7 +30,7 @@ PROTOC = PATH="$(abspath $(CODEGEN))/bin:$$PATH" python -m grpc_tools.protoc -I 
 # conda's bytecode is stale once unpacked. Unless it is written again, imports take twice as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-unit test-jobs test-slow test-all test-gpu
+.PHONY: demo test test-unit test-jobs test-slow test-alone test-all test-gpu
 .PHONY: bench soak lint docs proto check-proto environments clean
 
 demo: $(DEV)/.done $(HOROVOD)/.done
@@ -42,15 +42,18 @@ test-unit: $(TESTED)/.done
 	$(TESTED)/bin/pytest tests/unit -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-jobs: $(TESTED)/.done $(HOROVOD)/.done $(TORCH)/.done
-	$(JOB_TESTS) -m 'not slow' $(ARGS)
+	$(JOB_TESTS) -m 'not slow and not alone' $(ARGS)
 
 # Those with two hosts need root.
 test-slow: $(TESTED)/.done environments $(OPENMPI)/.done
 	$(JOB_TESTS) -m slow $(ARGS)
 
+test-alone: $(TESTED)/.done $(HOROVOD)/.done
+	$(TESTED)/bin/pytest tests/integration -m alone $(ARGS)
+
 test: test-unit test-jobs
 
-test-all: test test-slow
+test-all: test test-slow test-alone
 
 # Installs nothing, so it works offline. PYTHON needs PyTorch and our dependencies.
 test-gpu:

@@ -1,8 +1,8 @@
 """A job on 32 real hosts, which reach `run` through relays."""
 
 import json
+from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.cluster import many_hosts
@@ -16,11 +16,15 @@ def collector_of(host):
 
 
 def is_relay(host):
-    connections = collector_of(host).net_connections("tcp")
-    return any(one.status == psutil.CONN_LISTEN for one in connections)
+    """Only a relay's collector listens on a port."""
+    process = Path("/proc", str(collector_of(host).pid))
+    tables = "".join(table.read_text() for table in process.glob("net/tcp*"))
+    rows = [line.split() for line in tables.splitlines()]
+    listening = {f"socket:[{row[9]}]" for row in rows if row[3] == "0A"}
+    return any(file.resolve().name in listening for file in (process / "fd").iterdir())
 
 
-@pytest.mark.slow
+@pytest.mark.alone
 def test_the_late_rank_is_named_with_one_host_cut_off_and_one_relay_killed(tmp_path):
     with many_hosts(tmp_path, 32) as hosts:
         for host in hosts:  # as in a shared home folder

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -12,12 +13,14 @@ from typing import Any, TypeVar
 
 from ..background import in_background
 from .errors import Unreadable, denied
+from .process import is_runnable
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 _SLICE_S = 0.25
-# A slice in which the read uses the CPU counts for a tenth, as the read is slow but not blocked.
+# A slice in which the read uses the CPU, or waits for one on a crowded host, counts for a tenth,
+# as the read is slow but not blocked.
 _WORKING_CPU_S = 0.005
 _WORKING_SLICE = 0.1
 _BLOCKED = (
@@ -41,10 +44,11 @@ class Prober:
         """Returns the probe's result. Every failure becomes `Unreadable`."""
         if what in self._stuck and not self._stuck[what].done():
             raise Unreadable(*_BLOCKED)
-        clocks = []
+        threads: list[tuple[int, int]] = []  # the read's CPU clock and tid, once it has started
 
         def timed_probe() -> T:
-            clocks.append(time.pthread_getcpuclockid(threading.get_ident()))
+            clock = time.pthread_getcpuclockid(threading.get_ident())
+            threads.append((clock, threading.get_native_id()))
             return probe()
 
         try:
@@ -56,10 +60,12 @@ class Prober:
         slices, used_s = float(max(round(seconds / _SLICE_S), 1)), 0.0
         while not wait([result], _SLICE_S).done:
             self._while_waiting()
-            before_s = used_s
+            before_s, is_slow = used_s, True
             with suppress(IndexError, OSError):  # its thread has not started, or has just ended
-                used_s = time.clock_gettime(clocks[0])
-            slices -= _WORKING_SLICE if used_s - before_s > _WORKING_CPU_S else 1
+                clock, tid = threads[0]
+                used_s = time.clock_gettime(clock)
+                is_slow = used_s - before_s > _WORKING_CPU_S or is_runnable(os.getpid(), tid)
+            slices -= _WORKING_SLICE if is_slow else 1
             if slices <= 0:
                 self._stuck[what] = result
                 raise Unreadable(*_BLOCKED)
