@@ -101,6 +101,15 @@ def test_each_host_answers_once_and_only_one_with_the_key_learns_of_known_parts(
     assert any(r.known_parts for host in hosts for r in host.requests) == has_key
 
 
+@pytest.mark.parametrize("has_key", [True])
+def test_known_parts_are_learnt_though_the_first_hosts_are_down(root):
+    hosts = root.add_hosts(12)
+    for link in list(dict.fromkeys(rank.carrier for rank in root.registry.ranks()))[:4]:
+        link.send = lambda _: None
+    assert len(root.seen()) == 8 * RANKS_PER_HOST
+    assert any(r.known_parts for host in hosts for r in host.requests)
+
+
 def test_waits_and_paces_arrive_folded(root):
     first, second = root.add_hosts(2)
     first.ranks[0].pace = Pace(waiting=0.25, operations=5)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import queue
 import time
 from collections.abc import Collection, Sequence
@@ -75,10 +76,12 @@ def gather(sources: Sequence[AnySource], request: AgentRequest) -> Snapshot:
     known = list(request.known_parts)
     with shared.one_look():
         has_first_batch = not known and sum(map(_size, sources)) > _BATCH_ABOVE
-        asked = ask(sources[: _FIRST_BATCH * has_first_batch], known)
+        # Spread over the job, since neighbours fail together.
+        first = sources[:: math.ceil(len(sources) / _FIRST_BATCH)] if has_first_batch else []
+        asked = ask(first, known)
         if asked and len(asked) < len(sources):
             known = _known_parts(asked)
-        asked.update(ask(sources[len(asked) :], known))
+        asked.update(ask([source for source in sources if source not in first], known))
         silent = _collect(asked, snapshot, grace_s, end)
     again = [source for source in silent if source.try_another_way()]
     for source in again:
