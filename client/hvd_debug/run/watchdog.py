@@ -30,9 +30,7 @@ class _Hang:
     began: float  # on the clock
     reported: float
     was_slow: bool = False  # the culprit has at some time looked as if it might only be slow
-    still_since: float | None = (
-        None  # the first of the latest snapshots that show it standing still
-    )
+    still_since: float | None = None  # since when every snapshot has shown it standing still
 
 
 @dataclass(frozen=True)

@@ -32,9 +32,8 @@ class MultiHostJob:
 
 
 def match(host_jobs: Iterable[JobShare]) -> list[MultiHostJob]:
-    distinct = {
-        (host_job.host, host_job.job.id): host_job for host_job in host_jobs
-    }  # a host may have two names
+    # A host may have been given under two names.
+    distinct = {(host_job.host, host_job.job.id): host_job for host_job in host_jobs}
     sought = {host_job.keys[0] for host_job in distinct.values() if len(host_job.keys) == 1}
     alike: dict[object, list[JobShare]] = {}
     for place, host_job in distinct.items():

@@ -117,7 +117,7 @@ class RankRegistry:
         connections = self.connections()
         present = [connection for connection in connections if not connection.has_left]
         size = world_size(present)
-        if len(present) == len(connections) and _are_plain(present, size):
+        if len(present) == len(connections) and _all_give_size(present, size):
             return present
         if not is_elastic(connections):
             connections = [connection for connection in connections if _belongs(connection, size)]
@@ -206,7 +206,7 @@ def is_elastic(ranks: list[RankConnection]) -> bool:
     return bool(trusted) and all(connection.hello.elastic for connection in trusted)
 
 
-def _are_plain(ranks: list[RankConnection], size: int) -> bool:
+def _all_give_size(ranks: list[RankConnection], size: int) -> bool:
     """A short cut for a large job: every rank gives this size, and none is elastic."""
     return all(one.identity.world_size == size and not one.hello.elastic for one in ranks)
 
