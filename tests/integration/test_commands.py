@@ -183,7 +183,8 @@ def test_a_thin_snapshot_prints_what_the_full_one_does_and_only_for_the_job_that
         done = subprocess.run(command, env=job.env, capture_output=True, text=True)
         return (
             done.returncode,
-            re.sub(r"[\d.]+ (s|times)|\d+%", "", done.stdout),
+            # A second's sample sees a nap of half a second end once or twice.
+            re.sub(r", waking \d+ times a second|[\d.]+ s|\d+%", "", done.stdout),
             "grpc" in done.stderr,
         )
 
