@@ -16,6 +16,7 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..controller.connect import SnapshotSource
 from ..controller.observe import Observation
+from ..verdict import Verdict
 
 _PERIOD_S = 60.0
 _JUST_NOW_S = 3.0
@@ -42,10 +43,16 @@ class PrecancelSnapshot:
         is_ending = any(report.HasField("ending") for report in fresh.snapshot.reports)
         cancelled_at = self._clock.monotonic() - fresh.snapshot.job.cancelled_ago_s
         kept = self._kept if cancelled_at - self._stalled_at <= _JUST_NOW_S else None
-        if fresh.verdict.status == "hung" or not is_ending or not (kept and kept.done()):
+        if _still_shows_the_hang(fresh.verdict) or not is_ending or not (kept and kept.done()):
             return fresh.snapshot
         earlier = Observation.of(kept.result(), fresh.snapshot.stall_after_s)
         if earlier.verdict.status != "hung":
             return fresh.snapshot
         earlier.snapshot.job.CopyFrom(fresh.snapshot.job)
         return earlier.snapshot
+
+
+def _still_shows_the_hang(verdict: Verdict) -> bool:
+    """A late rank that unwinds on the signal has left its line, and seems to be moving."""
+    late = [finding for finding in verdict.findings if finding.kind == "lagging"]
+    return verdict.status == "hung" and all(f.location and f.activity != "moving" for f in late)
