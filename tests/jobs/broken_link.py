@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+import time
 
 import horovod.torch as hvd
 import psutil
@@ -23,4 +24,7 @@ for step in range(10**9):
                 ports = f"tcp sport {one.raddr.port} tcp dport {one.laddr.port}"
                 rules.append(f'add rule inet dead in iifname "eth0" {ports} drop')
         subprocess.run(["nft", "--file", "-"], input="\n".join(rules), text=True, check=True)
+        # Horovod's thread must first use up what came before the cut. Otherwise the next tensor
+        # can still be agreed on, and hangs after it has left the queue, which holds its name.
+        time.sleep(2)
         open("armed", "w").close()
