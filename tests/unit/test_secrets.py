@@ -1,5 +1,6 @@
 """Secrets leave a snapshot, and evidence that only looks like one stays."""
 
+import shlex
 import tracemalloc
 
 import pytest
@@ -327,6 +328,27 @@ def test_more_secrets_than_can_be_searched_for_are_hidden_where_named_and_that_i
 )
 def test_a_credential_is_hidden_in_its_other_spellings_and_in_a_cut_url(form):
     assert assert_hidden(job(output=form.format(SECRET))).output_tail == form.format("[redacted]")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "sshpass -p '{}' ssh node1 'echo hi'",
+        'docker login -u me -p "{}" example.org',
+        "mysql -u root -p'{}' runs",
+        "curl -u 'me:{}' example.org",
+    ],
+)
+def test_a_password_with_spaces_is_hidden_whole_in_output_and_in_a_command(form):
+    given, hidden = form.format("correct horse battery"), form.format("[redacted]")
+    assert redact(job(output=given)).snapshot == job(output=hidden)
+    assert redact(job(command=shlex.split(given))).snapshot == job(command=shlex.split(hidden))
+
+
+@pytest.mark.parametrize("form", ["> Cookie: {}\n> Accept: */*", "curl -H 'cookie: {}' localhost"])
+def test_every_cookie_of_a_header_is_hidden(form):
+    cleaned = redact(job(output=form.format(f"lang=en; theme=dark; sid={SECRET}"))).snapshot
+    assert cleaned.output_tail == form.format("[redacted]")
 
 
 def test_a_pgp_private_key_is_hidden():

@@ -42,6 +42,7 @@ _NAME = re.compile(
     r"[\w-]{1,80}(?:\.[\w-]{1,80}){0,8}(?![\w-])"
 )
 _WORD_END = _pattern(r"""[\s"'`]|[&;,][\w-]{1,80}=|\\n|</|\Z""")
+_COOKIES_END = _pattern(r"""(?<!;) |[\t\r\n"'`]|\\n|</|\Z""")  # a header lists several
 _CELL_END = _pattern(r"BAR|$")
 _TAG_END = _pattern(r"</|\]\]>|$")
 # What may stand between a name and its value, and what then ends the value. The first match counts.
@@ -84,6 +85,8 @@ def after_names(text: str, is_source: bool) -> Iterator[Found]:
             continue
         if between := _SEPARATOR.match(text, name.end()):
             form, tie, _, value_end = _SEPARATORS[(between.lastindex or 0) - 1]
+            if form == "sign" and name[0].lower() == "cookie":
+                value_end = _COOKIES_END
             value = _Value(name, form, tie, between.end(), value_end)
             if value.is_secret(is_source):
                 done = value.end_within(len(text))

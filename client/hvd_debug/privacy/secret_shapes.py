@@ -54,9 +54,10 @@ _PROGRAM_ARGUMENT = re.compile(
       | (?:docker|podman)[ ]login[ ](?:\S{1,80}[ ]){0,6}?-p[ ]?
       | mysql\w{0,5}[ ](?:\S{1,80}[ ]){0,8}?-p
       | redis-cli[ ](?:\S{1,80}[ ]){0,8}?-a[ ]
-      | curl[ ](?:\S{1,200}[ ]){0,8}?(?:-u[ ]?|--user[ =])["']?[^\s:]{1,80}:
+      | curl[ ](?:\S{1,200}[ ]){0,8}?(?:-u[ ]?|--user[ =])(?P<before_user>["'])?[^\s:]{1,80}:
       | wandb[ ]login[ ](?:--relogin[ ])?(?=\S*\d)
-    )["']?(?P<secret>[^\s"'$-][^\s"']*)""",
+    )(?P<quote>["'])?
+    (?P<secret>[^\s"'$-](?:[^"'\n]{0,256}(?=(?P=quote)|(?P=before_user))|[^\s"']*))""",
     re.VERBOSE,
 )
 

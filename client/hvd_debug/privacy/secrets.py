@@ -55,8 +55,11 @@ class Secrets:
         return self._hide_named(name, value) if is_secret(name, value) else cleaned
 
     def hide_in_command(self, command: Sequence[str]) -> tuple[str, ...]:
+        # A space within an argument must not end a password, so it is searched as a NUL.
+        searched = " ".join(word.replace(" ", "\0") for word in command)
         line = " ".join(command)
-        passwords = {line[f.start : f.end] for f in secret_shapes.program_passwords(line, False)}
+        found = secret_shapes.program_passwords(searched, False)
+        passwords = {line[each.start : each.end] for each in found}
         endings = tuple(sorted(passwords, key=len, reverse=True)[:100])
         cleaned = []
         for earlier, previous, word in zip(["", "", *command], ["", *command], command):
