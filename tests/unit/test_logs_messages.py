@@ -61,6 +61,11 @@ CASES = {
         ("failed", "transport", []),
         "mlx5_0",
     ),
+    "UCX's receiver": (
+        "[n1:7:0] ib_log.c:9 Receive-no-ready retry count exceeded on mlx5_0:1/IB (synd 0x16)\n",
+        ("failed", "transport", []),
+        "mlx5_0",
+    ),
     "libfabric": (
         "Fatal error in PMPI_Wait: Other MPI error, error stack:\nMPIDI_Progress(9): \n"
         "MPIDI_OFI_handle_cq_error(9): OFI poll failed (Input/output error - CANCELED)\n",
@@ -152,12 +157,23 @@ CASES = {
         ("failed", "crashed", []),
         "VllmWorker-1",
     ),
+    "vLLM's worker on Ray": (
+        "ERROR 05-06 07:00:08 [a.py:9] RayWorkerProc rank=[1, 3] died unexpectedly, shutting\n",
+        ("failed", "crashed", []),
+        "rank=[1, 3]",
+    ),
     "vLLM's stall": (VLLM_STALL * 2, ("hung", "lagging", []), "vLLM"),
     "vLLM compiles": (VLLM_STALL + "Application startup complete.\n", ("progressing",), "went on"),
     "SGLang": (
         "[2031-05-06 07:00:08 TP1] Watchdog timeout (self.watchdog_timeout=300)\n",
         ("hung", "lagging", []),
         "after 300 s",
+    ),
+    "SGLang warns and goes on": (
+        "Scheduler watchdog timeout (self.watchdog_timeout=9, self.soft=True)\n"
+        "Decode batch, gen throughput (token/s): 41.50, #queue-req: 0\n",
+        ("progressing",),
+        "went on",
     ),
     "XLA": (
         "This thread has been waiting for 5000ms for and may be stuck: participant\n",

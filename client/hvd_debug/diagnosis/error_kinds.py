@@ -49,7 +49,8 @@ _WORDINGS = {
         r"|Received data size doesn't match expected size|has inconsistent [1-9]\d{0,5} params"
     ),
     Error.FABRIC: (
-        r"Got (?:completion|CQE) .{0,200}(?:error|status=)|(?:[Tt]ransport|RNR) retry count"
+        r"Got (?:completion|CQE) .{0,200}(?:error|status=)"
+        r"|(?:[Tt]ransport|RNR|Receive-no-ready) retry count"
         r"|RETRY EXCEEDED ERROR|async fatal event|Request \S+ completed with error"
         r"|OFI [\w ]{1,40} failed|UCX  ERROR .*(?:timeout|unreachable|no active)"
     ),

@@ -53,8 +53,8 @@ def nccl_warning(match: LogMatch, journal: Journal) -> None:
     "UCX  ERROR",
     "OFI poll",
     "Got completion",
-    opening=r"(?:Transport|RNR) retry count exceeded on|UCX  ERROR |OFI poll failed"
-    r"|RETRY EXCEEDED ERROR|(?<![:N] )NET/IB ?: Got completion",
+    opening=r"(?:Transport|RNR|Receive-no-ready) retry count exceeded on|UCX  ERROR "
+    r"|OFI poll failed|RETRY EXCEEDED ERROR|(?<![:N] )NET/IB ?: Got completion",
 )
 def fabric_error(match: LogMatch, journal: Journal) -> None:
     """From UCX, libfabric, Open MPI's InfiniBand transport, or the end of a PyTorch exception."""

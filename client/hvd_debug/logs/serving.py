@@ -38,7 +38,8 @@ def ray_node_died(match: LogMatch, journal: Journal) -> None:
 @message(
     "died unexpectedly",
     "died, exit code",
-    opening=r"(Worker|Engine core) proc \S{1,80} died unexpectedly(?: \(exit code: (-?\d{1,3})\))?"
+    opening=r"(?:(Worker|Engine core) proc(?:ess)? \S{1,80}|RayWorkerProc rank=\[[\d, ]{1,200}\])"
+    r" died unexpectedly(?: \(exit code: (-?\d{1,3})\))?"
     r"|Worker \S{1,80} pid \d{1,9} died, exit code: (-?\d{1,3})",
 )
 def vllm_process_died(match: LogMatch, journal: Journal) -> None:
@@ -73,23 +74,25 @@ def vllm_stall(match: LogMatch, journal: Journal) -> None:
     alarm=True,
 )
 def engine_timeout(match: LogMatch, journal: Journal) -> None:
+    """SGLang's soft watchdog only warns. The others end the engine."""
     call, seconds = match.opening.groups()
     journal.wait(
         Stall.SERVING,
         match.line,
         match.first_line,
         operations=[call or "a step of the engine"],
-        fatal=True,
+        fatal="soft=True" not in match.first_line,
         seconds=int(seconds or 0),
     )
 
 
 @message(
     "generation throughput",
+    "gen throughput",
     "startup complete",
     "init engine",
     opening=r"generation throughput: (?!0\.0 )|Application startup complete"
-    r"|init engine .{1,80}took",
+    r"|gen throughput \(token/s\): (?!0\.00)|init engine .{1,80}took",
 )
 def engine_went_on(match: LogMatch, journal: Journal) -> None:
     """Ends a stall: vLLM also warns while its workers only compile."""
