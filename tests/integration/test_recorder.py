@@ -3,7 +3,7 @@
 import pytest
 
 from hvd_debug_proto.report_pb2 import RECEIVE, SEND, STARTUP
-from tests.harness import TORCH_ENV, free_port
+from tests.harness import JOBS, TORCH_ENV, free_port
 from tests.recorded import JOB_BIN, run, run_both
 
 pytestmark = pytest.mark.skipif(not JOB_BIN.is_dir(), reason="needs `make test`'s Horovod")
@@ -246,6 +246,10 @@ TORCH = """
     rank = dist.get_rank()
     torch.manual_seed(0)
 """
+TORCH_END = f"""
+    import runpy
+    runpy.run_path({str(JOBS / "gloo_exit.py")!r})["wait_for_gloo"]()
+"""
 
 
 @pytest.mark.slow
@@ -275,8 +279,8 @@ def test_torch_distributed_looks_the_same(tmp_path, python):
     show(model.module.bias.grad)
     dist.barrier()
     """
-    plain = run(tmp_path, TORCH + source, torch_ranks(2, python), recorded=False)
-    job = run(tmp_path, TORCH + source, torch_ranks(2, python))
+    plain = run(tmp_path, TORCH + source + TORCH_END, torch_ranks(2, python), recorded=False)
+    job = run(tmp_path, TORCH + source + TORCH_END, torch_ranks(2, python))
     assert job.seen == plain.seen
     assert job.status == 0
     ranks = [one for one in job.recorded() if one.recording.groups]
@@ -297,7 +301,7 @@ def test_torch_calls_are_named_as_the_user_wrote_them(tmp_path, python):
         model(torch.ones(1, 2)).sum().backward()
     model(torch.ones(1, 2)).sum().backward()
     """
-    job = run(tmp_path, TORCH + source, torch_ranks(3, python))
+    job = run(tmp_path, TORCH + source + TORCH_END, torch_ranks(3, python))
     _, one, two = (found for found in job.recorded() if found.recording.groups)
     assert one.recording.started == ["torch.distributed"]
     assert last(one, "init_process_group").kind == STARTUP

@@ -11,6 +11,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from gloo_exit import wait_for_gloo
 
 rank = int(os.environ["RANK"])
 FAULTY = "healthy" not in sys.argv
@@ -120,7 +121,9 @@ def is_killed():
     dist.all_reduce(torch.ones(2))
 
 
-CASES = [value for value in list(vars().values()) if type(value) is type(fault_on)][3:]
+FUNCTIONS = [value for value in list(vars().values()) if type(value) is type(fault_on)]
+CASES = FUNCTIONS[FUNCTIONS.index(never_joins) :]
 for case in CASES:
     if sys.argv[1] in (case.__name__, "all"):
         case()
+wait_for_gloo()

@@ -10,6 +10,8 @@ import sys
 import time
 from pathlib import Path
 
+from gloo_exit import wait_for_gloo
+
 library, case, slower = sys.argv[1], sys.argv[2], float([*sys.argv, 0.3][3])
 if library == "mpi4py":
     from mpi4py import MPI
@@ -102,3 +104,5 @@ for step in itertools.count():
         break
     if step == 5:
         Path("armed").touch()
+if library == "torch":
+    wait_for_gloo()
