@@ -106,6 +106,21 @@ def test_a_later_error_follows_from_the_first():
     assert job.ends([2], 8.9, exit_code=143, orderly=True).causes() == [("crashed", [1])]
 
 
+@pytest.mark.parametrize(
+    ("killed_by", "advice"),
+    [
+        (signal.SIGABRT, "crashed while it was exiting"),
+        (signal.SIGSEGV, "crashed while it was exiting"),
+        (signal.SIGTERM, "may leave only when all do"),
+        (0, "may leave only when all do"),
+    ],
+)
+def test_a_crash_on_the_way_out_is_told_from_leaving_early(killed_by, advice):
+    job = RecordedJob(3).calls([1, 2], "barrier").ends([0], 3, orderly=True, signal=killed_by)
+    (finding,) = diagnose(job.snapshot).findings
+    assert finding.ranks == [0] and advice in " ".join(finding.advice)
+
+
 def test_a_status_that_was_lost_does_not_shift_the_blame():
     job = RecordedJob(3).calls([0, 2], "barrier").ends([1, 2], 2)
     assert job.ends([0], 2, signal=signal.SIGKILL).causes() == [("crashed", [1])]

@@ -107,6 +107,8 @@ ADVICE: dict[str, str | dict[str, str]] = {
     "gpu_fault": "Check that GPU with `nvidia-smi -q` and the Xid lines of `dmesg` on {hosts}. "
     "If the fault comes again, take the host out of service.",
     "left_early": "A rank may leave only when all do. Have them agree on it, as with an allreduce.",
+    "crash_at_exit": "The rank crashed while it was exiting, so look at a library's clean-up: "
+    "load the core file in gdb. If the others still had work to do, it also left too early.",
     "sigkill": "SIGKILL most often comes from the out-of-memory killer or the scheduler. "
     "Look at `dmesg` on {hosts}, and at the job's limits.",
     "native_crash": "Run with PYTHONFAULTHANDLER=1 to see the line on which it crashed.",

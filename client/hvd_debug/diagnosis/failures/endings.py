@@ -105,9 +105,12 @@ def _was_killed(ending: Ending) -> bool:
     return not ending.signal or ending.signal in _LAUNCHERS_SIGNALS
 
 
+def _crashed(ending: Ending) -> bool:
+    return ending.signal not in (0, *_LAUNCHERS_SIGNALS)
+
+
 def _is_error(ending: Ending) -> bool:
-    crashed = ending.signal and ending.signal not in _LAUNCHERS_SIGNALS
-    return bool(ending.exception or ending.exit_code or crashed)
+    return bool(ending.exception or ending.exit_code or _crashed(ending))
 
 
 def _own_errors(failed: _Endings, before_s: float) -> _Endings:
@@ -175,7 +178,7 @@ def _advice(report: RankReport) -> tuple[str, ...]:
     if ending.exception:
         return advice_for(error_kind(report)) + ("still_exiting",) * (not ending.gone)
     if ending.orderly:
-        return ("left_early",)
-    if ending.signal == signal.SIGKILL or ending.signal not in (0, *_LAUNCHERS_SIGNALS):
+        return ("crash_at_exit",) if _crashed(ending) else ("left_early",)
+    if ending.signal == signal.SIGKILL or _crashed(ending):
         return advice_for(Error.OWN, ending.signal)
     return ("last_output",)
