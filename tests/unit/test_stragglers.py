@@ -1,5 +1,6 @@
 """Which ranks are named as stragglers, and what `run` says of them."""
 
+import math
 import random
 
 import pytest
@@ -10,6 +11,7 @@ from hvd_debug.diagnosis import diagnose
 from hvd_debug.reports.markdown import render_markdown
 from hvd_debug.reports.text import render
 from hvd_debug.run.straggler_watch import StragglerWatch
+from hvd_debug_proto import history
 from hvd_debug_proto.report_pb2 import SEND
 from hvd_debug_proto.service_pb2 import PROFILE
 from tests.builders import own
@@ -53,6 +55,18 @@ def test_nobody_is_named_if_the_ranks_are_even_or_slow_by_turns(size, by, step_s
         return one_slower({turns[step]}, by, step_s)(rank, chance, step)
 
     assert named(paced_job(size, work, seed=seed, seconds=170, profiled=step_s < 1)) == []
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.integers(10, 21), st.floats(0, 4)), min_size=2, max_size=5))
+def test_the_ranks_of_a_young_job_need_not_have_been_measured_equally_long(measured):
+    job = paced_job(len(measured), one_slower({1}, 0.5), seconds=44)
+    for report, (count, age_s) in zip(job.reports, measured):
+        shares = [math.nan] * 3 + history.series(report.history, "waiting")[-count:]
+        intervals = [history.Interval(2, 10, share, 50, 1) for share in shares]
+        report.history.CopyFrom(history.encode(intervals, age_s))
+        report.profile.waiting[:] = [0] * 4  # samples see no wait within a TensorFlow graph
+    assert named(job) == [[1]]
 
 
 def test_one_slow_rank_is_found_among_many():

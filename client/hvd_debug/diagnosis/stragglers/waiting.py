@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median_low, stdev
 
@@ -79,14 +79,10 @@ def _measurements(evidence: Evidence, group: RankSet) -> Iterator[tuple[float, _
     """Each span, with the ranks' shares in it and the number of samples behind a rank's."""
     reports = {rank: evidence.reports[rank] for rank in group}
     histories = {rank: one.history for rank, one in reports.items() if one.history.waiting}
-    known_s = max(map(_measured_s, list(histories.values())[:_REFERENCE_RANKS]), default=0.0)
-    for span_s in _SPANS_S:
-        if span_s == _SPANS_S[0] and known_s >= _SHORTEST_SPAN_S:
-            span_s = min(span_s, known_s)
-        if span_s <= known_s:
-            shares = {rank: _slices(one, span_s) for rank, one in histories.items()}
-            if len(whole := {r: s for r, s in shares.items() if not math.isnan(sum(s))}) > 1:
-                yield span_s, whole, math.inf
+    for span_s in _spans(histories.values()):
+        shares = {rank: _slices(one, span_s) for rank, one in histories.items()}
+        if len(whole := {r: s for r, s in shares.items() if not math.isnan(sum(s))}) > 1:
+            yield span_s, whole, math.inf
     profiles = {
         rank: report.profile
         for rank, report in reports.items()
@@ -96,6 +92,17 @@ def _measurements(evidence: Evidence, group: RankSet) -> Iterator[tuple[float, _
         runs = min(len(profile.waiting) for profile in profiles.values())
         samples = min(profile.samples for profile in profiles.values())
         yield runs, {rank: one.waiting[-runs:] for rank, one in profiles.items()}, max(samples, 1)
+
+
+def _spans(histories: Iterable[History]) -> list[float]:
+    """The spans to compare. In a young job the first is cut to what all the ranks have measured.
+
+    Their histories begin some seconds apart, and a rank that does not fill a span is left out.
+    """
+    known = [seconds for seconds in map(_measured_s, histories) if seconds >= _SHORTEST_SPAN_S]
+    if not known:
+        return []
+    return [min(_SPANS_S[0], *known), *(span for span in _SPANS_S[1:] if span <= max(known))]
 
 
 def _measured_s(past: History) -> float:
