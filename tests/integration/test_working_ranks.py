@@ -5,8 +5,10 @@ import pytest
 from hvd_debug.diagnosis.doing import doing
 from hvd_debug.diagnosis.evidence import Evidence
 from hvd_debug.diagnosis.threads import explaining_thread
+from hvd_debug_daemon.probes import syscalls
 from hvd_debug_proto.service_pb2 import ACTIVITY
 from hvd_debug_proto.snapshot_pb2 import Snapshot
+from tests.harness import until
 from tests.plain_process import read_process
 
 DOWNLOAD = """
@@ -26,7 +28,11 @@ while True: out.write(bytes(1 << 16)); time.sleep(0.05)""",
     "its child": """
 os.environ["LOCAL_RANK"] = "1"; ready()
 while True: subprocess.run([sys.executable, "-S", "-c", "sum(range(10**7))"])""",
+}
+PROMPTS = {
     "at a pdb prompt": "import pdb; ready(); pdb.set_trace()\npass",
+    "at a Python prompt": "import code; ready(); code.interact()",
+    "at a password prompt": "import getpass; ready(); getpass.getpass()",
     "at a prompt for input": "ready(); input()",
 }
 STUCK = {
@@ -41,8 +47,14 @@ sleeper = subprocess.Popen(["sleep", "600"]); ready(); sleeper.wait()""",
 }
 
 
-def explain(folder, code):
+def reads_stdin(pid):
+    call = syscalls.blocking_call(pid, pid)
+    return call and call.on_stdin
+
+
+def explain(folder, code, has_settled=lambda pid: True):
     with read_process(folder, code) as reader:
+        until(lambda: has_settled(reader.pid))
         report = reader.report(ACTIVITY)
     assert list(report.gaps) == []
     view = explaining_thread(Evidence(Snapshot(reports=[report], parts=report.parts)), 0)
@@ -53,6 +65,12 @@ def explain(folder, code):
 def test_a_working_rank_is_moving_and_says_how(tmp_path, words):
     view, text = explain(tmp_path, WORKING[words])
     assert view.activity == "moving" and words in text
+
+
+@pytest.mark.parametrize("words", PROMPTS)
+def test_a_rank_at_a_prompt_is_moving_and_says_which(tmp_path, words):
+    view, text = explain(tmp_path, PROMPTS[words], reads_stdin)
+    assert (view.activity, text) == ("moving", words)
 
 
 @pytest.mark.parametrize("case", STUCK)
