@@ -47,6 +47,30 @@ def test_a_dataloader_worker_that_spins_is_not_a_busy_child():
     assert activity == "spinning" and text.startswith("waiting for its child 77")
 
 
+@pytest.mark.parametrize(
+    ("file", "function", "text"),
+    [
+        ("IPython/terminal/interactiveshell.py", "interact", "at an IPython prompt"),
+        ("IPython/terminal/embed.py", "mainloop", "at an IPython prompt"),
+        ("IPython/core/debugger.py", "interaction", "at a pdb prompt"),
+        ("debugpy/_vendored/pydevd/pydevd.py", "_do_wait_suspend", "at a debugger's breakpoint"),
+    ],
+)
+def test_a_rank_in_a_shell_or_a_debugger_is_at_its_prompt(file, function, text):
+    job = Job(1).lags([0]).at([0], own(5), Frame(file=f"{SITE}/{file}", function=function))
+    assert told(job) == ("moving", text)
+
+
+@pytest.mark.parametrize(
+    ("source", "activity"),
+    [("answer = input()", "moving"), ("next_input()", "blocked"), ("feed.input()", "blocked")],
+)
+def test_only_the_builtin_input_is_a_prompt(source, activity):
+    job = Job(1).lags([0]).at([0], own(5, source=source))
+    job.reports[0].process.threads[0].system_call.name = "select"
+    assert told(job)[0] == activity
+
+
 def test_a_rank_that_was_not_measured_has_no_activity():
     assert told(Job(1))[0] is None
 

@@ -28,12 +28,12 @@ _MANY_STACKS = 5
 # Each prompt, with a pattern for the `file:function` of a frame that shows it.
 _PROMPTS = {
     "a pdb prompt": re.compile(r"/(pdb|debugger)\.py:(interaction|_cmdloop)$", re.M),
-    "an IPython prompt": re.compile(r"/IPython/terminal/\v+\.py:(interact|mainloop)$", re.M),
+    "an IPython prompt": re.compile(r"/IPython/terminal/\w+\.py:(interact|mainloop)$", re.M),
     "a Python prompt": re.compile(r"/code\.py:interact$", re.M),
     "a debugger's breakpoint": re.compile(r"/pydevd\.py:_?do_wait_suspend$", re.M),
     "a password prompt": re.compile(r"/getpass\.py:"),
 }
-_CALLS_INPUT = re.compile(r"(?<![\v.])input\(")
+_CALLS_INPUT = re.compile(r"(?<![\w.])input\(")
 _PRINTS = re.compile(r"\bprint\(|\bstd(out|err)\b")
 
 _loop_entries: WeakKeyDictionary[Evidence, set[tuple[str, str]]] = WeakKeyDictionary()
