@@ -9,6 +9,7 @@ import time
 
 from hvd_debug_daemon.collect.reader import RankReader
 from hvd_debug_daemon.inrank import procfs
+from hvd_debug_daemon.probes import syscalls
 from hvd_debug_proto.report_pb2 import Identity
 
 PRELUDE = """import os, queue, socket, subprocess, sys, threading, time
@@ -28,3 +29,8 @@ def read_process(folder, code, clock=time, python=sys.executable):
             yield RankReader(child.pid, procfs.stat(child.pid).started, Identity(), None, clock)
         finally:
             os.killpg(child.pid, signal.SIGKILL)
+
+
+def reads_stdin(pid):
+    call = syscalls.blocking_call(pid, pid)
+    return call and call.on_stdin

@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from hvd_debug_daemon.background import in_background
-from hvd_debug_daemon.probes import interpreter, process, syscalls
+from hvd_debug_daemon.probes import interpreter, process
 from hvd_debug_daemon.probes.connections import ConnectionHistory
 from hvd_debug_daemon.probes.memory import mapped_files
 from tests.harness import TORCH_ENV, until
-from tests.plain_process import read_process
+from tests.plain_process import read_process, reads_stdin
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_the_interpreters_digest_tells_one_long_call_from_a_loop(tmp_path, pytho
     code = f"step, sleep = 0, time.sleep; ready(); os.read(0, 1)\n{loop}"
     with read_process(tmp_path, code, python=python) as reader:
         pid, files = reader.pid, mapped_files(reader.pid)
-        until(lambda: (call := syscalls.blocking_call(pid, pid)) and call.on_stdin)
+        until(lambda: reads_stdin(pid))
         assert interpreter.digest(pid, files) == interpreter.digest(pid, files)
         Path(f"/proc/{pid}/fd/0").write_text("x")
         seen = set()

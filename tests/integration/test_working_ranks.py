@@ -5,11 +5,10 @@ import pytest
 from hvd_debug.diagnosis.doing import doing
 from hvd_debug.diagnosis.evidence import Evidence
 from hvd_debug.diagnosis.threads import explaining_thread
-from hvd_debug_daemon.probes import syscalls
 from hvd_debug_proto.service_pb2 import ACTIVITY
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 from tests.harness import until
-from tests.plain_process import read_process
+from tests.plain_process import read_process, reads_stdin
 
 DOWNLOAD = """
 server = socket.create_server(("127.0.0.1", 0))
@@ -45,11 +44,6 @@ while "LOCAL_RANK" in os.environ: pass
 subprocess.Popen([sys.executable, "train.py"], env={**os.environ, "LOCAL_RANK": "1"})
 sleeper = subprocess.Popen(["sleep", "600"]); ready(); sleeper.wait()""",
 }
-
-
-def reads_stdin(pid):
-    call = syscalls.blocking_call(pid, pid)
-    return call and call.on_stdin
 
 
 def explain(folder, code, has_settled=lambda pid: True):

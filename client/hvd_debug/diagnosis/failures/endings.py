@@ -102,7 +102,7 @@ def _was_killed(ending: Ending) -> bool:
         return ending.exception == "KeyboardInterrupt"
     if ending.orderly or ending.HasField("exit_code"):
         return False
-    return not ending.signal or ending.signal in _LAUNCHERS_SIGNALS
+    return not _crashed(ending)
 
 
 def _crashed(ending: Ending) -> bool:
