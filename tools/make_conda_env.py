@@ -4,6 +4,7 @@ Usage: make_conda_env.py FOLDER SPEC...
 """
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -17,3 +18,6 @@ async def main(folder: Path, specs: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(main(Path(sys.argv[1]).resolve(), sys.argv[2:]))
+    # Skip Python's shutdown. rattler's threads cannot be joined, and one that is still returning
+    # from Python then crashes the process (github.com/PyO3/pyo3-async-runtimes/issues/40).
+    os._exit(0)
