@@ -359,3 +359,33 @@ def test_a_pgp_private_key_is_hidden():
 @pytest.mark.parametrize("url", ["tcp://node1:295…", "http://node1:80/a…", "tcp://[fe80::1]:2…"])
 def test_a_cut_url_without_a_password_stays(url):
     assert_kept(job(output=url))
+
+
+@pytest.mark.parametrize(
+    ("form", "password"),
+    [
+        ("postgresql+psycopg2://me:{}@db/runs", f"8080/{SECRET}"),
+        ("redis://:{}@cache", f"12/{SECRET}"),
+        ("https://me:{}@example.org", f"7/{SECRET}"),
+        ("https://me:{}@example.org", f"123456/{SECRET}"),
+    ],
+)
+def test_a_password_that_starts_like_a_port_is_hidden(form, password):
+    cleaned = assert_hidden(job(output=form.format(password)))
+    assert cleaned.output_tail == form.format("[redacted]")
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://tracker:8080/users/alice@example.org",
+        "http://{host}:8080/users/alice@example.org",
+        "git+https://forge:8443/org/repo.git@main",
+        "git+ssh://forge:22/org/repo.git@v1",
+        "docker://registry:5000/train@sha256:0123abcd",
+        "hdfs://namenode:8020/user/alice@REALM",
+        "postgres://db:5432/runs",
+    ],
+)
+def test_a_port_and_a_path_are_no_password(url):
+    assert_kept(job(output=url))

@@ -29,10 +29,15 @@ _TOKEN_HINT = re.compile(
     r"|hooks\.|BEGIN"
 )
 
+# In these schemes a path may hold an "@", so `host:8080/a@b` is no user, password and host.
+_HOST_PORT_AND_PATH = (
+    r"(?:(?<=http://)|(?<=https://)|(?<=ssh://)|(?<=docker://)|(?<=hdfs://))"
+    r"[^\s/:@]{1,256}:[1-9]\d{1,4}/"
+)
 # A long message may have been cut, with "…", before the URL's "@".
 _URL_PASSWORD = re.compile(
-    r"""://[^\s/:@"']{0,256}:(?!\d+[/…])
-    (?P<secret>[^\s"']{1,256}(?=@[\w\[…])|[^\s"'@/\]]{1,256}(?=…))""",
+    rf"""://(?!{_HOST_PORT_AND_PATH})[^\s/:@"']{{0,256}}:(?!\d+…)
+    (?P<secret>[^\s"']{{1,256}}(?=@[\w\[…])|[^\s"'@/\]]{{1,256}}(?=…))""",
     re.VERBOSE,
 )
 _URL_TOKEN = re.compile(r"https?://(?P<secret>[\w.~%-]{16,256}):?@")
