@@ -12,6 +12,7 @@ import pytest
 from hvd_debug_daemon.collect.rank import Rank
 from hvd_debug_daemon.inrank.procfs import stat
 from hvd_debug_daemon.probes import horovod, native
+from hvd_debug_daemon.probes.horovod_queues import Busy, Inconsistent
 from hvd_debug_daemon.probes.memory import Memory, mapped_files
 from hvd_debug_proto.report_pb2 import Identity
 from hvd_debug_proto.service_pb2 import ACTIVITY, STACKS
@@ -172,7 +173,7 @@ def test_thousands_of_reads_of_a_busy_queue_invent_no_name(start):
     seen = set()
     with Memory(pid) as memory:
         for _ in range(5000):
-            with contextlib.suppress(horovod.Busy):
+            with contextlib.suppress(Busy, Inconsistent):
                 world = horovod.read(memory, extensions, requests=True).sets[0]
                 seen.update(world.pending, world.negotiations)
     assert len(seen) > 10

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvd_debug_daemon.probes.horovod_queues import Tables
+from hvd_debug_daemon.probes.horovod_queues import Inconsistent, Tables
 from hvd_debug_daemon.probes.memory import MAX_ITEMS, Invalid, Memory
 
 NAMES = ["allreduce.a", "allreduce.layer.weight", "join.noname"]
@@ -72,6 +72,23 @@ def test_one_vector_that_grows_in_a_large_table_is_noticed():
             struct.pack_into("<Q", buffer, NODE * 2 + 48, end)
             ends = tables.read(memory, base, lambda item: memory.word(item.value + 8), vectors=True)
             assert ends["tensor.1"] == end
+
+
+def test_a_map_left_in_mid_change_is_neither_progress_nor_an_unknown_layout():
+    buffer, base = string_map()
+    tables = Tables()
+    with Memory(os.getpid()) as memory:
+        struct.pack_into("<Q", buffer, 24, len(NAMES) - 1)  # a node is linked, and not yet counted
+        with pytest.raises(Inconsistent, match="paused while changing"):
+            tables.read(memory, base, lambda item: item.name)
+        struct.pack_into("<Q", buffer, 24, len(NAMES))
+        assert list(tables.read(memory, base, lambda item: item.name)) == NAMES
+
+
+def test_a_table_that_is_no_map_is_invalid():
+    _buffer, base = string_map()
+    with Memory(os.getpid()) as memory, pytest.raises(Invalid):
+        Tables().read(memory, base + 8, lambda item: item.name)
 
 
 # A word to overwrite, by node and position, with a number or with an address in the buffer.

@@ -140,7 +140,7 @@ class FlightHistory:
         if all(group.completed_at < began for group in self._groups.values()):
             for group in self._groups.values():
                 group.open_since = None
-            raise flight_support.unknown_layout(self._release)
+            raise flight_support.inconsistent(self._release)
 
     def _read_counts(self, memory: Memory, recorders: list[Recorder]) -> None:
         """Reads each group's counts, and the ring only if a group is stalled with work left."""

@@ -44,6 +44,15 @@ def unknown_layout(version: tuple[int, int] | None) -> Unreadable:
     )
 
 
+def inconsistent(version: tuple[int, int] | None) -> Unreadable:
+    """A recorder was found, and its contents do not add up. Its two causes look alike."""
+    layout = unknown_layout(version)
+    return Unreadable(
+        f"{layout.why}, or the rank was paused while writing to it",
+        "Take another snapshot. If it says the same, give the dump files to `hvd-debug logs`.",
+    )
+
+
 def explain_absence(pid: int, version: tuple[int, int]) -> None:
     """Raises `Unreadable` if the rank has a group whose recorder we should have found."""
     names = {process.thread_name(pid, tid) for tid in process.thread_list(pid)}

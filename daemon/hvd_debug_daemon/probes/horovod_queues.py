@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
+from .errors import Unreadable
 from .horovod_state import Cache, Entry, Negotiation, ProcessSet, Request
 from .memory import MAP_SIZE, Invalid, Memory
 
@@ -33,6 +34,13 @@ _ALLREDUCE, _BROADCAST, _ADASUM, _REDUCESCATTER = 0, 2, 4, 7
 
 class Busy(Exception):
     """The queue changed during every attempt to read it, so operations are flowing."""
+
+
+class Inconsistent(Unreadable):
+    """A map's items did not add up, and it did not change.
+
+    The writer lost its CPU in mid-change, or was stopped there. Unlike `Busy`, that is no progress.
+    """
 
 
 class _Item(NamedTuple):
@@ -85,7 +93,14 @@ class Tables:
                 has_read = True
             except Invalid:
                 time.sleep(0.002 * attempt)  # the writer may have lost its CPU in mid-change
-        raise Busy if len(headers) > 1 or has_read else Invalid
+        if len(headers) > 1 or has_read:
+            raise Busy
+        if address not in memory.maps_between(address, address + MAP_SIZE):
+            raise Invalid
+        raise Inconsistent(
+            "the rank was paused while changing its queue, or this build stores tensors otherwise",
+            "Take another snapshot. Until the queue is read, the verdict rests on stacks.",
+        )
 
 
 def _still_holds(memory: Memory, table: _Table, value: Callable[[_Item], object]) -> bool:
