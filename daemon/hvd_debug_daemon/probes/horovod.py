@@ -197,7 +197,7 @@ def _is_set_table(memory: Memory, address: int) -> bool:
         return (
             ids[:1] == [0]
             and ids == sorted(memory.numbers(address + MAP_SIZE, "i"))
-            and all(at in memory.maps_between(at, at + MAP_SIZE) for at in queues)
+            and all(map(memory.is_map, queues))
         )
     except Invalid:
         return False

@@ -95,7 +95,7 @@ class Tables:
                 time.sleep(0.002 * attempt)  # the writer may have lost its CPU in mid-change
         if len(headers) > 1 or has_read:
             raise Busy
-        if address not in memory.maps_between(address, address + MAP_SIZE):
+        if not memory.is_map(address):
             raise Invalid
         raise Inconsistent(
             "the rank was paused while changing its queue, or this build stores tensors otherwise",

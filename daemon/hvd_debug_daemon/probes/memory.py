@@ -173,6 +173,10 @@ class Memory:
         table, blocks, first, node = self.unpack("QQ8xQ8xQ", address)
         return table <= node < table + 8 * min(blocks, MAX_ITEMS) and self.word(node) == first
 
+    def is_map(self, address: int) -> bool:
+        """Whether this looks like a std::unordered_map. Its items are not read."""
+        return address in self.maps_between(address, address + MAP_SIZE)
+
     def maps_between(self, start: int, end: int) -> Iterator[int]:
         """Each address that looks like a std::unordered_map, by its default load factor."""
         start &= ~7
