@@ -90,7 +90,8 @@ def test_memory_gives_what_the_dump_gives(start, tmp_path, monkeypatch, environm
         with pytest.raises(Unreadable, match="numbers the ranks in another way"):
             Reader(jobs[0], rank=5, world_size=8).report()
 
-    with monkeypatch.context() as patch, pytest.raises(Unreadable, match=r"layout.*or.*paused"):
+    why = "layout that we do not know, or the rank was paused"
+    with monkeypatch.context() as patch, pytest.raises(Unreadable, match=why):
         patch.setattr(flight_recorder, "LAYOUTS", flight_recorder.LAYOUTS[2:])  # those before 2.8
         Reader(jobs[0], rank=0).report()
 
