@@ -12,6 +12,7 @@ import pytest
 from hvd_debug import launcher_args, network
 from hvd_debug.discovery import Job, RankProcess
 from hvd_debug.hosts.shares import describe
+from hvd_debug.monitor.meeting_place import meeting_place
 from hvd_debug.run import compiled_ranks, openmpi
 from hvd_debug_daemon.inrank import launchers
 from hvd_debug_daemon.probes import environment
@@ -209,3 +210,22 @@ def test_a_launchers_variables_give_the_rank_and_the_job(launcher, size):
         return list(describe(Job("id", 1, [], 0, [process])).keys)
 
     assert keys(0, "7") == keys(2, "7") != keys(2, "8")
+
+
+OPEN_MPI_4 = "138543104.0;tcp://192.0.2.2,10.0.0.2:59025;tcp6://[fd00::2]:36585"
+
+
+@pytest.mark.parametrize(
+    ("variables", "place"),
+    [
+        (f"OMPI_COMM_WORLD_SIZE=2 OMPI_MCA_orte_hnp_uri={OPEN_MPI_4}", "192.0.2.2:59025"),
+        ("OMPI_COMM_WORLD_SIZE=2 PMIX_NAMESPACE=prterun-gpu-7-25809@1", "gpu-7:25809"),
+        ("HOROVOD_SIZE=2 HOROVOD_GLOO_RENDEZVOUS_ADDR=n1 HOROVOD_GLOO_RENDEZVOUS_PORT=20", "n1:20"),
+        ("WORLD_SIZE=2 MASTER_ADDR=n1 MASTER_PORT=29500", "n1:29500"),
+        ("SLURM_STEP_NUM_TASKS=2 SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NODELIST=n[3]", "n3:70"),
+        ("JSM_NAMESPACE_SIZE=2 LSB_JOBID=41 PMIX_NAMESPACE=3", ""),
+    ],
+)
+def test_a_jobs_meeting_place_follows_from_its_launcher(variables, place):
+    environment = dict(word.split("=") for word in variables.split())
+    assert meeting_place(RankProcess(0, 2, 1, 0, 0, None, environment)) == place

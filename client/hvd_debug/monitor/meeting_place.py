@@ -9,13 +9,6 @@ from hvd_debug_daemon.inrank import procfs, rendezvous
 from ..discovery import RankProcess
 from ..hosts.shares import launch_name
 
-# The launcher's own address, in the name that it gives to a launch.
-_ADDRESSES = (
-    r"tcp://(?P<host>[\d.]+)[\d.,]*:(?P<port>\d+)",  # Open MPI 4
-    r"^(?:prterun|mpirun|mpiexec)-(?P<host>\S+)-(?P<port>\d+)@",  # Open MPI 5, with its pid
-    r"(?P<host>[\w.-]+)[: ](?P<port>\d+)$",  # MPICH, and horovodrun with Gloo
-)
-
 
 def meeting_place(rank: RankProcess) -> str:
     """HOST:NUMBER, or an empty string. The number only tells this job from others there."""
@@ -26,8 +19,8 @@ def meeting_place(rank: RankProcess) -> str:
     if name.endswith(f"{variables.get('SLURM_JOB_ID')} {variables.get('SLURM_STEP_ID')}"):
         node = _first_node(variables.get("SLURM_STEP_NODELIST", ""))
         return f"{node}:{variables['SLURM_JOB_ID']}{variables['SLURM_STEP_ID']}"
-    found = next(filter(None, (re.search(pattern, name) for pattern in _ADDRESSES)), None)
-    return f"{found['host']}:{found['port']}" if found else ""
+    found = (re.search(pattern, name) for row in rank.launchers for pattern in row.address)
+    return next((f"{one[1]}:{one[2]}" for one in found if one), "")
 
 
 def _first_node(nodes: str) -> str:

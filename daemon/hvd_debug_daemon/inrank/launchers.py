@@ -24,10 +24,11 @@ Launcher = namedtuple(
         "daemons",  # the programs that start the ranks on each host
         "job",  # the variables that together name one launch, on every host
         "job_option",  # or the option of its daemon that does
+        "address",  # patterns for a host and a number in that name: where the job's hosts can meet
         "spawned",  # the variable that marks a process started by MPI_Comm_spawn
         "per_rank",  # a pattern for the variables that it sets for each rank or each launch
     ],
-    defaults=["", "", "", (), (), (), "", "", ""],
+    defaults=["", "", "", (), (), (), "", (), "", ""],
 )
 
 HOROVOD = Launcher(
@@ -36,8 +37,10 @@ HOROVOD = Launcher(
     local_size="HOROVOD_LOCAL_SIZE",
     commands=("horovodrun", "horovod.runner.launch"),
     job=("HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"),
+    address=(r"^(\S+) (\d+)$",),
     per_rank=r"HOROVOD_(RANK|SIZE|LOCAL_\w+|CROSS_\w+|HOSTNAME)",
 )
+_PRRTE_NAMESPACE = r"^(?:prterun|mpirun|mpiexec)-(\S+)-(\d+)@"  # the number is the launcher's pid
 OPEN_MPI = Launcher(
     rank="OMPI_COMM_WORLD_RANK",
     size="OMPI_COMM_WORLD_SIZE",
@@ -46,6 +49,7 @@ OPEN_MPI = Launcher(
     daemons=("orted", "prted"),
     # Up to Open MPI 4 the namespace holds only 16 bits of hash, so mpirun's address is added.
     job=("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_hnp_uri"),
+    address=(r"tcp://([\d.]+)[\d.,]*:(\d+)", _PRRTE_NAMESPACE),  # version 4, and version 5
     spawned="OMPI_PARENT_PORT",
     per_rank=r"(PRTE|ORTE)_\w+|OMPI_(?!MCA_(btl|pml|mtl|coll|osc|oob))\w+",
 )
@@ -57,6 +61,7 @@ HYDRA = Launcher(  # MPICH and Intel MPI
     daemons=("hydra_pmi_proxy", "hydra_bstrap_proxy"),
     job=("I_MPI_HYDRA_UUID",),
     job_option="--control-port",  # MPICH has no variable for it
+    address=(r"([\w.-]+):(\d+)$",),
     spawned="PMI_SPAWNED",
     per_rank=r"(PMI|HYDRA|HYDI)_\w+|MPI_LOCAL\w+|MPIR_CVAR_CH3_INTERFACE_HOSTNAME"
     r"|GFORTRAN_UNBUFFERED_PRECONNECTED|I_MPI_(HYDRA_UUID|INFO_\w+|PIN_(INFO|MAPPING)|RETURN_\w+)",
@@ -97,7 +102,9 @@ PALS = Launcher(  # HPE Cray's. It has no variable of its own for the size.
     job=("PALS_APID",),
     per_rank=r"PALS_\w+",
 )
-PMIX = Launcher(rank="PMIX_RANK", job=("PMIX_NAMESPACE",), per_rank=r"PMIX_\w+")
+PMIX = Launcher(
+    rank="PMIX_RANK", job=("PMIX_NAMESPACE",), address=(_PRRTE_NAMESPACE,), per_rank=r"PMIX_\w+"
+)
 
 # The most specific first: a process may have the variables of several.
 LAUNCHERS = (HOROVOD, OPEN_MPI, HYDRA, TORCHRUN, ACCELERATE, DEEPSPEED, JSRUN, SLURM, PALS, PMIX)
