@@ -16,6 +16,7 @@ from typing import Literal
 
 from hvd_debug_daemon.collect.rank import Rank
 from hvd_debug_daemon.inrank import attach, launchers, procfs, runtime_dir, variables
+from hvd_debug_daemon.probes.errors import denied
 from hvd_debug_proto.report_pb2 import Gap, Identity, RankReport
 from hvd_debug_proto.service_pb2 import COUNTERS, STACKS, Depth, ReportRequest
 
@@ -73,10 +74,13 @@ def _runtime_folder() -> Check:
 
 
 def _without_a_sidecar(*, has_another_way: bool) -> Check:
-    """Read a child with py-spy, which is not its ancestor, so Yama acts as under `snapshot`."""
     name = "A job started without us"
     with _child(sys.executable, _WAIT, _outside_any_job(os.environ)) as pid:
         gap = _gap(_read(pid, STACKS), "stacks") if pid else Gap(why="a test process did not start")
+        # Yama lets us read our own child. Its sibling is treated as `snapshot` is.
+        by_a_sibling = ["sh", "-c", f"exec </proc/{pid}/mem"]
+        if pid and subprocess.run(by_a_sibling, capture_output=True).returncode:
+            gap = denied(pid).gap("stacks")
     if gap is None:
         return Check(name, "ok", "read the stack of a test process")
     return Check(name, "limited" if has_another_way else "failed", gap.why, gap.remedy)

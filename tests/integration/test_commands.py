@@ -66,11 +66,20 @@ def test_every_command_on_one_hung_job(start, tmp_path):
     assert api.open_bundle(bundle).verdict.findings[0].location.function == "until_released"
 
 
-def test_a_failing_py_spy_leaves_the_evidence_of_the_queue(start):
+def knowing_no_python(*arguments, **options):
+    code = """
+from hvd_debug import entry
+from hvd_debug_daemon.probes import cpython
+cpython._LAYOUTS = ()
+entry.main()"""
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def test_an_unknown_python_leaves_the_evidence_of_the_queue(start):
     job = start(mpirun(2, TORCH, "pauses"))
     job.hang()
-    broken = {**os.environ, "HVD_DEBUG_PY_SPY": "/bin/false"}
-    verdict = verdict_of("snapshot", "--pid", job.pid, env=broken)
+    verdict = json.loads(knowing_no_python("snapshot", "--json", "--pid", job.pid).stdout)
     assert causes(verdict) == [("lagging", [1])]
     (finding,) = verdict["findings"]
     # Its native stack shows that rank 1 waits in no other library, but gives no line.
@@ -155,9 +164,9 @@ def test_doctor_reads_a_child_and_a_real_horovod():
 
 
 def test_doctor_fails_when_it_cannot_read():
-    done = hvd_debug("doctor", env={**os.environ, "HVD_DEBUG_PY_SPY": "/bin/false"})
+    done = knowing_no_python("doctor", env={**os.environ, "HVD_DEBUG_RUNTIME_DIR": "/proc"})
     assert done.returncode == 1
-    assert "failed   A job started without us: py-spy failed" in done.stdout
+    assert "failed   A job started without us: its Python is not a CPython from" in done.stdout
 
 
 def test_shell_completion():

@@ -14,6 +14,7 @@ from hvd_debug_daemon.inrank.procfs import stat
 from hvd_debug_daemon.probes import horovod, native
 from hvd_debug_daemon.probes.horovod_queues import Busy, Inconsistent
 from hvd_debug_daemon.probes.memory import Memory, mapped_files
+from hvd_debug_daemon.probes.process import open_files
 from hvd_debug_proto.report_pb2 import Identity
 from hvd_debug_proto.service_pb2 import ACTIVITY, STACKS
 from tests.cluster import need
@@ -95,23 +96,24 @@ def test_a_lost_controller_costs_neither_the_job_nor_a_snapshot(run, plain_mpi, 
 
 
 @pytest.mark.parametrize("blow", BLOWS, ids=["killed", "stopped"])
-def test_py_spy_struck_in_mid_read_leaves_the_rank_running(start, plain_mpi, blow):
+def test_a_reader_struck_in_mid_read_leaves_the_rank_running(start, plain_mpi, blow):
     job = start(training("mpi", "until_released")).armed()
     watch = [HVD_DEBUG, "watch", "--pid", str(job.pid), "--interval", "0.2"]
     with subprocess.Popen(watch, stdout=subprocess.DEVNULL) as watching:
 
         def strike():
-            with contextlib.suppress(psutil.Error):
-                for child in psutil.Process(watching.pid).children():
-                    if child.name() == "py-spy" and child.status() != psutil.STATUS_ZOMBIE:
-                        child.send_signal(blow)
-                        return True
+            with contextlib.suppress(OSError):
+                if any(path.endswith("/mem") for path in open_files(watching.pid).values()):
+                    watching.send_signal(blow)
+                    return True
             return False
 
         catch(strike)
         job.release()
-        assert outcome(job) == plain_mpi
-    assert watching.returncode == 0
+        try:
+            assert outcome(job) == plain_mpi
+        finally:
+            watching.kill()
 
 
 def test_native_stacks_show_horovods_background_thread_in_mpi(start, plain_horovod):

@@ -73,18 +73,6 @@ def test_a_connection_that_does_not_drain_is_found_with_its_interface():
     assert found.unsent_bytes > 0
 
 
-def test_the_readers_of_many_ranks_may_look_for_py_spy_at_once():
-    code = """
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from hvd_debug_daemon.probes import pyspy
-sys.setswitchinterval(1e-6)
-print(*set(ThreadPoolExecutor(16).map(lambda _: pyspy.executable(), range(16))))
-"""
-    found = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert found.strip() == str(Path(sys.executable).with_name("py-spy"))
-
-
 @pytest.mark.parametrize("python", [sys.executable, TORCH_ENV / "bin" / "python"])
 @pytest.mark.parametrize(
     "loop", ["for _ in range(10**9): sleep(0.01)", "while True: step += 1; sleep(0.01)"]

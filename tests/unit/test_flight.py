@@ -130,7 +130,8 @@ def test_what_the_limits_cut_off_is_counted():
 def test_every_instruction_of_real_code_has_the_line_that_python_gives_it():
     code = subprocess.Popen._execute_child.__code__
     with Memory(os.getpid()) as memory:
-        reader = python_code.CodeReader(memory, cpython.layout_of(mapped_files(os.getpid())))
+        layout = cpython.find(memory, mapped_files(os.getpid())).layout
+        reader = python_code.CodeReader(memory, layout)
         for offset, line in dis.findlinestarts(code):
             if line is not None:
                 assert reader.frame(id(code), offset) == (code.co_filename, line, code.co_name)

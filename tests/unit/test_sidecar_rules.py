@@ -3,7 +3,7 @@
 import pytest
 
 from hvd_debug_daemon.probes.errors import explain_denial
-from hvd_debug_daemon.probes.pyspy import RawFrame
+from hvd_debug_daemon.probes.python_code import RawFrame
 from hvd_debug_daemon.probes.source import own_flags
 from hvd_debug_daemon.sidecar import threshold
 from tests.builders import SITE

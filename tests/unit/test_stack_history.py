@@ -7,7 +7,7 @@ import pytest
 from hvd_debug_daemon.collect.stack_history import StackHistory
 from hvd_debug_daemon.frameworks import mpi4py, torch_distributed
 from hvd_debug_daemon.probes.process import Usage
-from hvd_debug_daemon.probes.pyspy import RawFrame
+from hvd_debug_daemon.probes.python_code import RawFrame
 from hvd_debug_daemon.probes.source import own_flags
 from hvd_debug_daemon.probes.threads import Sample
 from hvd_debug_proto.report_pb2 import Frame, RankReport, StackCall, SystemCall

@@ -136,9 +136,9 @@ def _has_process_group(one: Candidate) -> bool:
 
 def _is_in_start_up(one: Candidate) -> bool:
     """Whether it is in `init_process_group`. No socket shows that until rank 0 opens its store."""
-    from hvd_debug_daemon.probes import pyspy  # rarely needed
+    from hvd_debug_daemon.probes import threads  # rarely needed
 
-    with suppress(Unreadable):
-        stacks = (thread.stack for thread in pyspy.dump(one.pid))
+    with suppress(OSError, Unreadable):
+        stacks = (thread.frames for thread in threads.from_python(one.pid))
         return any(frame.function == "init_process_group" for stack in stacks for frame in stack)
     return False

@@ -9,8 +9,7 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-from hvd_debug_daemon.probes import capabilities, process, pyspy
-from hvd_debug_daemon.probes.errors import Unreadable
+from hvd_debug_daemon.probes import capabilities, process
 
 _PR_SET_KEEPCAPS = 8
 _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
@@ -45,5 +44,3 @@ def _load_what_the_owner_may_not_read() -> None:
     for name in names:
         with suppress(ImportError):
             import_module(name)
-    with suppress(Unreadable):
-        pyspy.executable()  # which loads Python's build settings

@@ -209,10 +209,10 @@ class FlightHistory:
         return names.count("gloo_tcp_loop") == 1
 
     def _site_reader(self, memory: Memory) -> flight_recorder.SiteReader | None:
-        layout = cpython.layout_of(self._files)
-        if layout is None or not layout.code:
+        try:
+            code = python_code.CodeReader(memory, cpython.find(memory, self._files).layout)
+        except cpython.UnknownPython:
             return None
-        code = python_code.CodeReader(memory, layout)
         folder = process.link(self._pid, "cwd")
 
         @cache

@@ -69,7 +69,7 @@ from .work import WorkMeter
 _log = logging.getLogger(__name__)
 
 _READ_S = 3.0
-_PY_SPY_S = 10.0
+_SLOW_S = 10.0
 _TICK_S = 1.0
 _WORKING_TICK_S = 2.0
 _LATE_TICK_S = 1.0  # a tick that is this late means that we were suspended
@@ -173,12 +173,12 @@ class RankReader:
                 else:
                     self._read_details()
             if depth == ACTIVITY and self._stacks.read_at is not None and not self._needs_a_pause:
-                self._probe("activity", self._read_activity, _PY_SPY_S)
+                self._probe("activity", self._read_activity, _SLOW_S)
             if depth == ACTIVITY:
-                self._probe("waits", lambda: self._read_chains(to_the_end=True), _PY_SPY_S)
+                self._probe("waits", lambda: self._read_chains(to_the_end=True), _SLOW_S)
             if depth == PROFILE:
                 self._read_counters(requests=False)
-                self._probe("profile", self._read_profile, _PY_SPY_S)
+                self._probe("profile", self._read_profile, _SLOW_S)
             if self._progress.needs_longest_sleep:
                 self._probe("sleep", self._read_longest_sleep)
             if depth == NATIVE:
@@ -186,7 +186,7 @@ class RankReader:
                 if self._needs_a_pause:
                     self._read_details()
                 elif self._native_at <= self._progress.completed_at:
-                    self._probe("native stacks", self._read_native, _PY_SPY_S)
+                    self._probe("native stacks", self._read_native, _SLOW_S)
             self._read_counters(requests=True)
             self._probe("history", self._pace.catch_up)
             self._gaps.pop("history", None)
@@ -274,13 +274,13 @@ class RankReader:
         self._native_instead = []
         for what in ("MPI call", "threads"):  # these two are read only now and then
             self._gaps.pop(what, None)
-        self._probe("stacks", self._read_stacks, _PY_SPY_S)
+        self._probe("stacks", self._read_stacks, _SLOW_S)
         if "stacks" in self._gaps and had_stacks:
             self._stacks_lost_at = self._clock.monotonic()
         if "stacks" in self._gaps and self.alive:
-            self._probe("threads", self._read_without_python, _PY_SPY_S)
-        self._probe("MPI calls", lambda: recording.check_mpi(self._folder, self.pid), _PY_SPY_S)
-        self._probe("children", self._read_children, _PY_SPY_S)
+            self._probe("threads", self._read_without_python, _SLOW_S)
+        self._probe("MPI calls", lambda: recording.check_mpi(self._folder, self.pid), _SLOW_S)
+        self._probe("children", self._read_children, _SLOW_S)
         self._probe("waits", self._read_waits)
         own_files = {frame.file for thread in self._threads for frame in thread.frames if frame.own}
         self._host_context.read(list(self._counters.files), own_files)
@@ -317,7 +317,7 @@ class RankReader:
         if self._is_compiled:
             loaded = [mpi]  # even if it is linked statically, and so is not seen to be loaded
         elif self._stacks.may_be_in_compiled_mpi(samples[0], loaded, files):
-            self._probe("MPI call", lambda: compiled.add_mpi_call(self.pid, samples[0]), _PY_SPY_S)
+            self._probe("MPI call", lambda: compiled.add_mpi_call(self.pid, samples[0]), _SLOW_S)
             if "MPI call" in self._gaps and self._stacks.is_in_compiled_call:
                 return  # a failed read does not show that the call has returned
         self._note_stacks(samples, loaded, now)
@@ -387,7 +387,7 @@ class RankReader:
         self._read_at = self._clock.monotonic()  # or a tick would replace these samples at once
 
     def _read_profile(self) -> None:
-        if self._is_compiled or not cpython.interpreter_file(self._counters.files):
+        if self._is_compiled or not cpython.interpreter_files(self._counters.files):
             raise Unreadable("only Python ranks are sampled", "Use an MPI profiler.")
         workers = children.find(self.pid, self.identity.rank)
         on_gpu = steps.uses_a_gpu(self._counters.files)

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from ..probes import compiled, threads
-from ..probes.cpython import INTERPRETER, interpreter_file
+from ..probes.cpython import INTERPRETER, interpreter_files
 from ..probes.errors import Unreadable
 from .rank_process import is_python
 
 
-def read(pid: int, files: Collection[str]) -> list[threads.Sample]:
+def read(pid: int, files: Mapping[str, int]) -> list[threads.Sample]:
     """The main thread first. Raises `Unreadable` if the rank is Python's and shows no stack.
 
     A compiled program may link libpython, as LAMMPS does, and run no Python code.
     """
-    if files and not interpreter_file(files):
+    if files and not interpreter_files(files):
         return compiled.read_threads(pid)
     try:
-        if samples := threads.from_python(pid):
+        if samples := threads.from_python(pid, files):
             return samples
         raise Unreadable("its interpreter runs no Python code", "It is starting or exiting.")
     except Unreadable:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import time
 from collections import Counter
 from concurrent.futures import wait
-from functools import partial
+from contextlib import suppress
 
 from hvd_debug_proto.report_pb2 import Burst
 
 from ..background import in_background
-from . import compiled, process, pyspy, source
+from . import compiled, process, sampler, source
+from .memory import Invalid
+from .python_code import RawStack
 from .threads import Sample
 
 _LONG_SLEEP_S = 1.0
 _STATE_PERIOD_S = 0.04
+_RATE_HZ = 50
 
 
 def all_asleep(threads: list[Sample], now: float) -> bool:
@@ -31,8 +34,8 @@ def measure(pid: int, threads: list[Sample], now: float) -> None:
     # On a crowded host a busy thread gets little CPU, so count how often it wants some.
     states: dict[int, list[process.Usage]] = {thread.tid: [] for thread in threads}
     is_compiled = not any(thread.pthread for thread in threads)
-    record = partial(compiled.record, tids=list(states)) if is_compiled else pyspy.record
-    start, recording = time.monotonic(), in_background(lambda: record(pid))
+    record = compiled.record if is_compiled else _record_python
+    start, recording = time.monotonic(), in_background(lambda: record(pid, list(states)))
     while True:
         for tid, usages in states.items():
             usages.extend(filter(None, [process.thread_usage(pid, tid)]))
@@ -41,13 +44,20 @@ def measure(pid: int, threads: list[Sample], now: float) -> None:
     seconds = time.monotonic() - start
     stacks = recording.result()
     for thread in threads:
-        seen = stacks.get(thread.pthread) or stacks.get(thread.tid)
+        seen = stacks.get(thread.tid or thread.pthread)
         if seen and states[thread.tid]:
             thread.burst = _burst(seconds, states[thread.tid], seen)
 
 
-def _burst(seconds: float, usages: list[process.Usage], stacks: Counter[pyspy.RawStack]) -> Burst:
-    places: Counter[pyspy.RawStack] = Counter()
+def _record_python(pid: int, tids: list[int]) -> dict[int, Counter[RawStack]]:
+    with suppress(Invalid):  # it has just ended
+        looks = sampler.sample(pid, (), tids, _RATE_HZ)
+        return {tid: Counter(look.stack for look in seen) for (_, tid), seen in looks.items()}
+    return {}
+
+
+def _burst(seconds: float, usages: list[process.Usage], stacks: Counter[RawStack]) -> Burst:
+    places: Counter[RawStack] = Counter()
     for stack, count in stacks.items():
         places[tuple(frame for frame, own in zip(stack, source.own_flags(stack)) if own)] += count
     return Burst(

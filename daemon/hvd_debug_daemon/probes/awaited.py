@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hvd_debug_proto.report_pb2 import Step
 
-from .pyspy import RawStack
+from .python_code import RawStack
 
 
 class Awaited(NamedTuple):

@@ -17,7 +17,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def keep_only_tracing() -> None:
-    """Also for the programs that this thread starts, such as py-spy."""
+    """Also for the programs that this thread starts, such as the reader of native stacks."""
     _call("capset", _Sets(*[1 << _SYS_PTRACE] * 3))
     _libc.prctl(*map(ctypes.c_ulong, (_PR_CAP_AMBIENT, _AMBIENT_RAISE, _SYS_PTRACE, 0, 0)))
 

@@ -20,7 +20,7 @@ from hvd_debug_proto.native_calls import native_call
 from hvd_debug_proto.report_pb2 import Frame
 from hvd_debug_proto.threads import awaits_a_thread
 
-from . import elf, native, process, pyspy, threads
+from . import elf, native, process, python_code, threads
 from .cpython import INTERPRETER
 from .memory import Invalid, Memory
 from .native_capture import current_call
@@ -89,15 +89,15 @@ def watch(pid: int, thread: threads.Sample) -> list[Stack]:
     ]
 
 
-def record(pid: int, tids: list[int]) -> dict[int, Counter[pyspy.RawStack]]:
-    """Samples the threads for one second, as `pyspy.record` does. Keeps only the user's frames."""
+def record(pid: int, tids: list[int]) -> dict[int, Counter[python_code.RawStack]]:
+    """Samples the threads for one second. Keeps only the user's frames."""
     program = process.link(pid, "exe")
-    stacks: dict[int, Counter[pyspy.RawStack]] = {tid: Counter() for tid in tids}
+    stacks: dict[int, Counter[python_code.RawStack]] = {tid: Counter() for tid in tids}
     for tid, raw in native.read_raw(pid, Request(tuple(tids), True, round(1 / SAMPLE_PERIOD_S))):
         if not raw:
             continue
         own = (frame for frame in _stack(pid, program, raw).frames if frame.own)
-        stacks[tid][tuple(pyspy.RawFrame(f.file, f.line, f.function) for f in own)] += 1
+        stacks[tid][tuple(python_code.RawFrame(f.file, f.line, f.function) for f in own)] += 1
     return stacks
 
 

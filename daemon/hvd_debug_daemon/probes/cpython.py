@@ -1,28 +1,30 @@
-"""Which file holds a process's CPython, and where each version keeps the fields that we read.
-
-The offsets are those of 64-bit builds with a GIL.
-"""
+"""Finds a process's CPython, and knows where each 64-bit version keeps the fields that we read."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
+from . import elf
+from .memory import Invalid, Memory
+
 INTERPRETER = re.compile(r"/(libpython[\d.]+\w*\.so[\d.]*|python[\d.]*\w?)$")
-_MINOR = re.compile(r"python3\.(\d+)m?(?:\.so[\d.]*)?$")  # not the free-threaded "3.13t"
+# Before `Py_Version`, a release is known by a function that it was the first to export.
+_FIRST_EXPORTS = {10: b"Py_NewRef", 9: b"PyFrame_GetCode", 8: b"PyConfig_Read", 7: b"_PyRuntime"}
 
 # These are the same in every version that has them. Each string is a `struct` format.
 TYPE_NAME = 24  # tp_name
 TYPE_AND_DICT_KEYS = "<8xQ16xQ"  # ob_type and, in a dict, ma_keys
 BYTES_SIZE, BYTES_DATA = 16, 32
-STR_LENGTH_AND_STATE = "16xQ8xB"
-STR_IS_COMPACT, STR_IS_ASCII = 1 << 5, 1 << 6
+STR_LENGTH_AND_STATE = "16xQ8xH"
+STR_WIDTH, STR_IS_COMPACT, STR_IS_ASCII = 7, 8, 16  # in the state, from `Layout.str_width_bit` on
+GIL = "Qi"  # last_holder and locked
 # From 3.11:
-CHUNK_SIZE, CHUNK_BYTES = 8, 16 << 10  # the size field of a chunk of frames, and its usual value
+CHUNK_BYTES = 16 << 10  # the usual size of a chunk of frames
 KEYS_HEADER, KEYS_INDICES = "9xB14xQ", 32  # dk_log2_index_bytes and dk_nentries; dk_indices
-# From 3.13, `_PyRuntime` begins with a table of offsets, which has that of `finalizing`.
-DEBUG_COOKIE, FINALIZING_IN_DEBUG_TABLE = b"xdebugpy", 32
+_IS_FREE_THREADED = 16  # from 3.13, in the table with which `_PyRuntime` begins
 # Types:
 TYPE = "24xQqq120xQ64xQ16xQ16xq48xQ"  # name, sizes, flags, members, dict, dictoffset and mro
 INLINE_VALUES, MANAGED_DICT = 1 << 2, 1 << 4  # two of the flags, from 3.13 and from 3.11
@@ -47,11 +49,13 @@ FIRST_SHIM_OWNER = 3  # a frame with this owner or a later one marks a call from
 
 
 class Runtime(NamedTuple):
-    """Where the interpreter keeps its threads. From 3.13 these are places in the debug table."""
+    """From 3.13 these are places in the table of offsets with which `_PyRuntime` begins."""
 
+    finalizing: int  # in `_PyRuntime`
     interpreters: int  # in `_PyRuntime`: the newest interpreter. The main one follows it
     threads: int  # in an interpreter
-    modules: int
+    modules: int  # in an interpreter
+    gil: int  # in an interpreter, or before 3.12 in `_PyRuntime`
 
 
 class ThreadState(NamedTuple):
@@ -60,6 +64,7 @@ class ThreadState(NamedTuple):
     handled: int  # exc_info
     handled_item: str = "QQ"  # the exception, and the previous item
     frame_in_cframe: int | None = None
+    chunk: int | None = None  # the chunk that holds its frames, and then their top
 
 
 class FrameFields(NamedTuple):
@@ -70,7 +75,9 @@ class FrameFields(NamedTuple):
     top: int  # of the value stack, while the frame is suspended
     variables: int
     in_generator: int
+    is_outermost: tuple[str, tuple[int, ...]]  # fields, and their values in a thread's first frame
     owner: int | None = None
+    copy: int | None = None  # which thread's copy of the bytecode it runs, if each has its own
 
 
 class CodeFields(NamedTuple):
@@ -92,65 +99,107 @@ class Objects(NamedTuple):
 
 class Layout(NamedTuple):
     minor: int
-    finalizing: int | None  # in `_PyRuntime`; None where its table says
-    code: str  # co_firstlineno, co_filename, co_name and the line table; "" if not known
-    objects: Objects | None = None
+    code: str  # co_firstlineno, co_filename, co_name, co_qualname from 3.11, and the line table
+    objects: Objects
     ascii_text: int = 48  # in a compact str
     other_text: int = 72
+    # Without a GIL, each object's header is longer by this much. Only stacks are read there.
+    longer_by: int = 0
+    str_width_bit: int = 2
+
+
+class Interpreter(NamedTuple):
+    layout: Layout
+    image: elf.Image
+    runtime: int  # the address of `_PyRuntime`
+    offsets: Runtime
 
 
 _3_9 = Objects(
-    Runtime(32, 8, 856),
+    Runtime(16, 32, 8, 856, 360),
     ThreadState(176, 24, 144, "8xQ8xQ"),
-    FrameFields(24, 32, 48, 104, 72, 360, 16),
+    FrameFields(24, 32, 48, 104, 72, 360, 16, ("96xQ12xB", (0, 1))),  # no generator, and executing
     CodeFields("16xi4xi", (72, 88, 80)),
     traceback=32,
     function_code=16,
 )
-_3_10 = _3_9._replace(frame=FrameFields(24, 32, 48, 96, 80, 352, 16), function_code=48)
+_3_8 = _3_9._replace(runtime=Runtime(16, 32, 8, 56, 1160))
+_3_7 = _3_9._replace(runtime=Runtime(8, 24, 8, 40, 1272), code=CodeFields("16xii", (64, 80, 72)))
+_3_10 = _3_9._replace(
+    frame=FrameFields(24, 32, 48, 96, 80, 352, 16, ("88xQ12xB", (0, 0))), function_code=48
+)
 _3_11 = Objects(
-    Runtime(40, 16, 888),
-    ThreadState(152, 56, 120, frame_in_cframe=8),
-    FrameFields(48, 32, 8, 56, 64, 72, 80),
+    Runtime(24, 40, 16, 888, 368),
+    ThreadState(152, 56, 120, frame_in_cframe=8, chunk=296),
+    FrameFields(48, 32, 8, 56, 64, 72, 80, ("68xBB", (1, 0))),  # an entry, owned by the thread
     CodeFields("56xi4xi", (96,), 184),
     shared_keys=872,
 )
 _3_12 = Objects(
-    Runtime(40, 72, 944),
-    ThreadState(136, 56, 104, frame_in_cframe=0),
-    FrameFields(8, 0, 24, 56, 64, 72, 72, owner=70),
+    Runtime(24, 40, 72, 944, 1048),
+    ThreadState(136, 56, 104, frame_in_cframe=0, chunk=232),
+    FrameFields(8, 0, 24, 56, 64, 72, 72, ("70xB", (3,)), owner=70),
     CodeFields("52xi4xi", (96,), 192),
 )
 _3_13 = Objects(
-    Runtime(40, 72, 88), ThreadState(152, 72, 120), _3_12.frame, _3_12.code._replace(bytecode=200)
+    Runtime(32, 40, 72, 88, 144),
+    ThreadState(152, 72, 120, chunk=232),
+    _3_12.frame,
+    _3_12.code._replace(bytecode=200),
 )
 _3_14 = Objects(
-    Runtime(40, 72, 96),
+    Runtime(32, 40, 72, 96, 152),
     _3_13.thread,
-    _3_13.frame._replace(variables=80, owner=74),
+    _3_13.frame._replace(variables=80, is_outermost=("74xB", (3,)), owner=74),
     _3_13.code._replace(bytecode=208),
     tuple_items=32,
 )
+_3_14T = _3_14._replace(frame=_3_14.frame._replace(is_outermost=("78xB", (3,)), owner=78, copy=72))
 _LAYOUTS = (
-    Layout(7, 8, ""),
-    Layout(8, 16, ""),
-    Layout(9, 16, "40xi60xQQQ", _3_9),
-    Layout(10, 16, "40xi60xQQQ", _3_10),
-    Layout(11, 24, "72xi36xQQ8xQ", _3_11),
-    Layout(12, 24, "68xi40xQQ8xQ", _3_12, 40, 56),
-    Layout(13, None, "68xi40xQQ8xQ", _3_13, 40, 56),
-    Layout(14, None, "68xi40xQQ8xQ", _3_14, 40, 56),
+    Layout(7, "36xi56xQQQ", _3_7),
+    Layout(8, "40xi60xQQQ", _3_8),
+    Layout(9, "40xi60xQQQ", _3_9),
+    Layout(10, "40xi60xQQQ", _3_10),
+    Layout(11, "72xi36xQQQQ", _3_11),
+    Layout(12, "68xi40xQQQQ", _3_12, 40, 56),
+    Layout(13, "68xi40xQQQQ", _3_13, 40, 56),
+    Layout(13, "68xi40xQQQQ", _3_13, 40, 56, longer_by=16),
+    Layout(14, "68xi40xQQQQ", _3_14, 40, 56),
+    Layout(14, "68xi40xQQQQ", _3_14T, 40, 56, longer_by=16, str_width_bit=8),
 )
 
 
-def interpreter_file(mapped_files: Iterable[str]) -> str:
-    """The file that holds the interpreter: libpython, or else the program. "" if there is none."""
-    found = filter(INTERPRETER.search, mapped_files)
-    return min(found, key=lambda path: "libpython" not in path, default="")
+class UnknownPython(Invalid):
+    """The process has no CPython whose layout we know."""
 
 
-def layout_of(mapped_files: Iterable[str]) -> Layout | None:
-    """None if the process has no Python, or one of an unknown version."""
-    found = (_MINOR.search(path) for path in mapped_files if INTERPRETER.search(path))
-    minors = {int(match[1]) for match in found if match}
-    return next((layout for layout in _LAYOUTS if layout.minor in minors), None)
+def interpreter_files(mapped_files: Iterable[str]) -> list[str]:
+    """The files that may hold the interpreter: as for the dynamic linker, the program first."""
+    found = [path for path in mapped_files if "python" in path[-32:] and INTERPRETER.search(path)]
+    return sorted(found, key=lambda path: "/libpython" in path)
+
+
+def find(memory: Memory, files: Mapping[str, int]) -> Interpreter:
+    """`files` are the process's mapped files. Raises `UnknownPython`."""
+    for path in interpreter_files(files):
+        with suppress(Invalid):
+            image = elf.image(memory, files[path])
+            if runtime := elf.address_of(memory, image, b"_PyRuntime"):
+                layout = _layout(memory, image, runtime)
+                offsets = layout.objects.runtime
+                if layout.minor >= 13:
+                    offsets = Runtime(*(memory.word(runtime + at) for at in offsets))
+                return Interpreter(layout, image, runtime, offsets)
+    raise UnknownPython
+
+
+def _layout(memory: Memory, image: elf.Image, runtime: int) -> Layout:
+    if version := elf.address_of(memory, image, b"Py_Version"):
+        minor = memory.word(version) >> 16 & 0xFF
+    else:
+        minor = next(n for n, name in _FIRST_EXPORTS.items() if elf.address_of(memory, image, name))
+    is_free_threaded = minor >= 13 and memory.word(runtime + _IS_FREE_THREADED) == 1
+    for layout in _LAYOUTS:
+        if (layout.minor, bool(layout.longer_by)) == (minor, is_free_threaded):
+            return layout
+    raise UnknownPython

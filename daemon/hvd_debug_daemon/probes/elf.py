@@ -14,7 +14,7 @@ _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ, _DT_GNU_HASH = 5, 6, 7, 8, 0x6FFFF
 _R_COPY = (5, 1024)  # on x86-64 and on aarch64
 _EH_FRAME_HEADER = b"\x01\x1b\x03\x3b"  # the version and encodings that linkers use
 _MAX_GLOBALS = 16 << 20
-_LONGEST_CHAIN = 64
+_LONGEST_CHAIN = 64  # of the symbols in one bucket
 
 
 class _Segment(NamedTuple):
@@ -54,19 +54,22 @@ def global_variables(memory: Memory, file: Image) -> bytes:
     return memory.read(file.data & ~7, min(file.end - file.data, _MAX_GLOBALS) & ~7)
 
 
-def address_of(memory: Memory, file: Image, name: bytes) -> int:
+def address_of(memory: Memory, file: Image, name: bytes) -> int | None:
     """Looks up an exported symbol, as the dynamic linker does."""
     strings, symbols, table = _dynamic(memory, file, _DT_STRTAB, _DT_SYMTAB, _DT_GNU_HASH)
     code = 5381
     for byte in name:
         code = (code * 33 + byte) & 0xFFFFFFFF
-    buckets, _, filter_words = memory.unpack("3I", table)
-    (first,) = memory.unpack("I", table + 16 + 8 * filter_words + 4 * (code % (buckets or 1)))
-    for index in range(first, first + _LONGEST_CHAIN):
+    count, first_hashed, filter_words = memory.unpack("3I", table)
+    buckets = table + 16 + 8 * filter_words
+    (first,) = memory.unpack("I", buckets + 4 * (code % (count or 1)))
+    for index in range(first, first + _LONGEST_CHAIN) if first else ():
         text, section, value = memory.unpack("I2xHQ", symbols + 24 * index)
         if section and memory.read(strings + text, len(name) + 1) == name + b"\0":
             return file.bias + value
-    raise Invalid
+        if memory.unpack("I", buckets + 4 * (count + index - first_hashed))[0] & 1:  # the last
+            break
+    return None
 
 
 def copied_variables(memory: Memory, file: Image, prefix: bytes) -> Iterator[tuple[int, int]]:

@@ -60,7 +60,7 @@ def _threads(memory: Memory, pool: Pool) -> list[int]:
     items = memory.vector(pool.condition + _CONDITION_SIZE, 8)
     if len(items) > _MAX_THREADS:
         raise Invalid
-    tids = list(process.thread_ids(memory.pid, [memory.word(at) for at in items]).values())
+    tids = process.thread_ids(memory, [memory.word(at) for at in items])
     if len(tids) != len(items) or not all(tids):
         raise Invalid
     return tids

@@ -12,13 +12,8 @@ import struct
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
-from itertools import compress, count
-from operator import sub
 
-from . import cpython, elf
-from .cpython import CHUNK_BYTES, interpreter_file
-from .elf import Image
+from . import cpython, elf, python_frames
 from .memory import Invalid, Memory
 
 _OBJECT_BYTES = 40  # the header, and a number's value, an iterator's position or a dict's table
@@ -26,49 +21,27 @@ _MAX_OBJECTS = 256
 _MAX_TABLE_BYTES = 16 << 10
 
 
-def digest(pid: int, files: dict[str, int]) -> int | None:
+def digest(pid: int, files: Mapping[str, int]) -> int | None:
     """A checksum of the interpreter's state, given the process's mapped files."""
-    if not (path := interpreter_file(files)):
-        return None
-    try:
-        with Memory(pid) as memory:
-            image = elf.image(memory, files[path])
-            state = b"".join(_frames_and_objects(memory, image, _chunk_pointers(pid, image)))
-            return zlib.crc32(state, zlib.crc32(elf.global_variables(memory, image)))
-    except Invalid:
-        return None
+    with suppress(Invalid), python_frames.attach(pid, files) as python, Memory(pid) as memory:
+        state = b"".join(_frames_and_objects(python))
+        return zlib.crc32(state, zlib.crc32(elf.global_variables(memory, python.image)))
+    return None
 
 
 def is_finalizing(pid: int, files: Mapping[str, int]) -> bool:
-    """Whether the script, its threads and its exit handlers have all ended. False if unknown."""
-    layout = cpython.layout_of(files)
-    with suppress(Invalid, OSError, KeyError), Memory(pid) as memory:
-        image = elf.image(memory, files[interpreter_file(files)])
-        runtime = elf.address_of(memory, image, b"_PyRuntime")
-        offset = layout.finalizing if layout else None
-        if memory.read(runtime, len(cpython.DEBUG_COOKIE)) == cpython.DEBUG_COOKIE:
-            offset = memory.word(runtime + cpython.FINALIZING_IN_DEBUG_TABLE)
-        return offset is not None and memory.word(runtime + offset) != 0
+    """False if that is unknown."""
+    with suppress(Invalid, OSError), python_frames.attach(pid, files) as python:
+        return python.is_finalizing
     return False
 
 
-@lru_cache(maxsize=1024)
-def _chunk_pointers(pid: int, image: Image) -> int:
-    """The address of the main thread's pointers to its chunk, top and limit; 0 if it has none."""
-    with Memory(pid) as memory:
-        words = memoryview(elf.global_variables(memory, image)).cast("Q")
-        # Finds each word that lies a chunk's size below the next but one, without a Python loop.
-        for at in compress(count(), map(CHUNK_BYTES.__eq__, map(sub, words[2:], words))):
-            with suppress(Invalid):
-                chunk, top, limit = words[at : at + 3]
-                if chunk < top <= limit and memory.word(chunk + cpython.CHUNK_SIZE) == CHUNK_BYTES:
-                    return (image.data & ~7) + 8 * at
-    return 0
-
-
-def _frames_and_objects(memory: Memory, image: Image, chunk_pointers: int) -> Iterator[bytes]:
-    chunk, top = memory.unpack("QQ", chunk_pointers) if chunk_pointers else (0, 0)
-    if not 0 < top - chunk <= CHUNK_BYTES:
+def _frames_and_objects(python: python_frames.Python) -> Iterator[bytes]:
+    memory, image, at = python.heap.memory, python.image, python.heap.fields.thread.chunk
+    if at is None or not (threads := python.threads()):
+        return
+    chunk, top = memory.unpack("QQ", threads[0].address + at)
+    if not 0 < top - chunk <= cpython.CHUNK_BYTES:
         return
     frames = memory.read(chunk, (top - chunk) & ~7)
     yield frames

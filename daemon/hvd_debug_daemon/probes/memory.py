@@ -50,6 +50,9 @@ class Memory:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
+    def forget(self) -> None:
+        """Makes the next reads see the memory as it is now, in a subclass that caches."""
+
     def fileno(self) -> int:
         return self._file.fileno()
 

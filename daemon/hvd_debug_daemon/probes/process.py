@@ -18,7 +18,8 @@ from .native_protocol import READER
 
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-_PTHREAD_BYTES = 1024  # glibc keeps the tid at 720 on x86-64 and at 208 on arm64
+_PTHREAD_WORDS = 128
+_TID_WORD = 90 if os.uname().machine == "x86_64" else 26  # in a pthread, on x86-64 and on arm64
 _TIMER_SIGNALS = sum(1 << (n - 1) for n in (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF))
 
 
@@ -171,19 +172,31 @@ def stopped_by(pid: int) -> str:
     return "the cgroup freezer" if cgroups.is_frozen(pid) else ""
 
 
-def thread_ids(pid: int, pthreads: list[int]) -> dict[int, int]:
-    """Finds the kernel's id of each pthread in glibc's descriptor of that thread."""
-    tids = thread_list(pid)
-    found = {}
-    with Memory(pid) as memory:
-        for pthread in pthreads:
-            with suppress(Invalid):
-                # This stays within the descriptor, which is more than twice as long.
-                words = memory.unpack(f"{_PTHREAD_BYTES // 8}Q", pthread)
-                # The tid has 8 bytes to itself, which tells it from half of a pointer. Before
-                # glibc 2.25, the pid shares them.
-                found[pthread] = next((w for w in words if w in tids or w >> 32 == pid), 0)
-    return {pthread: word & 0xFFFFFFFF for pthread, word in found.items()}
+def thread_ids(memory: Memory, pthreads: list[int]) -> list[int]:
+    """Finds the kernel's id of each pthread in glibc's descriptor of that thread, or gives 0."""
+    tids = _by_own_id(memory.pid)
+
+    def find(pthread: int) -> int:
+        with suppress(Invalid):
+            # This stays within the descriptor, which is more than twice as long.
+            words = memory.unpack(f"{_PTHREAD_WORDS}Q", pthread)
+            # If it is not in its usual place, it is known by having 8 bytes to itself.
+            fits = (words[_TID_WORD] & 0xFFFFFFFF, *words)
+            return next((tids[word] for word in fits if word in tids), 0)
+        return 0
+
+    return list(map(find, pthreads))
+
+
+def _by_own_id(pid: int) -> dict[int, int]:
+    """Each thread's id, by the one that it knows itself by. Those differ in a container."""
+    tids, own = thread_list(pid), {}
+    if len(status(pid).get("NSpid", "").split()) < 2:
+        return {tid: tid for tid in tids}
+    for tid in tids:
+        with suppress(OSError):
+            own[int(status(pid, f"task/{tid}/status")["NSpid"].split()[-1])] = tid
+    return own
 
 
 def _is_our_reader(tracer: int) -> bool:

@@ -7,18 +7,21 @@ with python_frames.attach(pid) as python:
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from ..inrank import HIDDEN_FILE
-from . import cpython, elf
-from .memory import Invalid, mapped_files
-from .pyspy import RawFrame
+from . import cpython
+from .memory import Invalid, Memory, mapped_files
+from .python_code import RawFrame, RawStack
 from .python_objects import Heap, Object, Pages
 
 _MAX_THREADS = 4096
-_MAX_FRAMES = 2048
+_MAX_FRAMES = 4096
+_ATTEMPTS = 50
+_BACK_OFF_S = 0.0002
 _TAG_BITS = 3  # from 3.14, of a frame's references. With both set, it is an integer
 
 
@@ -28,12 +31,20 @@ class Frame(NamedTuple):
 
     @property
     def place(self) -> RawFrame:
-        heap, code = self.heap, self._code.address
-        at = self.address + heap.fields.frame.position
-        if heap.minor >= 11:
-            return heap.code.frame(code, heap.memory.word(at) - code - heap.fields.code.bytecode)
-        (last,) = heap.memory.unpack("i", at)
-        return heap.code.frame(code, last * 2 if heap.minor == 10 else last)
+        return self.heap.code.frame(*self.position())
+
+    def position(self) -> tuple[int, int]:
+        """The address of its code object, and the offset of its instruction in the bytecode."""
+        heap, memory, fields = self.heap, self.heap.memory, self.heap.fields.frame
+        code = memory.word(self.address + fields.code) & ~_TAG_BITS
+        if heap.minor < 11:
+            (last,) = memory.unpack("i", self.address + fields.position)
+            return code, last * 2 if heap.minor == 10 else last
+        bytecode = code + heap.fields.code.bytecode + heap.code.layout.longer_by
+        if fields.copy:  # the code then has a counted array of copies in that place
+            (copy,) = memory.unpack("i", self.address + fields.copy)
+            bytecode = memory.word(memory.word(bytecode) + 8 + 8 * copy)
+        return code, memory.word(self.address + fields.position) - bytecode
 
     @property
     def start(self) -> RawFrame:
@@ -65,7 +76,7 @@ class Frame(NamedTuple):
     def awaited(self) -> Object | None:
         """What a suspended coroutine awaits: the top of its value stack."""
         heap, fields = self.heap, self.heap.fields.frame
-        if heap.minor in (9, 14):
+        if heap.minor <= 9 or heap.minor == 14:
             end = heap.memory.word(self.address + fields.top)
         else:
             (depth,) = heap.memory.unpack("i", self.address + fields.top)
@@ -97,21 +108,58 @@ class Thread(NamedTuple):
 
     @property
     def pthread(self) -> int:
-        """What `threading.get_ident` returns in it, and py-spy calls its thread id."""
+        """What `threading.get_ident` returns in it."""
         return self.heap.memory.word(self.address + self.heap.fields.thread.pthread)
 
     def frames(self) -> list[Frame]:
-        """Outermost first, and without those of our own recorder, as in `pyspy.dump`."""
+        """Outermost first, and without those of our own recorder."""
+        return [frame for frame in self._of_python(self._records()) if _is_visible(frame.place)]
+
+    def stack(self) -> RawStack:
+        """The places of `frames`, read afresh.
+
+        A frame that returns or yields under the read cuts the stack short. So a stack counts only
+        if it begins with a frame that is marked as a thread's first, or if it never changes.
+        """
+        memory, (fields, marks) = self.heap.memory, self.heap.fields.frame.is_outermost
+        stacks = []
+        for attempt in range(_ATTEMPTS):
+            memory.forget()
+            with suppress(Invalid):
+                records = self._records()
+                positions = [frame.position() for frame in self._of_python(records)]
+                places = (self.heap.code.frame(*one, with_class=True) for one in positions)
+                stacks.append(tuple(filter(_is_visible, places)))
+                if not records or memory.unpack(fields, records[0]) == marks:
+                    return stacks[-1]
+            time.sleep(attempt * _BACK_OFF_S)  # it may have lost its CPU halfway into a call
+        if not stacks or stacks.count(stacks[0]) < _ATTEMPTS:
+            raise Invalid
+        return stacks[0]
+
+    def name(self) -> str:
+        """That of the `threading.Thread` whose method is its outermost frame, or ""."""
+        with suppress(Invalid, IndexError, KeyError):
+            if name := self._of_python(self._records())[0].locals()["self"].attribute("_name"):
+                return name.text() or ""
+        return ""
+
+    def _records(self) -> list[int]:
+        """The address of each frame, outermost first."""
         memory, fields = self.heap.memory, self.heap.fields
         address = memory.word(self.address + fields.thread.frame)
         if fields.thread.frame_in_cframe is not None:
             address = memory.word(address + fields.thread.frame_in_cframe)
-        frames = []
-        for at in _chain(self.heap, address, fields.frame.previous, _MAX_FRAMES):
-            owner = memory.unpack("B", at + fields.frame.owner)[0] if fields.frame.owner else 0
-            if owner < cpython.FIRST_SHIM_OWNER:
-                frames.append(Frame(self.heap, at))
-        return [frame for frame in reversed(frames) if _is_visible(frame.place)]
+        return _chain(self.heap, address, fields.frame.previous, _MAX_FRAMES)[::-1]
+
+    def _of_python(self, records: list[int]) -> list[Frame]:
+        """Leaves out the frames that only mark a call from C."""
+        read, owner = self.heap.memory.read, self.heap.fields.frame.owner
+        return [
+            Frame(self.heap, at)
+            for at in records
+            if not owner or read(at + owner, 1)[0] < cpython.FIRST_SHIM_OWNER
+        ]
 
     def exception(self) -> Object | None:
         """The exception that the thread is handling, in `except`, `finally` or `__exit__`."""
@@ -127,19 +175,30 @@ class Thread(NamedTuple):
 
 
 class Python:
-    def __init__(self, heap: Heap, runtime: int) -> None:
-        self.heap, self._offsets = heap, heap.fields.runtime
-        if heap.minor >= 13:
-            self._offsets = cpython.Runtime(
-                *(heap.memory.word(runtime + at) for at in self._offsets)
-            )
-        self._interpreter = heap.memory.word(runtime + self._offsets.interpreters + 8)
+    def __init__(self, memory: Memory, found: cpython.Interpreter) -> None:
+        self.heap, self.image = Heap(memory, found.layout), found.image
+        self._runtime, self._offsets = found.runtime, found.offsets
+        self._interpreter = memory.word(found.runtime + found.offsets.interpreters + 8)
+
+    @property
+    def is_finalizing(self) -> bool:
+        """Whether the script, its threads and its exit handlers have all ended."""
+        return self.heap.memory.word(self._runtime + self._offsets.finalizing) != 0
 
     def threads(self) -> list[Thread]:
-        """Those of the main interpreter, oldest first."""
+        """Those of the main interpreter, oldest first. It has none before and after its life."""
+        if not self._interpreter:
+            return []
         newest = self.heap.memory.word(self._interpreter + self._offsets.threads)
         addresses = _chain(self.heap, newest, cpython.NEXT_THREAD, _MAX_THREADS)
         return [Thread(self.heap, address) for address in reversed(addresses)]
+
+    def holds_gil(self, thread: Thread) -> bool:
+        owner = self._interpreter if self.heap.minor >= 12 else self._runtime
+        return self.heap.memory.unpack(cpython.GIL, owner + self._offsets.gil) == (
+            thread.address,
+            1,
+        )
 
     def module(self, name: str) -> Object | None:
         """`sys.modules[name]`. This reads every module's name: a frame's globals cost less."""
@@ -150,12 +209,8 @@ class Python:
 @contextmanager
 def attach(pid: int, files: Mapping[str, int] | None = None) -> Iterator[Python]:
     """Raises `Invalid` if the process has no Python that we know. `files` are its mapped files."""
-    files = files or mapped_files(pid)
-    if (layout := cpython.layout_of(files)) is None:
-        raise Invalid
     with Pages(pid) as memory:
-        image = elf.image(memory, files[cpython.interpreter_file(files)])
-        yield Python(Heap(memory, layout), elf.address_of(memory, image, b"_PyRuntime"))
+        yield Python(memory, cpython.find(memory, files or mapped_files(pid)))
 
 
 def frame_of(generator: Object) -> Frame | None:
@@ -194,10 +249,10 @@ def _is_visible(place: RawFrame) -> bool:
 
 def _chain(heap: Heap, first: int, next_at: int, limit: int) -> list[int]:
     """The nodes of a linked list."""
-    nodes = []
+    nodes: dict[int, None] = {}
     while first:
-        nodes.append(first)
-        if len(nodes) > limit:
+        if first in nodes or len(nodes) >= limit:
             raise Invalid
+        nodes[first] = None
         first = heap.memory.word(first + next_at)
-    return nodes
+    return list(nodes)

@@ -1,4 +1,4 @@
-"""Reads the Python objects of another process (CPython 3.9 to 3.14).
+"""Reads the Python objects of another process (CPython 3.7 to 3.14).
 
 None of the process's code is run, so a property or a `__getattr__` gives nothing. The process is
 not paused either, so any pointer may be stale: what does not add up raises `Invalid`. What is
@@ -42,6 +42,9 @@ class Pages(Memory):
         pages = range(address - start, address + size, _PAGE)
         return b"".join(map(self._page, pages))[start : start + size]
 
+    def forget(self) -> None:
+        self._pages, self._reads = {}, 0
+
     def _page(self, address: int) -> bytes:
         if address not in self._pages:
             if len(self._pages) >= _MAX_PAGES:
@@ -65,8 +68,6 @@ class Heap:
     """One look at a process's objects. Keep it only briefly: it caches all that it reads."""
 
     def __init__(self, memory: Memory, layout: cpython.Layout) -> None:
-        if layout.objects is None:
-            raise Invalid
         self.memory, self.minor, self.fields = memory, layout.minor, layout.objects
         self.code = CodeReader(memory, layout)
         self._types: dict[int, _Type] = {}
@@ -79,6 +80,8 @@ class Heap:
         return Object(self, target) if target else None
 
     def type(self, address: int) -> _Type:
+        if self.code.layout.longer_by:  # a free-threaded build
+            raise Invalid
         if address not in self._types:
             name, *fields = self.memory.unpack(cpython.TYPE, address)
             metatype = self.memory.unpack(cpython.TYPE, self.memory.word(address + 8))

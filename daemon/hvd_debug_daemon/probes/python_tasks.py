@@ -12,7 +12,7 @@ from hvd_debug_proto.report_pb2 import Step
 from . import peers, python_frames, python_waits
 from .awaited import Awaited
 from .memory import Invalid
-from .pyspy import RawStack
+from .python_code import RawStack
 from .python_objects import Object
 from .source_frames import SourceFrame, with_source
 

@@ -2,83 +2,61 @@
 
 from __future__ import annotations
 
-import math
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from . import cpython, elf, process, pyspy
-from .memory import Invalid, Memory, mapped_files
-from .pyspy import RawStack
-from .python_frames import Python, Thread
-from .python_objects import Heap
+from . import process, python_frames
+from .memory import Invalid
+from .python_code import RawStack
+from .python_frames import Thread
 
-_RATE_HZ = 100
-_ATTEMPTS = 3
-_OTHERS_EVERY = 5  # samples, for the threads that are not the process's first
+_OTHERS_EVERY = 5  # samples, for children and for idle threads
 
 
 class Look(NamedTuple):
-    at: float  # on time.monotonic(); NaN if it is not known
+    at: float  # on time.monotonic()
     stack: RawStack
-    is_running: bool  # False if it is not known
+    is_running: bool
 
 
-def sample(pid: int, children: Sequence[int]) -> dict[tuple[int, int], list[Look]]:
-    """The looks at each thread, by its process and a number of its own."""
+def sample(
+    pid: int, children: Sequence[int], closely: Collection[int] = (), rate_hz: int = 100
+) -> dict[tuple[int, int], list[Look]]:
+    """The looks at each thread, by its process and its tid.
+
+    Most threads are idle helpers. So one that has not moved is looked at less often, unless it is
+    the main one or is to be watched `closely`.
+    """
     with ExitStack() as stack:
-        try:
-            threads = _threads(stack, pid)
-        except Invalid:  # a Python whose layout we do not know
-            return {
-                (pid, number): [Look(math.nan, one, False) for one in stacks.elements()]
-                for number, stacks in pyspy.record(pid, _RATE_HZ).items()
-            }
+        threads = _threads(stack, pid)
         for child in children:
             with suppress(Invalid, OSError):
                 threads += _threads(stack, child)[:1]
-        return _watch(pid, threads)
+        looks: dict[tuple[int, int], list[Look]] = {(of, tid): [] for of, tid, _ in threads}
+        end, count = time.monotonic() + 1, 0
+        while (now := time.monotonic()) < end:
+            for of, tid, thread in threads:
+                seen = looks[of, tid]
+                is_idle = len(seen) > 1 and seen[0].stack == seen[-1].stack == seen[-2].stack
+                is_minor = of != pid or (is_idle and tid != pid and tid not in closely)
+                if is_minor and count % _OTHERS_EVERY:
+                    seen += [last._replace(at=now) for last in seen[-1:]]
+                    continue
+                with suppress(Invalid):
+                    seen.append(
+                        Look(time.monotonic(), thread.stack(), process.is_runnable(of, tid))
+                    )
+            count += 1
+            time.sleep(random.uniform(0.5, 1.5) / rate_hz)  # so as not to keep step with the job
+        return looks
 
 
 def _threads(stack: ExitStack, pid: int) -> list[tuple[int, int, Thread]]:
     """Each thread, with its pid and tid, oldest first."""
-    files = mapped_files(pid)
-    if (layout := cpython.layout_of(files)) is None:
-        raise Invalid
-    memory = stack.enter_context(Memory(pid))
-    image = elf.image(memory, files[cpython.interpreter_file(files)])
-    threads = Python(Heap(memory, layout), elf.address_of(memory, image, b"_PyRuntime")).threads()
-    pthreads = [thread.pthread for thread in threads]
-    tids = process.thread_ids(pid, pthreads)
-    return [(pid, tids.get(one) or one, thread) for one, thread in zip(pthreads, threads)]
-
-
-def _watch(rank: int, threads: list[tuple[int, int, Thread]]) -> dict[tuple[int, int], list[Look]]:
-    looks: dict[tuple[int, int], list[Look]] = {(pid, tid): [] for pid, tid, _ in threads}
-    end, count = time.monotonic() + 1, 0
-    while (now := time.monotonic()) < end:
-        for pid, tid, thread in threads:
-            earlier = looks[pid, tid]
-            # A thread that has not moved is looked at less often: most are idle helpers.
-            is_idle = (
-                len(earlier) > 1 and earlier[0].stack == earlier[-1].stack == earlier[-2].stack
-            )
-            if (pid != rank or (is_idle and tid != rank)) and count % _OTHERS_EVERY:
-                if earlier:
-                    earlier.append(earlier[-1]._replace(at=now))
-                continue
-            if (stack := _stack(thread)) is not None:
-                earlier.append(Look(time.monotonic(), stack, process.is_runnable(pid, tid)))
-        count += 1
-        time.sleep(random.uniform(0.5, 1.5) / _RATE_HZ)  # so that it cannot keep step with the job
-    return looks
-
-
-def _stack(thread: Thread) -> RawStack | None:
-    """Tries again if the stack changes under the read, or running code would get fewer samples."""
-    for _ in range(_ATTEMPTS):
-        with suppress(Invalid):
-            return tuple(frame.place for frame in thread.frames())
-    return None
+    python = stack.enter_context(python_frames.attach(pid))
+    threads = python.threads()
+    tids = process.thread_ids(python.heap.memory, [thread.pthread for thread in threads])
+    return [(pid, tid or thread.pthread, thread) for tid, thread in zip(tids, threads)]

@@ -13,7 +13,7 @@ from functools import partial
 from hvd_debug_proto.report_pb2 import Frame
 
 from . import capabilities, polling
-from .pyspy import RawFrame
+from .python_code import RawFrame
 
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/([^/]+)")
 # Python's own library, and the code that TensorFlow and torch.compile generate.

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from hvd_debug_proto.parts import add_stack
 from hvd_debug_proto.report_pb2 import Burst, Frame, Parts, SystemCall, Thread
 
-from . import process, pyspy, source, syscalls
+from . import cpython, process, python_frames, source, syscalls
+from .errors import Unreadable
+from .memory import Invalid
 from .process import Usage
+from .python_code import RawStack
 
 # PyTorch calls its operators through these files, so the line above them names the operator.
 _DISPATCHER = re.compile(r"/torch/(_ops|_library/\w+|autograd/function)\.py$")
@@ -54,27 +58,45 @@ class Sample:
 
 
 def from_kernel(pid: int, tid: int) -> Sample:
-    """Reads all that can be had without py-spy."""
+    """Reads all that can be had from /proc alone."""
     return Sample(tid, process.thread_usage(pid, tid), syscalls.blocking_call(pid, tid))
 
 
-def from_python(pid: int) -> list[Sample]:
-    """Reads every thread that has a Python frame, the main one first."""
-    threads = [thread for thread in pyspy.dump(pid) if thread.stack]
-    tids = process.thread_ids(pid, [thread.pthread for thread in threads])
-    folder = process.link(pid, "cwd")
-    samples = []
-    for thread in threads:
-        tid = tids.get(thread.pthread) or thread.tid or 0
-        sample = from_kernel(pid, tid)
-        sample.pthread, sample.holds_gil = thread.pthread, thread.holds_gil
-        sample.name = thread.name
-        sample.frames = source.frames(since_fork(thread.stack), folder, is_main=tid == pid)
-        samples.append(sample)
+def from_python(pid: int, files: Mapping[str, int] | None = None) -> list[Sample]:
+    """Reads every thread that has a Python frame, the main one first. `files` are mapped ones."""
+    try:
+        with python_frames.attach(pid, files) as python:
+            found = python.threads()
+            tids = process.thread_ids(python.heap.memory, [thread.pthread for thread in found])
+            samples = [_from_python(pid, tid, python, thread) for tid, thread in zip(tids, found)]
+    except cpython.UnknownPython:
+        raise Unreadable(
+            "its Python is not a CPython from 3.7 to 3.14", "See whether `py-spy dump` reads it."
+        ) from None
+    except Invalid:
+        raise Unreadable("its stacks kept changing under the read", "Try again.") from None
+    samples = [sample for sample in samples if sample.frames]
     return sorted(samples, key=lambda sample: (sample.tid != pid, sample.tid))
 
 
-def since_fork(stack: pyspy.RawStack) -> pyspy.RawStack:
+def _from_python(
+    pid: int, tid: int, python: python_frames.Python, thread: python_frames.Thread
+) -> Sample:
+    pthread, holds_gil = thread.pthread, python.holds_gil(thread)
+    try:
+        stack = since_fork(thread.stack())
+    except Invalid:
+        if process.thread_usage(pid, tid):
+            raise
+        stack = ()  # it has just ended
+    sample = from_kernel(pid, tid)
+    sample.pthread, sample.holds_gil = pthread, holds_gil
+    sample.name = "MainThread" if tid == pid else thread.name()
+    sample.frames = source.frames(stack, process.link(pid, "cwd"), is_main=tid == pid)
+    return sample
+
+
+def since_fork(stack: RawStack) -> RawStack:
     """Drops the frames that a forked worker still has from the parent that started it."""
     forks = [i for i, f in enumerate(stack) if f.file.endswith("/multiprocessing/popen_fork.py")]
     own = stack[forks[-1] + 1 :] if forks else ()
