@@ -36,6 +36,7 @@ CHAINS = {
     "server": ["a connection to 127.0.0.1:", "for the Event paused"],
     "file_lock": ["data.lock, held by process", "asleep"],
     "lock_file": ["build/lock to go, which no other process"],
+    "missing_file": ["saved/epoch4.pt, which does not exist"],
     "at_exit": ["thread holder to end", "futex"],
 }
 PYTHONS = [

@@ -182,6 +182,13 @@ def lock_file():
         time.sleep(0.2)  # CULPRIT
 
 
+def missing_file():
+    epoch = 3
+    arm()
+    while not os.path.exists(os.path.join("saved", f"epoch{epoch + 1}" + ".pt")):  # CULPRIT
+        time.sleep(0.2)  # CULPRIT
+
+
 def at_exit():
     def upload():
         queue.SimpleQueue().get()  # CULPRIT

@@ -1,14 +1,11 @@
 """Chains of waits, file locks between ranks, and jobs in which nobody moves."""
 
-import ast
-
 import pytest
 
 from hvd_debug.diagnosis import diagnose
 from hvd_debug.privacy import redact
 from hvd_debug.run.watchdog import Actions, Watchdog
-from hvd_debug_daemon.probes.wait_syntax import Line
-from hvd_debug_daemon.probes.wait_syntax import tested_files as files_tested_in
+from hvd_debug_daemon.probes import polled_files, syntax
 from hvd_debug_proto.parts import add_stack
 from hvd_debug_proto.report_pb2 import Step
 from hvd_debug_proto.snapshot_pb2 import Absence
@@ -117,8 +114,11 @@ def test_when_a_stuck_job_is_reported_and_aborted(absence, abort_after_s, aborte
     assert aborted == ([pytest.approx(aborted_at, abs=4)] if aborted_at else [])
 
 
-def line_of_sleep(source):
-    return Line(ast.parse(source), source[: source.index("sleep")].count("\n") + 1)
+def polling_loop(source):
+    function = ("later", 2) if "def later" in source else ("<module>", 1)
+    line = source[: source.index("sleep")].count("\n") + 1
+    loops = syntax.function_at(source, function[1], function[0]).loops_around(line)
+    return next(filter(polled_files.polls, loops), None)
 
 
 @pytest.mark.parametrize(
@@ -126,12 +126,13 @@ def line_of_sleep(source):
     [
         "for step in range(9):\n sleep(1)",
         "while step < 9:\n sleep(1)\n step += 1",
+        "while self.step < 9:\n sleep(1)\n self.step += 1",
         "while time.time() < end:\n sleep(1)",
         "while True:\n def later():\n  sleep(1)",
     ],
 )
 def test_loops_that_end_by_themselves_do_not_poll(source):
-    assert line_of_sleep(source).polling_loop() is None
+    assert polling_loop(source) is None
 
 
 @pytest.mark.parametrize(
@@ -146,5 +147,5 @@ def test_loops_that_end_by_themselves_do_not_poll(source):
     ],
 )
 def test_whether_a_loop_waits_for_a_file_to_come_or_to_go(source, until_it_goes):
-    loop = line_of_sleep(source).polling_loop()
-    assert [goes for _, goes in files_tested_in(loop)] == until_it_goes
+    loop = polling_loop(source)
+    assert [goes for _, goes in polled_files.tested_files(loop)] == until_it_goes

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import os
-import time
-
 from hvd_debug_proto.surroundings_pb2 import Connection
 
-from . import process, shared, tcp_table
+from . import process, tcp_table
 from .tcp_table import ESTABLISHED, SYN_SENT, Row
 
 _MAX_CONNECTIONS = 64
@@ -21,7 +18,8 @@ class ConnectionHistory:
 
     def read(self, pid: int, interfaces: dict[str, str]) -> list[Connection]:
         """`interfaces` gives the name for each of this host's addresses."""
-        now, rows = shared.once(os.readlink(f"/proc/{pid}/ns/net"), lambda: _backed_up(pid))
+        now, rows = tcp_table.dated_rows(pid)
+        rows = list(filter(_is_backed_up, rows))
         before, self._since = self._since, {}
         files = set(process.open_files(pid).values()) if rows else set()
         found = [_connection(row) for row in rows if row.name in files]
@@ -34,15 +32,9 @@ class ConnectionHistory:
         return found
 
 
-def _backed_up(pid: int) -> tuple[float, list[Row]]:
-    """The time, and the network namespace's connections that are opening or hold queued bytes."""
-    rows = [
-        row
-        for row in tcp_table.rows(pid)
-        if row.state == SYN_SENT
-        or (row.state == ESTABLISHED and (row.unsent_bytes or row.unread_bytes))
-    ]
-    return time.monotonic(), rows
+def _is_backed_up(row: Row) -> bool:
+    holds_bytes = row.unsent_bytes > 0 or row.unread_bytes > 0
+    return row.state == SYN_SENT or (row.state == ESTABLISHED and holds_bytes)
 
 
 def _connection(row: Row) -> Connection:

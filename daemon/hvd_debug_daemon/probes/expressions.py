@@ -9,15 +9,18 @@ from __future__ import annotations
 import ast
 import math
 import operator
-from collections.abc import Callable, Collection, Iterator
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from hvd_debug_proto.report_pb2 import Value
 from hvd_debug_proto.secrecy import Secrecy, secrecy_of
 
 from . import arrays, cpython, source
 from .memory import Invalid
 from .python_objects import Object
+from .syntax import name_of
 
 _SHORT_TEXT = 48
 _MAX_DEPTH, _MAX_OBJECTS = 3, 12  # of a search through an object's attributes
@@ -44,9 +47,8 @@ _OF_NUMBERS: dict[str, Callable[..., Any]] = {
     "all": bool,
 }
 _WRAPPERS = ("enumerate", "reversed", "sorted", "tqdm")  # these keep a length
+_LITERALS = (ast.List, ast.Tuple)
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # where torch.nn.Module keeps attributes
-
-Reading = tuple[str, "int | float | str | None"]  # an expression, and its value
 
 
 class Unknown(Exception):
@@ -62,7 +64,10 @@ def is_secret_name(name: str) -> bool:
 
 class Scope:
     def __init__(
-        self, lookup: Callable[[str], Object | None], secrets: Collection[Object], with_texts: bool
+        self,
+        lookup: Callable[[str], Object | None],
+        secrets: Collection[Object] = (),
+        with_texts: bool = False,
     ) -> None:
         """`secrets` are objects that some secret's name refers to, and so are not to be read."""
         self._lookup, self._secrets, self._with_texts = lookup, secrets, with_texts
@@ -72,6 +77,15 @@ class Scope:
             found = self._value(node)
             return found if isinstance(found, Object) else None
         return None
+
+    def objects(self, nodes: Iterable[ast.expr]) -> Iterator[Object]:
+        return filter(None, map(self.object, nodes))
+
+    def path(self, node: ast.expr) -> str:
+        """Empty unless the expression only joins or formats what we can read."""
+        with suppress(*_FAILURES):
+            return self._text(node)
+        return ""
 
     def secrets_in(self, node: ast.expr) -> Iterator[Object]:
         """The objects that it takes from attributes and keys with secrets' names."""
@@ -91,31 +105,25 @@ class Scope:
     def length(self, node: ast.expr) -> int | None:
         """How many turns a loop over it makes."""
         with suppress(*_FAILURES):
-            while isinstance(node, ast.Call) and ast.unparse(node.func).endswith(_WRAPPERS):
+            while isinstance(node, ast.Call) and name_of(node.func).endswith(_WRAPPERS):
                 node = node.args[0]
-            return (
-                len(node.elts)
-                if isinstance(node, (ast.List, ast.Tuple))
-                else _length(self._value(node))
-            )
+            return _length(node.elts if isinstance(node, _LITERALS) else self._value(node))
         return None
 
-    def readings(self, node: ast.expr, *, search: bool = False) -> Iterator[Reading]:
+    def values(self, node: ast.expr, *, search: bool = False) -> Iterator[Value]:
         """The value or length of each variable in the expression.
 
         With `search`, an object that has neither gives those of its attributes.
         """
         if isinstance(node, (ast.Constant, ast.Lambda, ast.JoinedStr)):
             return
-        length = None
+        found = None
         with suppress(*_FAILURES):
             found = self._value(node)
             if isinstance(found, Object):
                 read = list(self._read(ast.unparse(node), found))
                 yield from read or (self._search(ast.unparse(node), found) if search else ())
                 return
-            if isinstance(found, range) and _is_computed(node):
-                length = f"len({ast.unparse(node)})", len(found)
         parts = list(ast.iter_child_nodes(node))
         if isinstance(node, ast.Call):  # the function's name is no variable, but its owner is
             owner = [node.func.value] if isinstance(node.func, ast.Attribute) else []
@@ -125,20 +133,22 @@ class Scope:
             return
         for part in parts:
             if isinstance(part, ast.expr):
-                yield from self.readings(part, search=search)
-        if length:
-            yield length
+                yield from self.values(part, search=search)
+        if isinstance(found, range) and _is_computed(node):
+            with suppress(OverflowError):
+                yield Value(source=f"len({ast.unparse(node)})", number=str(len(found)))
 
-    def _read(self, path: str, found: Object) -> Iterator[Reading]:
-        length = _length(found)
+    def _read(self, path: str, found: Object) -> Iterator[Value]:
+        length, number = _length(found), _number(found)
         if self._with_texts and (length or 0) <= _SHORT_TEXT and (text := found.text()):
-            yield path, text
-        elif (number := _number(found)) is not None or found.is_none:
-            yield path, number
+            yield Value(source=path, text=text)
+        elif number is not None or found.is_none:
+            shown = float(f"{number:.6g}") if isinstance(number, float) else number
+            yield Value(source=path, number=repr(shown))
         elif length is not None:
-            yield f"len({path})", length
+            yield Value(source=f"len({path})", number=str(length))
 
-    def _search(self, start: str, found: Object) -> Iterator[Reading]:
+    def _search(self, start: str, found: Object) -> Iterator[Value]:
         """Nearest first. This finds a loader's `len(loader.dataset.samples)`."""
         objects = [(start, found, 1)]
         for index, (path, owner, depth) in enumerate(objects):
@@ -180,6 +190,24 @@ class Scope:
             return self._call(node)
         raise Unknown
 
+    def _text(self, node: ast.expr) -> str:
+        with suppress(*_FAILURES):
+            return str(operator.index(self._number(node)))  # before `+` is taken to join texts
+        if isinstance(node, ast.JoinedStr):
+            return "".join(map(self._text, node.values))
+        if isinstance(node, ast.FormattedValue) and node.format_spec is None:
+            return self._text(node.value)
+        if isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Add, ast.Div)):
+            join = operator.concat if isinstance(node.op, ast.Add) else os.path.join
+            return str(join(self._text(node.left), self._text(node.right)))
+        if isinstance(node, ast.Call) and name_of(node.func) in ("join", "Path", "str"):
+            return os.path.join(*map(self._text, node.args))
+        found = self._value(node)
+        text = path_in(found) if isinstance(found, Object) else found
+        if not isinstance(text, str):
+            raise Unknown
+        return text
+
     def _named(self, name: str, found: Object | None) -> Object:
         if found is None or self._is_secret(name, found):
             raise Unknown
@@ -201,7 +229,7 @@ class Scope:
         raise Unknown
 
     def _call(self, node: ast.Call) -> Any:
-        name = getattr(node.func, "id", getattr(node.func, "attr", ""))
+        name = name_of(node.func)
         if name == "len" and len(node.args) == 1:
             return _known(_length(self._value(node.args[0])))
         arguments = node.args or ([node.func.value] if isinstance(node.func, ast.Attribute) else [])
@@ -236,12 +264,18 @@ class Scope:
         return not found.is_none and bool(_known(found.length()) if number is None else number)
 
 
+def path_in(value: Object) -> str | None:
+    """The text of a str or of a `pathlib` path, which has `_parts` up to Python 3.11."""
+    if not value.is_a("PurePath"):
+        return value.text()
+    parts = value.attribute("_raw_paths") or value.attribute("_parts")
+    return os.path.join("", *(part.text() or "" for part in parts.items())) if parts else None
+
+
 def _is_computed(node: ast.expr) -> bool:
     """False for `range(steps)`, of which `steps` says it better."""
-    return not isinstance(node, ast.Call) or not all(
-        len(node.args) == 1 and isinstance(each, (ast.Name, ast.Attribute, ast.Constant, ast.Call))
-        for each in node.args
-    )
+    arguments = node.args if isinstance(node, ast.Call) else []
+    return len(arguments) != 1 or isinstance(arguments[0], (ast.BinOp, ast.UnaryOp, ast.Subscript))
 
 
 def _attribute(owner: Any, name: str) -> Object | None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from hvd_debug_proto.report_pb2 import Listener
 
 from ..inrank.procfs import read_proc
-from . import process, tcp_sockets, tcp_table
+from . import process, socket_diag, tcp_table
 from .memory import Memory
 
 _MAX_DESCRIPTORS = 4096
@@ -30,7 +30,9 @@ def awaited_by(pid: int, call: str, arguments: list[int]) -> Listener | None:
     if not any(name.startswith("socket:") for name in watched):
         return None
     own = set(process.open_files(pid).values())
-    return _tcp_listener(own, watched) or _unix_listener(pid, own, watched) or _udp(pid, watched)
+    return (
+        _tcp_listener(pid, own, watched) or _unix_listener(pid, own, watched) or _udp(pid, watched)
+    )
 
 
 def addresses(pid: int) -> list[str]:
@@ -41,7 +43,7 @@ def addresses(pid: int) -> list[str]:
         rows = [row for row in tcp_table.rows(pid) if row.name in own]
         dialled = {row.peer.port for row in rows if row.peer.host == row.local.host}
         ends = (row.local for row in rows if row.state == tcp_table.LISTENING)
-        found += (f"{end.host}:{end.port}" for end in ends if end.port not in dialled)
+        found += (str(end) for end in ends if end.port not in dialled)
         found += _unix_sockets(pid, own)[0].values()
     return sorted(found)
 
@@ -49,21 +51,21 @@ def addresses(pid: int) -> list[str]:
 def _udp(pid: int, watched: set[str]) -> Listener | None:
     for row in tcp_table.rows(pid, "udp"):
         if row.name in watched and not row.peer.port:
-            return Listener(address=f"{row.local.host}:{row.local.port}")
+            return Listener(address=str(row.local))
     return None
 
 
-def _tcp_listener(own: set[str], watched: set[str]) -> Listener | None:
-    sockets = list(tcp_sockets.read(own))
-    ports = {one.port for one in sockets if one.name in watched}
-    listeners = [one for one in sockets if one.is_listening and one.port in ports]
-    if not listeners:
+def _tcp_listener(pid: int, own: set[str], watched: set[str]) -> Listener | None:
+    rows = [row for row in tcp_table.rows(pid) if row.name in own]
+    ports = {row.local.port for row in rows if row.name in watched}
+    ends = [r.local for r in rows if r.state == tcp_table.LISTENING and r.local.port in ports]
+    if not ends:
         return None
-    served = {one.port for one in listeners}
-    owes_reply = any(one.received_last for one in sockets if one.port in served)
-    awaits_reply = any(o.sent_last for o in sockets if o.name in watched and o.port not in served)
-    address = f"{listeners[0].host}:{listeners[0].port}"
-    return Listener(address=address, has_open_request=owes_reply or awaits_reply)
+    served = {row.name for row in rows if row.local.port in {end.port for end in ends}}
+    traffic = socket_diag.tcp_traffic()
+    owes_reply = any(traffic[name].received_last for name in served & traffic.keys())
+    awaits_reply = any(traffic[name].sent_last for name in (watched - served) & traffic.keys())
+    return Listener(address=str(ends[0]), has_open_request=owes_reply or awaits_reply)
 
 
 def _unix_sockets(pid: int, own: set[str]) -> tuple[dict[str, str], dict[str, str]]:

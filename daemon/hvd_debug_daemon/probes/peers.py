@@ -3,28 +3,21 @@
 from __future__ import annotations
 
 import os
-import socket
-import struct
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from hvd_debug_proto.report_pb2 import Step
 
 from ..inrank import procfs
-from . import process, shared, tcp_table
+from . import process, shared, socket_diag, tcp_table
 from .awaited import Awaited
-
-# From linux/sock_diag.h and unix_diag.h. The reply's first attribute is the peer's inode.
-_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _SHOW_PEER, _PEER_ATTRIBUTE = 4, 20, 4, 2
-_UNIX_REQUEST = struct.Struct("=IHH8xB3xiIIq")
-_UNIX_REPLY = struct.Struct("=4xH26x2xHI")
 
 
 def behind(pid: int, fd: int) -> Awaited | None:
     """None for a descriptor that is no pipe or socket, or whose other end is not found here."""
     name = process.link(pid, f"fd/{fd}")
     if name.startswith("socket:"):
-        other_end, address = _tcp_end(pid, name) or (_unix_end(name), "")
+        other_end, address = _tcp_end(pid, name) or (socket_diag.unix_peer(name), "")
         holders = {other for other, _ in _descriptors(other_end)} if other_end else set()
     elif name.startswith("pipe:"):
         writes, address = _is_writable(pid, fd), ""
@@ -67,7 +60,7 @@ def _is_writable(pid: int, fd: int) -> bool:
 
 def _tcp_end(pid: int, name: str) -> tuple[str, str] | None:
     """The peer's socket and address. Until a connection is accepted, that is the listener's."""
-    rows = list(tcp_table.rows(pid))
+    rows = tcp_table.rows(pid)
     own = next((row for row in rows if row.name == name), None)
     if own is None:
         return None
@@ -81,17 +74,4 @@ def _tcp_end(pid: int, name: str) -> tuple[str, str] | None:
     if ends == ["socket:[0]"]:
         hosts = (own.peer.host, "0.0.0.0", "::")
         ends = [r.name for r in there if r.state == tcp_table.LISTENING and r.local.host in hosts]
-    return next(iter(ends), ""), f"{own.peer.host}:{own.peer.port}"
-
-
-def _unix_end(name: str) -> str:
-    """Asks the kernel, as `ss` does. It answers only for our own network namespace."""
-    header = _UNIX_REQUEST.size, _SOCK_DIAG_BY_FAMILY, 1
-    inode = int(name.removeprefix("socket:[").removesuffix("]"))
-    with suppress(OSError, struct.error):
-        with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
-            kernel.send(_UNIX_REQUEST.pack(*header, socket.AF_UNIX, -1, inode, _SHOW_PEER, -1))
-            kind, attribute, peer = _UNIX_REPLY.unpack_from(kernel.recv(4096))
-        if (kind, attribute) == (_SOCK_DIAG_BY_FAMILY, _PEER_ATTRIBUTE) and peer:
-            return f"socket:[{peer}]"
-    return ""
+    return next(iter(ends), ""), str(own.peer)

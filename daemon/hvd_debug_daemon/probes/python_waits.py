@@ -29,9 +29,7 @@ def awaited(pthread: int, stacks: Stacks) -> Awaited | None:
     stack = stacks[pthread]
     others = {other: its for other, its in stacks.items() if other != pthread}
     depth = len(stack)
-    while (
-        depth and stack[depth - 1].is_in(*_PRIMITIVES) and stack[depth - 1].place.function != "run"
-    ):
+    while depth and (up := stack[depth - 1]).is_in(*_PRIMITIVES) and up.place.function != "run":
         depth -= 1
     caller = stack[depth - 1] if depth else None
     if caller and caller.is_in("importlib._bootstrap") and (lock := caller.receiver):
@@ -40,7 +38,7 @@ def awaited(pthread: int, stacks: Stacks) -> Awaited | None:
     if caller and caller.is_in("/concurrent/futures/_base.py"):
         return _future(caller, others)
     if depth == len(stack) or stack[-1].place.function == "__enter__":
-        return _lock(stack, pthread, stacks)
+        return _lock(stack[-1], pthread, stacks)
     entry = stack[depth]
     if entry.place.function == "_shutdown":
         return _last_thread(entry, others)
@@ -54,8 +52,8 @@ def awaited(pthread: int, stacks: Stacks) -> Awaited | None:
 
 def describe(thing: Object, scope: SourceFrame | None) -> str:
     """Its type, and what the line calls it: "Queue self.jobs"."""
-    nodes = scope.line.operands() if scope and scope.is_own else []
-    names = [ast.unparse(node) for node in nodes if scope and scope.value(node) == thing]
+    nodes = scope.function.operands(scope.place.line) if scope and scope.is_own else []
+    names = [ast.unparse(node) for node in nodes if scope and scope.object(node) == thing]
     kind = thing.type_name.rpartition(".")[2]
     return " ".join([kind, *(name for name in names[:1] if "[" not in name)])
 
@@ -66,18 +64,34 @@ def holds(stack: list[SourceFrame], lock: Object) -> bool:
     given_up = [s.receiver for s in stack if s.place.function == "wait" and not s.is_own]
     if any(one and lock in one.attributes().values() for one in given_up):
         return False
-    held = (value for scope in stack for value in scope.values(scope.line.held()))
+    held = (value for scope in stack for value in scope.objects(_taken(scope)))
     return any(value == lock or _wrapped_locks(value) == [lock] for value in held)
+
+
+def _taken(scope: SourceFrame) -> Iterator[ast.expr]:
+    """What an enclosing `with` has entered, or an earlier line acquired and not released."""
+    line = scope.place.line
+    for node in scope.function.statements_around(line)[:-1]:
+        if isinstance(node, (ast.With, ast.AsyncWith)) and node.lineno < line:
+            yield from (item.context_expr for item in node.items)
+    methods = [m for m in _methods(scope) if m.lineno < line and m.attr in ("acquire", "release")]
+    last = {ast.dump(method.value): method for method in sorted(methods, key=lambda m: m.lineno)}
+    yield from (method.value for method in last.values() if method.attr == "acquire")
+
+
+def _methods(scope: SourceFrame) -> list[ast.Attribute]:
+    """The `x.method` of each call in its function."""
+    return [call.func for call in scope.function.calls if isinstance(call.func, ast.Attribute)]
 
 
 def _wrapped_locks(value: Object) -> list[Object]:
     return [inner for inner in value.attributes().values() if inner.type_name in _LOCKS]
 
 
-def _lock(stack: list[SourceFrame], pthread: int, stacks: Stacks) -> Awaited | None:
+def _lock(scope: SourceFrame, pthread: int, stacks: Stacks) -> Awaited | None:
     """The lock, or the queue that is written in C, that the innermost line names."""
-    scope, found = stack[-1], None
-    for value in scope.values(scope.line.operands()):
+    found = None
+    for value in scope.objects(scope.function.operands(scope.place.line)):
         if value.type_name == "_queue.SimpleQueue":
             others = {other: its for other, its in stacks.items() if other != pthread}
             user = _user(value, "get", others)
@@ -139,8 +153,8 @@ def can_signal(stack: list[SourceFrame], primitive: Object, method: str) -> bool
     """Whether its code can end a wait in this method of a queue, event or the like."""
     for scope in stack:
         if scope.is_own:
-            calls = (one for one in scope.line.method_calls() if one.attr not in {method, *_LOOKS})
-            if primitive in scope.values(call.value for call in calls):
+            calls = (one for one in _methods(scope) if one.attr not in {method, *_LOOKS})
+            if primitive in scope.objects(call.value for call in calls):
                 return True
         elif not scope.is_in(*_PRIMITIVES, "/asyncio/") and primitive in scope.locals.values():
             return True

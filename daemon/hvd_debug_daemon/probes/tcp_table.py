@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ipaddress
+import os
 import struct
-from collections.abc import Iterator
+import time
 from contextlib import suppress
 from typing import NamedTuple
 
 from ..inrank.procfs import read_proc
+from . import shared
 
 ESTABLISHED, SYN_SENT, LISTENING = 1, 2, 10
 
@@ -23,6 +25,9 @@ class Endpoint(NamedTuple):
         address = ipaddress.ip_address(b"".join(struct.pack("=I", number) for number in numbers))
         return str(getattr(address, "ipv4_mapped", None) or address)
 
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
 
 class Row(NamedTuple):
     name: str  # as in /proc/PID/fd: "socket:[12]"
@@ -33,15 +38,26 @@ class Row(NamedTuple):
     unread_bytes: int
 
 
-def rows(pid: int, protocol: str = "tcp") -> Iterator[Row]:
+def rows(pid: int, protocol: str = "tcp") -> list[Row]:
     """The tables for "udp" have the same form."""
-    for table in (f"net/{protocol}", f"net/{protocol}6"):
-        with suppress(FileNotFoundError):  # a kernel may lack IPv6
-            for line in read_proc(pid, table).splitlines()[1:]:
-                _, local, peer, state, queues, _, _, _, _, inode, *_ = line.split()
-                unsent, unread = (int(size, 16) for size in queues.split(":"))
-                ends = _endpoint(local), _endpoint(peer)
-                yield Row(f"socket:[{inode}]", int(state, 16), *ends, unsent, unread)
+    return dated_rows(pid, protocol)[1]
+
+
+def dated_rows(pid: int, protocol: str = "tcp") -> tuple[float, list[Row]]:
+    """With the time of the read. Ranks share one, as the kernel is slow to list its sockets."""
+    return shared.once((os.readlink(f"/proc/{pid}/ns/net"), protocol), lambda: _read(pid, protocol))
+
+
+def _read(pid: int, protocol: str) -> tuple[float, list[Row]]:
+    lines = read_proc(pid, f"net/{protocol}").splitlines()[1:]
+    with suppress(FileNotFoundError):  # a kernel may lack IPv6
+        lines += read_proc(pid, f"net/{protocol}6").splitlines()[1:]
+    found = []
+    for _, local, peer, state, queues, _, _, _, _, inode, *_ in map(str.split, lines):
+        unsent, unread = (int(size, 16) for size in queues.split(":"))
+        ends = _endpoint(local), _endpoint(peer)
+        found.append(Row(f"socket:[{inode}]", int(state, 16), *ends, unsent, unread))
+    return time.monotonic(), found
 
 
 def _endpoint(text: str) -> Endpoint:

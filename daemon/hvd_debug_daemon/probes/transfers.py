@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from hvd_debug_proto.report_pb2 import Work
 
-from . import process, syscalls, tcp_sockets
+from . import process, socket_diag, syscalls, tcp_table
 
 # The least bytes a second and bytes a call that count as data. Either pair of STREAM will do.
 _STREAM = ((64_000, 0), (4_000, 512))  # an open file whose offset advances
@@ -65,7 +65,7 @@ def read(pid: int, *, sockets: bool) -> Totals:
         _add_offsets(pid, files, totals)
         _add_long_calls(pid, files, totals)
         if sockets and (names := {n for n in files.values() if n.startswith("socket:")}):
-            totals.sockets = _tcp_flows(names)
+            totals.sockets = _tcp_flows(pid, names)
     return totals
 
 
@@ -129,12 +129,14 @@ def _add_offsets(pid: int, files: dict[int, str], totals: Totals) -> None:
     totals.logged = sum(logs.values())
 
 
-def _tcp_flows(names: set[str]) -> _Flows:
+def _tcp_flows(pid: int, names: set[str]) -> _Flows:
     """These need asking for, because send() and recv() are not counted in /proc/PID/io."""
     flows: _Flows = {}
-    for one in tcp_sockets.read(names):
-        flows[f"{one.peer} {one.name}", False] = Flow(one.bytes_received, one.segments_in)
-        flows[f"{one.peer} {one.name}", True] = Flow(one.bytes_sent, one.segments_out)
+    traffic = socket_diag.tcp_traffic()
+    for row in tcp_table.rows(pid):
+        if row.name in names and (one := traffic.get(row.name)):
+            flows[f"{row.peer} {row.name}", False] = Flow(one.bytes_received, one.segments_in)
+            flows[f"{row.peer} {row.name}", True] = Flow(one.bytes_sent, one.segments_out)
     return flows
 
 
