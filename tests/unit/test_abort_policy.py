@@ -3,8 +3,9 @@
 import pytest
 
 from hvd_debug.diagnosis.analysis import Analysis
+from hvd_debug.diagnosis.kinds import Outlook
 from hvd_debug.diagnosis.live import conclude
-from hvd_debug.diagnosis.outlook import Outlook, outlook
+from hvd_debug.diagnosis.outlook import outlook
 from hvd_debug.run.abort_policy import NEVER, abort_limit_s
 from hvd_debug_daemon.probes.process import describe
 from hvd_debug_proto.parts import add_stack

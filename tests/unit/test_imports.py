@@ -16,7 +16,7 @@ from tests.harness import ROOT
 
 # Nothing that touches a file, a process, the network or a clock.
 PURE = {"__future__", "collections", "dataclasses", "enum", "functools", "ipaddress", "itertools"}
-PURE |= {"math", "re", "signal", "statistics", "typing", "weakref", "hvd_debug_proto"}
+PURE |= {"math", "operator", "re", "signal", "statistics", "typing", "weakref", "hvd_debug_proto"}
 PACKAGES = sorted(
     str(file.parent.relative_to(ROOT))
     for source in ("client", "daemon", "proto")

@@ -87,8 +87,8 @@ def examine(
         _log.info("taking native stacks of ranks %s", in_doubt)
         was_hung = seen.verdict.status == "hung"
         seen = Observation.of(source(NATIVE, in_doubt), stall_after_s)
-        if not was_hung and any(finding.kind == "stuck" for finding in seen.verdict.findings):
-            seen = Observation.of(source(COUNTERS, ranks_to_sample(seen.verdict)), stall_after_s)
+        if not was_hung and (suspects := ranks_to_sample(seen.verdict)):
+            seen = Observation.of(source(COUNTERS, suspects), stall_after_s)
     return seen
 
 

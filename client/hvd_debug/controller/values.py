@@ -42,7 +42,7 @@ def ranks_to_read(verdict: Verdict) -> list[int]:
     sides: list[Sequence[int]] = []
     for finding in verdict.findings:
         sides += [side.ranks for side in finding.sides]
-        if KINDS[finding.kind].is_late or finding.kind == "stuck":
+        if KINDS[finding.kind].is_late:
             sides += [finding.ranks, finding.waiting_ranks]
     # Spread over the side, since neighbours are alike in more than what matters.
     chosen = (rank for side in sides for rank in side[:: -(-len(side) // _PER_SIDE) or 1])

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import chain, compress
+from operator import attrgetter, methodcaller
 
 from hvd_debug_proto.frames import innermost_own, source_line
 from hvd_debug_proto.report_pb2 import Frame, RankReport
-from hvd_debug_proto.snapshot_pb2 import Snapshot
+from hvd_debug_proto.snapshot_pb2 import Absence, Snapshot
 
 from ..ranks import RankSet
 from ..verdict import Location
@@ -15,6 +18,11 @@ from .thresholds import JUST_RAN_S
 
 
 class Evidence:
+    """A look at each report of a huge job takes 0.1 s, so narrow `where` down where possible.
+
+    `having` gives the ranks whose reports have a field, and `where_stacks` tests alike ranks once.
+    """
+
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.threshold_s = snapshot.stall_after_s
@@ -22,35 +30,68 @@ class Evidence:
         self.has_failed = bool(snapshot.job.exit_status) and not snapshot.job.HasField(
             "cancelled_by"
         )
-        by_rank: dict[int, list[RankReport]] = {}
-        for report in snapshot.reports:
-            by_rank.setdefault(report.identity.rank, []).append(report)
+        numbers = list(map(attrgetter("identity.rank"), snapshot.reports))
         # When two processes claim one rank, neither is believed.
-        self.contested = {rank: found for rank, found in by_rank.items() if len(found) > 1}
-        self.reports = {rank: by_rank[rank][0] for rank in sorted(by_rank.keys() - self.contested)}
+        claims = Counter(numbers)
+        self.contested = RankSet(rank for rank, count in claims.items() if count > 1)
+        by_rank = dict(zip(numbers, snapshot.reports))
+        self.reports = {rank: by_rank[rank] for rank in sorted(by_rank) if claims[rank] == 1}
         self.absences = {a.rank: a for a in snapshot.absences if a.rank not in by_rank}
         self.reported = RankSet(self.reports)
         highest = max([*by_rank, *self.absences], default=-1)
         self.world = RankSet(range(max(snapshot.job.world_size, highest + 1)))
+        self._having: dict[str, RankSet] = {}
         self._members: dict[str, RankSet] = {}
         self._stacks: dict[str, Sequence[Frame]] = {}
 
-    def where(self, test: Callable[[RankReport], object]) -> RankSet:
-        return RankSet(rank for rank, report in self.reports.items() if test(report))
+    def where(self, test: Callable[[RankReport], object], among: RankSet | None = None) -> RankSet:
+        if among is None:
+            return RankSet(compress(self.reports, map(test, self.reports.values())))
+        return RankSet(rank for rank in among & self.reported if test(self.reports[rank]))
+
+    def having(self, field: str) -> RankSet:
+        """The ranks whose reports have this message, or some items in this repeated field."""
+        if field not in self._having:
+            is_message = RankReport.DESCRIPTOR.fields_by_name[field].has_presence
+            test = methodcaller("HasField", field) if is_message else attrgetter(field)
+            self._having[field] = self.where(test)
+        return self._having[field]
+
+    @cached_property
+    def alike(self) -> dict[tuple[str, ...], list[int]]:
+        """The ranks whose threads have the same stacks, by the keys of those."""
+        alike: dict[tuple[str, ...], list[int]] = {}
+        for rank, report in self.reports.items():
+            # A slice is quicker to go through than the repeated field itself.
+            keys = tuple([thread.stack for thread in report.process.threads[:]])
+            alike.setdefault(keys, []).append(rank)
+        return alike
+
+    def where_stacks(self, test: Callable[[list[Sequence[Frame]]], object]) -> RankSet:
+        """`test` is given the stacks of a rank's threads, the main one first."""
+        found = (ranks for keys, ranks in self.alike.items() if test(list(map(self.stack, keys))))
+        return RankSet(chain.from_iterable(found))
+
+    def absent(self, cause: Absence.Cause.ValueType) -> RankSet:
+        return RankSet(rank for rank, one in self.absences.items() if one.cause == cause)
+
+    def with_gpu_errors(self, among: RankSet) -> RankSet:
+        return self.where(lambda r: any(gpu.errors for gpu in r.surroundings.gpus), among)
 
     @cached_property
     def stopped(self) -> RankSet:
-        return self.where(lambda report: report.process.stopped_by and not report.ending.gone)
+        return self.where(attrgetter("process.stopped_by")) - self.gone
 
     @cached_property
     def gone(self) -> RankSet:
-        return self.where(lambda report: report.ending.gone)
+        return self.where(lambda report: report.ending.gone, self.having("ending"))
 
     @cached_property
     def finished(self) -> RankSet:
         """Ranks that ran to the end of the program."""
         return self.where(
-            lambda r: r.ending.orderly and not (r.ending.exception or r.ending.exit_code)
+            lambda r: r.ending.orderly and not (r.ending.exception or r.ending.exit_code),
+            self.having("ending"),
         )
 
     @cached_property
@@ -61,18 +102,22 @@ class Evidence:
         return not (job.exit_status or job.HasField("cancelled_by") or failed)
 
     @cached_property
+    def lately_busy(self) -> RankSet:
+        """Ranks that are not known to have gone for the threshold without completing anything."""
+        return self.where(lambda report: report.progress.idle_s < self.threshold_s)
+
+    @cached_property
     def progressing(self) -> RankSet:
         """Running ranks that were seen to complete an operation within the threshold."""
-        seen = self.where(lambda r: r.progress.seen and r.progress.idle_s < self.threshold_s)
-        return seen - self.gone - self.stopped
+        return self.where(lambda r: r.progress.seen, self.lately_busy) - self.gone - self.stopped
 
     @cached_property
     def with_stacks(self) -> RankSet:
-        return self.where(lambda report: any(thread.stack for thread in report.process.threads))
+        return self.where_stacks(any)
 
     @cached_property
     def with_any_stack(self) -> RankSet:
-        return self.with_stacks | self.where(lambda report: report.native_threads)
+        return self.with_stacks | self.having("native_threads")
 
     @cached_property
     def hosts(self) -> dict[str, list[int]]:
@@ -121,6 +166,9 @@ class Evidence:
         if rank in self.reports:
             return self.reports[rank].identity.host
         return self.absences[rank].host if rank in self.absences else ""
+
+    def hosts_of(self, ranks: Iterable[int]) -> list[str]:
+        return sorted(set(map(self.host, ranks)) - {""})
 
 
 def location_of(frames: Sequence[Frame]) -> Location | None:

@@ -132,7 +132,8 @@ def _unseen(evidence: Evidence) -> list[Unseen]:
     gaps += [(rank, absence.gap) for rank, absence in sorted(evidence.absences.items())]
     for rank, gap in gaps:
         alike.setdefault((gap.what, gap.why, gap.remedy), []).append(rank)
-    for rank, claims in sorted(evidence.contested.items()):
+    for rank in evidence.contested:
+        claims = (report for report in evidence.snapshot.reports if report.identity.rank == rank)
         places = sorted(f"pid {claim.process.pid} on {claim.identity.host}" for claim in claims)
         why = f"{' and '.join(places[:2])} both claim this rank, so neither is believed"
         alike["report", why, "Find the process that does not belong to the job."] = [rank]

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import re
-from enum import Enum
 
-from hvd_debug_proto.report_pb2 import Frame, RankReport
+from hvd_debug_proto.report_pb2 import Frame
 
 from ..ranks import RankSet
 from ..verdict import Finding, Verdict
 from .analysis import Analysis
 from .counters import printed_counter
 from .evidence import Evidence
-from .kinds import KINDS
+from .kinds import KINDS, Outlook
 from .ranks.threads import ThreadView, explaining_thread, threads_of
 from .rules.stuck import ended_ranks
 from .servers import server_of
@@ -21,49 +20,38 @@ _HELPER = re.compile(r"-packages/|/multiprocessing/")  # a thread that a library
 _EXCEPT = re.compile(r"\s*except\b(?! KeyboardInterrupt:)")
 
 
-class Outlook(Enum):
-    """The value says why, in words for the user."""
-
-    IN_DEBUGGER = "a rank is in a debugger or at a prompt"
-    SERVING = "a rank may be a server that waits for requests"
-    NO_CULPRIT = "no rank is known to be at fault"
-    ADVANCING = "a late rank moves data, or prints a number that rises"
-    WORKING = "the delay comes from a rank that works"
-    STUCK = "no rank waits for another or has ended, and --abort-after was not given"
-    CANNOT_END = "the hang cannot end by itself"
-    MAY_END = "the hang might end by itself"
-
-
 def outlook(analysis: Analysis, verdict: Verdict) -> Outlook:
     """The first of the outlooks that fits a `hung` verdict, whichever finding shows it."""
     evidence, findings = analysis.evidence, verdict.findings
     culprits = RankSet(rank for finding in findings for rank in finding.ranks)
     may_be_at_prompt = (culprits | (evidence.reported - analysis.graph.waiting)) - evidence.gone
-    if evidence.where(_is_traced) or any(_is_at_prompt(evidence, r) for r in may_be_at_prompt):
+    if _is_traced(evidence) or any(_is_at_prompt(evidence, rank) for rank in may_be_at_prompt):
         return Outlook.IN_DEBUGGER
     if culprits & RankSet(analysis.servers):
         return Outlook.SERVING
-    if any(finding.kind == "stuck" for finding in findings):
+    if any(KINDS[finding.kind].is_standstill for finding in findings):
         if evidence.world - evidence.reported - ended_ranks(evidence):
             return Outlook.NO_CULPRIT  # the ranks that we cannot see may be at work
         if any(server_of(evidence, rank, []) for rank in culprits) and not findings[0].chain:
             return Outlook.SERVING
-        return Outlook.STUCK if findings[0].confidence == "possible" else Outlook.MAY_END
-    if all(KINDS[one.kind].is_late and one.confidence == "possible" for one in findings):
-        return Outlook.NO_CULPRIT
+    usual = [KINDS[one.kind].outlooks.get(one.confidence, Outlook.MAY_END) for one in findings]
+    if all(one in (Outlook.NO_CULPRIT, Outlook.STUCK) for one in usual):
+        return usual[0]
     # Even in a job that is lost, that rank may be saving what can be saved.
     if moving := RankSet(r for one in findings if one.activity == "moving" for r in one.ranks):
         advances = any(_advances(evidence, rank) for rank in moving & evidence.reported)
         return Outlook.ADVANCING if advances else Outlook.WORKING
-    if any(_cannot_end(evidence, finding) for finding in findings):
-        return Outlook.CANNOT_END
-    return Outlook.MAY_END
+    final = (finding for finding, one in zip(findings, usual) if one is Outlook.CANNOT_END)
+    return (
+        Outlook.MAY_END if all(_may_be_broken(evidence, f) for f in final) else Outlook.CANNOT_END
+    )
 
 
-def _is_traced(report: RankReport) -> bool:
-    """Whether a tracer such as gdb holds the rank or one of its children."""
-    processes = (report.process, *report.children)
-    return not report.ending.gone and any(p.stopped_by and p.state == "t" for p in processes)
+def _is_traced(evidence: Evidence) -> bool:
+    """Whether a tracer such as gdb holds a rank or one of its children."""
+    ranks = (evidence.stopped | evidence.having("children")) - evidence.gone
+    reports = (evidence.reports[rank] for rank in ranks)
+    return any(p.stopped_by and p.state == "t" for r in reports for p in (r.process, *r.children))
 
 
 def _is_at_prompt(evidence: Evidence, rank: int) -> bool:
@@ -80,11 +68,9 @@ def _advances(evidence: Evidence, rank: int) -> bool:
     return bool(has_data or printed_counter(evidence, evidence.reports[rank], None))
 
 
-def _cannot_end(evidence: Evidence, finding: Finding) -> bool:
-    if finding.confidence != "certain" or not KINDS[finding.kind].is_final:
-        return False
-    members = {rank for side in finding.sides for rank in side.ranks}
-    return not any(_may_break_cycle(v) for rank in members for v in threads_of(evidence, rank))
+def _may_be_broken(evidence: Evidence, cycle: Finding) -> bool:
+    members = {rank for side in cycle.sides for rank in side.ranks}
+    return any(_may_break_cycle(view) for rank in members for view in threads_of(evidence, rank))
 
 
 def _may_break_cycle(view: ThreadView) -> bool:

@@ -18,7 +18,7 @@ _PER_HOST = 2
 
 def ranks_to_sample(verdict: Verdict) -> list[int]:
     """Return a few late ranks of each finding, whose activity is then measured for a second."""
-    late = [f for f in verdict.findings if KINDS[f.kind].is_late or f.kind == "stuck"]
+    late = [f for f in verdict.findings if KINDS[f.kind].is_late]
     return [rank for finding in late for rank in finding.ranks[:_PER_FINDING]][:_LIMIT]
 
 

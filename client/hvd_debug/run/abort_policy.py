@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ..diagnosis.outlook import Outlook
+from ..diagnosis.kinds import Outlook
 from ..diagnosis.thresholds import PATIENCE
 
 NEVER = math.inf

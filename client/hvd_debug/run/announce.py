@@ -81,11 +81,7 @@ def _save_for(owner: int, found: Diagnosis, path: Path) -> None:
 
 def may_be_healthy(verdict: Verdict) -> bool:
     """For /healthz, on which a job may be killed: a rank that works or serves is no reason."""
-    is_a_guess = all(
-        finding.confidence == "possible"
-        and (KINDS[finding.kind].is_late or finding.kind == "stuck")
-        for finding in verdict.findings
-    )
+    is_a_guess = all(f.confidence == "possible" and KINDS[f.kind].is_late for f in verdict.findings)
     return is_a_guess or bool(verdict.action and verdict.action.kind == "wait")
 
 

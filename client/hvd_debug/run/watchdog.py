@@ -13,7 +13,8 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 from ..api import SNAPSHOT_STALL_AFTER_S
 from ..controller.connect import SnapshotSource
 from ..controller.observe import Observation, examine
-from ..diagnosis.outlook import Outlook, outlook
+from ..diagnosis.kinds import KINDS, Outlook
+from ..diagnosis.outlook import outlook
 from ..diagnosis.rules.stuck import still_s
 from ..diagnosis.thresholds import PATIENCE
 from ..messages import say_once
@@ -114,7 +115,7 @@ class Watchdog:
         if is_silent and not has_just_begun and _is_motionless(seen, PATIENCE * stall_after_s / 2):
             say_once("quiet", _QUIET)
         # An early look has a shorter threshold, and one look may catch a poll between its sleeps.
-        is_stuck = any(finding.kind == "stuck" for finding in seen.verdict.findings)
+        is_stuck = any(KINDS[finding.kind].is_standstill for finding in seen.verdict.findings)
         if is_too_soon != is_stuck:
             self._act(seen, stall_after_s)
         self._pause_s = min(max(2 * self._pause_s, 0.5), stall_after_s / 2, _LONGEST_PAUSE_S)
