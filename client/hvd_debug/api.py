@@ -26,10 +26,10 @@ class Diagnosis:
     """A verdict with the evidence for it. Secrets have been taken out of both."""
 
     def __init__(self, snapshot: Snapshot, *, anonymize: bool = False) -> None:
-        redacted = redact(snapshot, anonymize=anonymize)
-        self.snapshot: Snapshot = redacted.snapshot
+        """Redacts the snapshot in place, since that of a large job takes a gigabyte."""
+        self.removed: list[str] = redact(snapshot, anonymize=anonymize)
+        self.snapshot: Snapshot = snapshot
         self.snapshot.version = self.snapshot.version or VERSION
-        self.removed: list[str] = redacted.removed
         self.verdict: Verdict = diagnose(self.snapshot)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -8,10 +8,10 @@ import pytest
 from google.protobuf.message import Message
 
 from hvd_debug.errors import HvdDebugError
-from hvd_debug.privacy import identities, redact, redact_verdict, redaction
-from hvd_debug.verdict import Verdict
+from hvd_debug.privacy import identities, redaction
 from hvd_debug_proto.parts import add_variables
 from hvd_debug_proto.snapshot_pb2 import Snapshot
+from tests.unit.redacting import redacted
 
 
 def job(output="", hosts=("gpu1.lab.example.edu", "gpu11"), user="asmith", **environment):
@@ -26,8 +26,8 @@ def job(output="", hosts=("gpu1.lab.example.edu", "gpu11"), user="asmith", **env
 
 
 def anonymized(snapshot):
-    cleaned = redact(snapshot, anonymize=True).snapshot
-    again = redact(cleaned, anonymize=True)
+    cleaned = redacted(snapshot, anonymize=True).snapshot
+    again = redacted(cleaned, anonymize=True)
     assert (again.snapshot, again.removed) == (cleaned, [])
     return cleaned
 
@@ -84,10 +84,10 @@ def test_hosts_and_homes_are_found_in_variables_and_the_launch_command():
         SUDO_USER="bjones",
     )
     snapshot.job.command.extend(["horovodrun", "-H", "gpu11:4,spare:4"])
-    redacted = redact(snapshot, anonymize=True)
-    text = str(redacted.snapshot)
+    found = redacted(snapshot, anonymize=True)
+    text = str(found.snapshot)
     assert not [w for w in ("people", "login3", "rack", "bjones", "spare", "gpu1") if w in text]
-    assert redacted.removed[1:] == ["9 host names", "2 user names", "2 folders", "home folders"]
+    assert found.removed[1:] == ["9 host names", "2 user names", "2 folders", "home folders"]
 
 
 def test_common_words_are_replaced_only_where_they_name_a_host_or_user():
@@ -114,19 +114,20 @@ def test_the_paths_of_scripts_are_replaced_and_their_checksums_kept():
 
 def test_nothing_is_replaced_unless_asked():
     snapshot = job("gpu11 /home/asmith 10.3.4.5")
-    assert redact(snapshot).snapshot == snapshot
+    assert redacted(snapshot).snapshot == snapshot
 
 
-def test_a_verdict_from_a_log_is_anonymized():
-    verdict = Verdict("failed", None, "rank 1 on node gpu7 died in /home/asmith/a.py; see gpu7")
-    cleaned, _ = redact_verdict(verdict, anonymize=True)
-    assert cleaned.summary == "rank 1 on node host-1 died in /home/user-1/a.py; see host-1"
+def test_a_failure_in_a_log_is_anonymized():
+    snapshot = Snapshot()
+    snapshot.output.failures.add(message="rank 1 on node gpu7 died in /home/asmith/a.py; see gpu7")
+    [failure] = anonymized(snapshot).output.failures
+    assert failure.message == "rank 1 on node host-1 died in /home/user-1/a.py; see host-1"
 
 
 def test_too_many_names_are_an_error_and_not_left_in(monkeypatch):
     monkeypatch.setattr(identities, "_MAX_NAME_CHARACTERS", 100)
     with pytest.raises(HvdDebugError, match="too many host and user names"):
-        redact(job(hosts=[f"gpu{number}" for number in range(50)]), anonymize=True)
+        redacted(job(hosts=[f"gpu{number}" for number in range(50)]), anonymize=True)
 
 
 def fill(message, text):
@@ -159,7 +160,7 @@ def fill(message, text):
 def test_every_string_of_the_schema_is_redacted_and_anonymized():
     snapshot = Snapshot()
     assert fill(snapshot, "token=q7Zp2mVx9Lk4 in /home/asmith on node gpu7") > 100
-    cleaned = str(redact(snapshot, anonymize=True).snapshot)
+    cleaned = str(redacted(snapshot, anonymize=True).snapshot)
     assert not [word for word in ("q7Zp2mVx9Lk4", "asmith", "gpu7") if word in cleaned]
 
 

@@ -2,10 +2,12 @@
 
 import pytest
 
-from hvd_debug.privacy import redact_verdict
+from hvd_debug import Diagnosis
+from hvd_debug_proto.snapshot_pb2 import Snapshot
 from tests.job_output import (
     SHUT_DOWN,
     answer,
+    evidence_of,
     first_process,
     steps,
     tagged,
@@ -168,4 +170,4 @@ def test_secrets_in_the_quoted_lines_are_redacted():
     ):
         verdict = verdict_of(output)
         assert secret in repr(verdict)
-        assert secret not in repr(redact_verdict(verdict)[0])
+        assert secret not in repr(Diagnosis(Snapshot(output=evidence_of(output))).verdict)

@@ -2,12 +2,11 @@
 
 import pytest
 
-from hvd_debug.privacy import redact
-from tests.unit.test_secrets import assert_kept, job
+from tests.unit.redacting import assert_kept, job, redacted
 
 
 def shown(text, **more):
-    cleaned = redact(job(source=text.split("\n"), **more)).snapshot
+    cleaned = redacted(job(source=text.split("\n"), **more)).snapshot
     assert_kept(cleaned)
     [stack] = cleaned.parts.stacks.values()
     return "\n".join(stack.frames[0].context).replace("[redacted]", "?")
@@ -61,5 +60,5 @@ def test_a_message_is_hidden_in_a_tracebacks_source_but_not_where_it_is_raised()
     lines = ['  File "a.py", line 3, in f', '    raise E("bad batch")', "E: bad batch"]
     lines += ['  File "<string>", line 1, in f', "KeyError: 'labels'"]
     text = "\n".join(lines)
-    cleaned = redact(job(output=text)).snapshot
+    cleaned = redacted(job(output=text)).snapshot
     assert cleaned.output_tail == text.replace('"bad batch"', '"[redacted]"')

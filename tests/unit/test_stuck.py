@@ -80,7 +80,8 @@ def test_a_holders_command_is_redacted():
     holder = waits_for(job, 1, pid=77).holder
     holder.command.extend(["/bin/sync-data", "--token", "opensesame"])
     holder.threads.add(tid=77, state="S")
-    (finding,) = diagnose(redact(job.snapshot).snapshot).findings
+    redact(job.snapshot)
+    (finding,) = diagnose(job.snapshot).findings
     assert finding.chain[-1].command == ["sync-data", "--token", "[redacted]"]
 
 

@@ -5,12 +5,12 @@ import shlex
 
 import pytest
 
-from hvd_debug.privacy import for_another_host, redact, redact_command
+from hvd_debug.privacy import for_another_host, redact_command
 from hvd_debug_daemon.probes import source
 from hvd_debug_proto.parts import add_names, add_variables
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 from tests.unit import nameless_secrets as nameless
-from tests.unit.test_secrets import assert_hidden, assert_kept, job, raising
+from tests.unit.redacting import assert_hidden, assert_kept, job, raising, redacted
 
 PLACES = {
     "variable": lambda text: job(dict([text.split("=", 1)])),
@@ -66,7 +66,7 @@ def test_a_launchers_copy_of_the_arguments_is_withheld():
 
 def test_a_withheld_word_is_hidden_in_the_output_but_not_in_names():
     given = job({"MODEL": "resnet50"}, output="resnet50 at /m/resnet50", pending=["resnet50.fc"])
-    cleaned = redact(given).snapshot
+    cleaned = redacted(given).snapshot
     assert cleaned.output_tail == "[redacted] at /m/resnet50"
     assert cleaned.parts.names == given.parts.names
 
@@ -109,7 +109,7 @@ def gathered(*salts):
         sent = for_another_host(ranks_with(value, first=rank), salt)
         assert value not in str(sent)
         snapshot.MergeFrom(for_another_host(sent, salt))  # as through a relay
-    return redact(snapshot).snapshot
+    return redacted(snapshot).snapshot
 
 
 def test_they_do_so_across_hosts_and_no_digest_is_left():
@@ -126,7 +126,7 @@ def test_operations_that_differ_only_in_a_key_stay_apart():
     for _ in range(2):
         pending = add_names(snapshot.parts, [f"loss.{nameless.hexadecimal(32)}"])
         snapshot.reports.add().horovod.process_sets.add(pending=pending)
-    names = {each.names[0] for each in redact(snapshot).snapshot.parts.names.values()}
+    names = {each.names[0] for each in redacted(snapshot).snapshot.parts.names.values()}
     assert names == {"loss.[redacted-1]", "loss.[redacted-2]"}
 
 
@@ -137,7 +137,7 @@ def test_a_scripts_checksum_confirms_no_guess_at_a_password(tmp_path):
             script.write_text(text)
             checksums = source.checksums("self", [str(script)])
             snapshot.reports.add(scripts=add_variables(snapshot.parts, checksums))
-        return redact(snapshot).snapshot
+        return redacted(snapshot).snapshot
 
     assert stored("f('first')") == stored("f('second')") != stored("g('first')")
     assert len(stored("f('first')", "f('second')").parts.variables) == 2
@@ -148,7 +148,7 @@ def test_repetitive_text_takes_no_long_search(unit):
     """A search that backtracked without bound would not end within the test's time limit."""
     text = f'"{unit * 2000}?'
     given = job({"A": text[1:]}, ["sh", "-c", text[1:]], f"+ {text}", [text])
-    assert re.search(r"\[redacted", str(redact(given, anonymize=True).snapshot))
+    assert re.search(r"\[redacted", str(redacted(given, anonymize=True).snapshot))
 
 
 @pytest.mark.parametrize("name", ["OMPI_MCA_site_cred", "NCCL_SITE_WORD", "SLURM_DOOR"])

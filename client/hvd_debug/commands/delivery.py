@@ -58,17 +58,11 @@ def say_removed(removed: list[str]) -> None:
         click.echo(printable(f"Removed: {'; '.join(removed)}."), err=True)
 
 
-def deliver(verdict: Verdict, snapshot: Snapshot | None, **formats: Any) -> NoReturn:
+def deliver(verdict: Verdict, snapshot: Snapshot, **formats: Any) -> NoReturn:
     """Print the verdict in the chosen formats and exit with its status.
 
-    A snapshot must have been redacted, as `formats["anonymize"]` asks, before it was diagnosed.
-    A verdict without one is redacted here.
+    The snapshot must have been redacted, as `formats["anonymize"]` asks, before it was diagnosed.
     """
-    if snapshot is None:
-        from ..privacy import redact_verdict
-
-        verdict, removed = redact_verdict(verdict, anonymize=formats["anonymize"])
-        say_removed(removed)
     _print(verdict, snapshot, formats)
     # After the verdict, so that a full disk does not cost the user the answer.
     if formats["html"]:
@@ -78,7 +72,7 @@ def deliver(verdict: Verdict, snapshot: Snapshot | None, **formats: Any) -> NoRe
     if formats["trace"]:
         from ..reports.trace import trace
 
-        if snapshot is None:
+        if not (snapshot.HasField("job") or snapshot.reports):
             raise HvdDebugError("A log holds no operations to trace.", "Leave out --trace.")
         _write(formats["trace"], json.dumps(trace(verdict, snapshot)))
     raise click.exceptions.Exit(EXIT_HUNG if verdict.status == "hung" else 0)
@@ -92,7 +86,7 @@ def _write(path: Path, text: str) -> None:
     click.echo(printable(f"Wrote {path}"), err=True)
 
 
-def _print(verdict: Verdict, snapshot: Snapshot | None, formats: dict[str, Any]) -> None:
+def _print(verdict: Verdict, snapshot: Snapshot, formats: dict[str, Any]) -> None:
     accept_any_text(sys.stdout)
     if formats["as_json"]:
         click.echo(json.dumps(verdict.to_dict()))
@@ -107,7 +101,7 @@ def _print(verdict: Verdict, snapshot: Snapshot | None, formats: dict[str, Any])
     if formats["stacks"]:
         from ..reports.all_stacks import render_stacks
 
-        click.echo(render_stacks(snapshot) if snapshot else "\nNo stack was read.")
+        click.echo(render_stacks(snapshot))
 
 
 def _one_format(ctx: click.Context, _: click.Parameter, chosen: bool) -> bool:

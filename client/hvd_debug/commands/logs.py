@@ -12,6 +12,7 @@ import click
 
 from ..diagnosis import diagnose
 from ..logs.files import log_files, read_logs
+from ..privacy import redact
 from .delivery import deliver, report_options, say_removed
 
 # A smaller input is read too quickly to need a progress bar.
@@ -37,13 +38,8 @@ def command(paths: tuple[Path, ...], **formats: Any) -> None:
     files = log_files(paths)
     with _progress(files) as on_read:
         snapshot = read_logs(files, on_read)
-    if not snapshot.reports:
-        deliver(diagnose(snapshot), None, **formats)
-    from ..privacy import redact
-
-    redacted = redact(snapshot, anonymize=formats["anonymize"])
-    say_removed(redacted.removed)
-    deliver(diagnose(redacted.snapshot), redacted.snapshot, **formats)
+    say_removed(redact(snapshot, anonymize=formats["anonymize"]))
+    deliver(diagnose(snapshot), snapshot, **formats)
 
 
 @contextmanager

@@ -59,7 +59,8 @@ def _frames(
     sampler = sampling.SuspectSampler(source)
     while True:
         sampling.sample(source, sample_s)
-        seen = Observation.of(redact(source(STACKS)).snapshot, stall_after_s)
+        redact(snapshot := source(STACKS))
+        seen = Observation.of(snapshot, stall_after_s)
         yield live_table(seen.verdict)
         sampler.confirm(seen)  # the next frame shows the result
         if not seen.analysis.evidence.where(lambda report: not report.ending.gone):

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from hvd_debug_daemon.collect.naming import user_name
-from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from .jobs import Job
 
@@ -37,11 +36,9 @@ def job_lines(jobs: list[Job]) -> list[str]:
 
 
 def redacted(command: Iterable[str]) -> list[str]:
-    from ..privacy import redact  # slow to load
+    from ..privacy import redact_command  # slow to load
 
-    launch = Snapshot()
-    launch.job.command.extend(command)
-    return list(redact(launch).snapshot.job.command)
+    return redact_command(command)
 
 
 def shortened(words: list[str]) -> str:

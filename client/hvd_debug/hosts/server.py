@@ -74,6 +74,7 @@ class _Hosts(agent_pb2_grpc.HostsServicer):
         try:
             async for message in messages:
                 link.receive(message)
+                del message  # or every link would hold its last answer until the next one
         finally:
             writing.cancel()
             self._registry.close_link(link)

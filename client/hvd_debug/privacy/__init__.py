@@ -1,5 +1,5 @@
-"""Takes out of a snapshot or a verdict what must not leave the host. See docs/privacy.md."""
+"""Takes out of a snapshot what must not leave the host. See docs/privacy.md."""
 
-from .redaction import Redacted, for_another_host, redact, redact_command, redact_verdict
+from .redaction import for_another_host, redact, redact_command
 
-__all__ = ["Redacted", "for_another_host", "redact", "redact_command", "redact_verdict"]
+__all__ = ["for_another_host", "redact", "redact_command"]

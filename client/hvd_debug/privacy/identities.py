@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import count, islice, product
+from posixpath import dirname
 
 from ..errors import HvdDebugError
 from .addresses import Addresses
@@ -89,7 +90,8 @@ class Identities:
         if field in ("host", "user") and value:
             self._note(field, value)
         elif field in ("file", "working_directory", "target", "log_name"):
-            self._note_folders(f"{value}/" if field == "working_directory" else value)
+            folders = {"working_directory": f"{value}/", "log_name": f"{dirname(value)}/"}
+            self._note_folders(folders.get(field, value))
         self._note_text(value)
 
     def note_variable(self, name: str, value: str) -> None:

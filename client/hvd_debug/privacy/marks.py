@@ -26,31 +26,20 @@ def with_digest(salt: str, original: str, cleaned: str) -> str:
     return cleaned.replace(MARK, f"{MARK_START}-{salt}-{_digest(salt, original)}]", 1)
 
 
-class Numbering:
-    """Call `note` on every text first, and then `numbered`. Texts of one label are compared."""
-
-    def __init__(self) -> None:
-        # For texts that read alike once cleaned: the (salt, digest) of each from another host,
-        # and ("", original) of each from this one.
-        self._values: dict[Hashable, set[tuple[str, str]]] = defaultdict(set)
-        self._marks: dict[Hashable, dict[tuple[str, str], str]] = {}
-
-    def note(self, label: Hashable, original: str, cleaned: str) -> str:
-        plain, value = _split(original, cleaned)
+def numbered(texts: list[tuple[Hashable, str, str]]) -> list[str]:
+    """Each text is given with a label and its original. Those of one label are compared."""
+    # For texts that read alike once cleaned: the (salt, digest) of each from another host,
+    # and ("", original) of each from this one.
+    values: dict[Hashable, set[tuple[str, str]]] = defaultdict(set)
+    split = []
+    for label, original, cleaned in texts:
+        plain, sent = _WITH_DIGEST.sub(MARK, cleaned), _WITH_DIGEST.search(original)
+        value = (sent[1], sent[2]) if sent else ("", original)
+        split.append((label, plain, value))
         if plain != original:
-            self._values[label, plain].add(value)
-        return cleaned
-
-    def numbered(self, label: Hashable, original: str, cleaned: str) -> str:
-        plain, value = _split(original, cleaned)
-        if (label, plain) not in self._marks:
-            self._marks[label, plain] = _marks_for(self._values[label, plain])
-        return plain.replace(MARK, self._marks[label, plain].get(value, MARK), 1)
-
-
-def _split(original: str, cleaned: str) -> tuple[str, tuple[str, str]]:
-    sent = _WITH_DIGEST.search(original)
-    return _WITH_DIGEST.sub(MARK, cleaned), (sent[1], sent[2]) if sent else ("", original)
+            values[label, plain].add(value)
+    marks = defaultdict(dict, {alike: _marks_for(each) for alike, each in values.items()})
+    return [text.replace(MARK, marks[label, text].get(one, MARK), 1) for label, text, one in split]
 
 
 def _marks_for(values: set[tuple[str, str]]) -> dict[tuple[str, str], str]:

@@ -1,151 +1,124 @@
-"""Cleans a snapshot or a verdict in two passes: find what is private, then replace it all over."""
+"""Cleans a snapshot in place: first finds what is private, and then replaces it all over."""
 
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, fields, is_dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
+from google.protobuf.descriptor import FieldDescriptor as Field
+
 from hvd_debug_proto.parts import key_of, keys
-from hvd_debug_proto.report_pb2 import Parts
 from hvd_debug_proto.snapshot_pb2 import Job, Snapshot
 
-from ..verdict import Verdict
-from .fields import Column, columns
+from ..columns import Column, columns, is_map
 from .identities import Identities
-from .marks import MARK, MARK_START, Numbering, with_digest
+from .marks import MARK, MARK_START, numbered, with_digest
 from .secrets import Secrets, secrets_in
 
 # Fields that hold only our own words, which the diagnosis compares.
-_VOCABULARY = {"library", "started", "state", "what", "taken_at"}
-_VOCABULARY |= {"status", "kind", "activity", "confidence", "libraries", "backend"}
+_VOCABULARY = {"library", "libraries", "backend", "started", "state", "what", "taken_at"}
 # Ranks are matched by these. Two names that differ must still do so once a key in them is hidden.
 _NAMES = {"name", "names", "operation", "operations", "file", "function", "host", "job"}
 # Programs draw these at random, and they open nothing.
 _IDS = {"host", "id", "group", "uuid"}
 _OUTPUT = {"output_head", "output_tail"}
 _MESSAGES = {"message", "error", "unread_error", "source", "context", "traceback", "text"}
+# Source in a traceback. The line that names its file may have been cut off.
+_QUOTED_LINES = re.compile(r'(?m)(?:^ {4}(?! *File ").*\n?)+')
+
+_Changes = dict[Any, Any]  # what each value of a column has become so far
 
 
-@dataclass(frozen=True)
-class Redacted:
-    snapshot: Snapshot
-    removed: list[str]  # phrases for the user; never the values
+def redact(snapshot: Snapshot, *, anonymize: bool = False) -> list[str]:
+    """Removes secrets and, with `anonymize`, hosts, users, addresses and folders.
 
-
-def redact(snapshot: Snapshot, *, anonymize: bool = False) -> Redacted:
-    """A copy without secrets and, with `anonymize`, without hosts, users, addresses and folders."""
-    cleaner = _Cleaner(anonymize)
-    return Redacted(cleaner.clean_snapshot(snapshot), cleaner.removed())
+    Returns phrases that tell the user what was removed.
+    """
+    return _Cleaner(snapshot, anonymize).clean(salt=None)
 
 
 def for_another_host(snapshot: Snapshot, salt: str) -> Snapshot:
-    """A copy for the host that gathers the job, which can compare values hidden with one salt.
+    """Cleans it for the host that gathers the job, which can compare values hidden with one salt.
 
     The names of operations and files stay, as that host matches them with its own ranks'.
     """
-    return _Cleaner(anonymize=False).clean_snapshot(snapshot, salt)
+    _Cleaner(snapshot, anonymize=False).clean(salt)
+    return snapshot
 
 
 def redact_command(command: Iterable[str]) -> list[str]:
-    return list(redact(Snapshot(job=Job(command=command))).snapshot.job.command)
-
-
-def redact_verdict(verdict: Verdict, *, anonymize: bool = False) -> tuple[Verdict, list[str]]:
-    """The same for a verdict that rests on no snapshot, and what was removed from it."""
-    cleaner = _Cleaner(anonymize)
-    for step in (cleaner.find, cleaner.hide_copies, cleaner.anonymize):
-        verdict = _rewritten(verdict, "", step)
-    return verdict, cleaner.removed()
+    redact(snapshot := Snapshot(job=Job(command=command)))
+    return list(snapshot.job.command)
 
 
 class _Cleaner:
-    def __init__(self, anonymize: bool) -> None:
-        # Also hide our own environment's secrets: a log or an unreadable rank shows none, and
-        # the job's environment is often the same as ours.
-        self._secrets = Secrets(secrets_in(os.environ))
-        self._identities = Identities() if anonymize else None
-        self._keys: set[str] = set()
-        self._versions: set[tuple[str, str]] = set()
-        self.find = lru_cache(maxsize=None)(self._find)
-
-    def clean_snapshot(self, original: Snapshot, salt: str | None = None) -> Snapshot:
-        snapshot = Snapshot()
-        snapshot.CopyFrom(original)
+    def __init__(self, snapshot: Snapshot, anonymize: bool) -> None:
         snapshot.DiscardUnknownFields()  # type: ignore[attr-defined,unused-ignore]
         for report in snapshot.reports:
             if report.HasField("parts"):
                 snapshot.parts.MergeFrom(report.parts)
                 report.ClearField("parts")
-        self._keys = set(keys(snapshot.parts))
-        # These tables map packages and files to versions and checksums, and are no environments.
-        tables = {key for report in snapshot.reports for key in (report.versions, report.scripts)}
-        for key in tables & set(snapshot.parts.variables):
-            self._versions.update(snapshot.parts.variables[key].values.items())
-        before = _digests(snapshot.parts)
-
-        left_alone = _VOCABULARY if salt is None else _VOCABULARY | _NAMES
-        texts = [column for column in columns([snapshot]) if column.name not in left_alone]
+        self._snapshot = snapshot
+        found = columns(snapshot, Field.TYPE_STRING)
+        self._columns = [one for one in found if not is_map(one.path[-1].containing_type)]
         # Hosts are numbered as they are met, so the ranks' own come first.
-        texts.sort(key=lambda column: column.name not in ("host", "user"))
-        for column in texts:
-            self._find_in(column)
-        for column in texts:
-            if column.name in _NAMES:  # what is shown as a name is no secret in the output
-                self._secrets.withheld -= column.values.keys()
-        for column in texts:
-            column.change_texts(self.hide_copies)
-        if salt is None:
-            numbering = Numbering()
-            _remark(texts, numbering.note)
-            _remark(texts, numbering.numbered)
-        else:
-            _remark(texts, lambda _, old, new: with_digest(salt, old, new))
-        for column in texts:
-            if column.is_map and salt is None:
-                column.change(self._finish_variable)
-            elif self._identities:
-                column.change_texts(self.anonymize)
-            column.save()
-        _rekey(snapshot.parts, before, texts)
-        return snapshot
+        self._columns.sort(key=lambda column: column.name not in ("host", "user"))
+        # These tables map packages and files to versions and checksums, and are no environments.
+        tables = snapshot.parts.variables
+        used = [key for one in found if one.name in ("versions", "scripts") for key in one.values]
+        self._versions = {pair for k in used if k in tables for pair in tables[k].values.items()}
+        # Also hide our own environment's secrets: a log or an unreadable rank shows none, and
+        # the job's environment is often the same as ours.
+        self._secrets = Secrets(secrets_in(os.environ))
+        self._identities = Identities() if anonymize else None
 
-    def removed(self) -> list[str]:
-        secrets = [self._secrets.hide_copies(phrase) for phrase in self._secrets.removed()]
-        return secrets + (self._identities.removed() if self._identities else [])
-
-    def hide_copies(self, field: str, text: str) -> str:
-        if text in self._keys:
-            return text
-        text = self._secrets.hide_copies(text)
-        if text and (field in _OUTPUT or field in _MESSAGES):
-            # The diagnosis reads the words of a message, so `--mode timeout` must not hide one.
-            return self._secrets.hide_withheld(text, plain_words=field in _OUTPUT)
-        return text
-
-    def anonymize(self, field: str, text: str) -> str:
-        if not self._identities or text in self._keys:
-            return text
-        return self._identities.replace_field(field, text)
-
-    def _find_in(self, column: Column) -> None:
-        if column.is_map:
-            column.change(self._find_in_variable)
-        elif column.is_list and column.name == "command":
-            column.change(self._find_in_command)
-        elif column.is_list and column.name in ("context", "traceback"):
-            # A statement can span lines, so they are searched as one text.
-            column.change(
-                lambda lines: lines and tuple(self.find("source", "\n".join(lines)).split("\n"))
+    def clean(self, salt: str | None) -> list[str]:
+        left_alone = _VOCABULARY if salt is None else _VOCABULARY | _NAMES
+        part_keys = set(keys(self._snapshot.parts))
+        cleaned = [
+            (
+                column,
+                {old: self._find(column, old) for old in column.values if old not in part_keys},
             )
-        else:
-            column.change_texts(self.find)
+            for column in self._columns
+            if column.name not in left_alone
+        ]
+        for column, changes in cleaned:
+            if column.name in _NAMES:  # what is shown as a name is no secret in the output
+                self._secrets.withheld -= changes.keys()
+        for column, changes in cleaned:
+            _change_texts(column, changes, self._hide_copies)
+        _tell_marks_apart(cleaned, salt)
+        for column, changes in cleaned:
+            if column.is_map and salt is None:
+                changes.update((old, self._finish_variable(new)) for old, new in changes.items())
+            elif self._identities:
+                _change_texts(column, changes, self._identities.replace_field)
+            column.rewrite(self._snapshot, changes)
+        self._rekey()
+        phrases = [self._secrets.hide_copies(phrase) for phrase in self._secrets.removed()]
+        return phrases + (self._identities.removed() if self._identities else [])
 
-    def _find(self, field: str, text: str) -> str:
-        if text in self._keys:
-            return text
+    def _find(self, column: Column, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._find_in_text(column.name, value)
+        if column.is_map:
+            return value[0], self._find_in_variable(*value)
+        if column.name == "command":
+            if self._identities:
+                self._identities.note_command(value)
+            return self._secrets.hide_in_command(value)
+        # A statement or a traceback spans lines, so they are searched as one text.
+        is_source = column.path[-1].containing_type.name == "Frame"
+        text = self._find_in_text("source" if is_source else column.name, "\n".join(value))
+        if not is_source:
+            text = _QUOTED_LINES.sub(lambda code: self._find_in_text("source", code[0]), text)
+        return tuple(text.split("\n"))
+
+    def _find_in_text(self, field: str, text: str) -> str:
         if field in _IDS:
             self._secrets.note_public(text)
         text = self._secrets.hide_in_text(text, is_source=field == "source")
@@ -153,85 +126,74 @@ class _Cleaner:
             self._identities.note_field(field, text)
         return text
 
-    def _find_in_variable(self, variable: tuple[str, str]) -> tuple[str, str]:
-        name, value = variable
-        if variable in self._versions:
+    def _find_in_variable(self, name: str, value: str) -> str:
+        if (name, value) in self._versions:
             # A script's second checksum covers its strings, so it would confirm a guessed password.
             code, _, whole = value.partition("/") if "/" in name else (value, "", "")
-            return name, f"{code}/{MARK}" if whole.isalnum() else self.find("id", value)
+            return f"{code}/{MARK}" if whole.isalnum() else self._find_in_text("id", value)
         if self._identities:  # even a value that is withheld may name a user or a host
             self._identities.note_variable(name, value)
-        return name, self._secrets.hide_in_variable(name, value)
+        return self._secrets.hide_in_variable(name, value)
 
-    def _find_in_command(self, command: tuple[str, ...]) -> tuple[str, ...]:
-        if self._identities:
-            self._identities.note_command(command)
-        return self._secrets.hide_in_command(command)
+    def _hide_copies(self, field: str, text: str) -> str:
+        text = self._secrets.hide_copies(text)
+        if field in _OUTPUT or field in _MESSAGES:
+            # The diagnosis reads the words of a message, so `--mode timeout` must not hide one.
+            return self._secrets.hide_withheld(text, plain_words=field in _OUTPUT)
+        return text
 
     def _finish_variable(self, variable: tuple[str, str]) -> tuple[str, str]:
         name, value = variable
         if self._identities:
             value = self._identities.replace_variable(name, value, variable in self._versions)
         if "/" in name:  # a script's path
-            name = self.anonymize("file", self.hide_copies("file", self.find("file", name)))
+            name = self._secrets.hide_copies(self._find_in_text("file", name))
+            name = self._identities.replace_field("file", name) if self._identities else name
         return name, value
 
+    def _rekey(self) -> None:
+        """Renames the parts that changed: a hash of the old content would confirm a guess at it."""
+        renamed = {}
+        for _, table in self._snapshot.parts.ListFields():
+            for key in list(table):
+                if (digest := key_of(table[key])) != key:
+                    body, renamed[key] = table[key].SerializeToString(), digest
+                    del table[key]
+                    table[digest].ParseFromString(body)
+        for column in self._columns:
+            column.rewrite(self._snapshot, {k: renamed[k] for k in column.values.keys() & renamed})
 
-def _remark(texts: list[Column], change: Callable[[Hashable, str, str], str]) -> None:
-    """Passes each marked variable, argument and name to `change`, with a label and its original."""
 
-    def one(label: Hashable, old: str, new: str) -> str:
-        return change(label, old, new) if MARK_START in new else new
+def _change_texts(column: Column, changes: _Changes, change: Callable[[str, str], str]) -> None:
+    """`change` gets the field's name and each string. Of a map it gets only the values."""
+    one, has_pairs = partial(change, column.name), column.is_map
+    for old, new in changes.items():
+        if has_pairs:
+            changes[old] = new[0], one(new[1])
+        else:
+            changes[old] = one(new) if isinstance(new, str) else tuple(map(one, new))
 
-    for column in texts:
-        for old, new in column.values.items():
-            if column.is_map:
-                column.values[old] = (new[0], one(old[0], old[1], new[1]))
-            elif column.is_list and column.name == "command":
+
+def _tell_marks_apart(cleaned: list[tuple[Column, _Changes]], salt: str | None) -> None:
+    """Makes the marks in variables, arguments and names show whether ranks differ in them."""
+    # For each marked text: the label of those that it is compared with, and where it stands.
+    marked: list[tuple[Hashable, _Changes, Any, int | None]] = []
+    for column, changes in cleaned:
+        if column.is_map:
+            marked += [(o[0], changes, o, 1) for o, new in changes.items() if MARK_START in new[1]]
+        elif column.name in _NAMES:
+            marked += [(None, changes, o, None) for o, new in changes.items() if MARK_START in new]
+        elif column.name == "command":
+            for old, new in changes.items():
                 # Compare arguments in one place of commands that have the same options.
                 options = hash(tuple(word.partition(MARK_START)[0] for word in new))
-                places = ((options, index) for index in range(len(new)))
-                column.values[old] = tuple(map(one, places, old, new))
-            elif column.name in _NAMES:
-                name = partial(one, None)
-                column.values[old] = (
-                    tuple(map(name, old, new)) if column.is_list else name(old, new)
-                )
-
-
-def _digests(parts: Parts) -> dict[tuple[str, str], str]:
-    return {
-        (field.name, key): key_of(table[key])
-        for field, table in parts.ListFields()
-        for key in table
-    }
-
-
-def _rekey(parts: Parts, before: dict[tuple[str, str], str], texts: list[Column]) -> None:
-    """Renames the parts that changed: a hash of the old content would let one guess a password."""
-    renamed = {}
-    for (name, key), digest in _digests(parts).items():
-        if digest not in (before[name, key], key):
-            table = getattr(parts, name)
-            body = table[key].SerializeToString()
-            del table[key]
-            table[digest].ParseFromString(body)
-            renamed[key] = digest
-    for column in texts:
-        if not renamed.keys().isdisjoint(column.values):
-            column.change_texts(lambda _, text: renamed.get(text, text))
-            column.save()
-
-
-def _rewritten(value: Any, field: str, change: Callable[[str, str], str]) -> Any:
-    """A copy of a dataclass with every string in it changed."""
-    if isinstance(value, str):
-        return value if field in _VOCABULARY else change(field, value)
-    if isinstance(value, list) and value and not isinstance(value[0], int):
-        return [_rewritten(item, field, change) for item in value]
-    if isinstance(value, dict):
-        return {key: _rewritten(item, field, change) for key, item in value.items()}
-    if is_dataclass(value) and not isinstance(value, type):
-        names = [each.name for each in fields(value)]
-        return replace(value, **{n: _rewritten(getattr(value, n), n, change) for n in names})
-    return value
+                places = (at for at, word in enumerate(new) if MARK_START in word)
+                marked += [((options, at), changes, old, at) for at in places]
+    texts = [
+        (label, old, changes[old]) if at is None else (label, old[at], changes[old][at])
+        for label, changes, old, at in marked
+    ]
+    told = numbered(texts) if salt is None else [with_digest(salt, *one[1:]) for one in texts]
+    for (_, changes, old, at), text in zip(marked, told):
+        new = changes[old]
+        changes[old] = text if at is None else (*new[:at], text, *new[at + 1 :])

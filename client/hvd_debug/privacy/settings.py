@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 
 from hvd_debug_daemon.inrank.launchers import LAUNCHERS, OURS, PROGRAMS
 
@@ -70,12 +71,18 @@ def is_harmless(value: str) -> bool:
 
 
 def clean_variable(name: str, value: str, withhold: Withhold) -> str:
+    if value.isdecimal() and 3 < len(value) < 7 and _is_a_quantity(name):
+        return value
     is_ours = _OUR_OPTIONS.fullmatch(name) or COMMIT.fullmatch(name) or _is_host_list(name, value)
     if _OUR_VARIABLES.fullmatch(name):
         is_ours = _SUBJECT.fullmatch(name) or re.fullmatch(r"[\d\Wx]*", value) or is_ours
-    is_count = re.fullmatch(r"\d{4,6}", value) and _QUANTITY.search(name)
-    may_leave = is_count or (is_ours and not is_password_like(value)) or is_harmless(value)
+    may_leave = (is_ours and not is_password_like(value)) or is_harmless(value)
     return value if may_leave and not is_secret(name, value) else withhold(name, value)
+
+
+@lru_cache(maxsize=256)  # in a large job each rank has numbers of its own under the same names
+def _is_a_quantity(name: str) -> bool:
+    return bool(_QUANTITY.search(name)) and not is_secret(name, "1234")
 
 
 def clean_command(words: Sequence[str], withhold: Withhold) -> Iterator[str]:

@@ -143,18 +143,19 @@ class Watchdog:
         in_view = seen.analysis.evidence.reported - unseen
         is_new = self._hang is None or bool(self._hang.unseen & in_view)
         self._hang = self._hang or _Hang(began, now, unseen)
+        # Before the report, which redacts the snapshot in place.
+        found = outlook(seen.analysis, verdict) if self._actions.abort else None
         if is_new:
             self._hang.unseen -= in_view
             self._actions.report(snapshot)
         if verdict.hung_seconds:  # it leaves out the time in which the job was suspended
             self._hang.began = max(self._hang.began, began)
-        if self._actions.abort:
-            self._plan_abort(self._hang, seen, stall_after_s)
+        if self._actions.abort and found:
+            self._plan_abort(self._hang, found, stall_after_s)
             if now >= self._hang.abort_at and not is_new:  # a second look must confirm the first
                 self._actions.abort()
 
-    def _plan_abort(self, hang: _Hang, seen: Observation, stall_after_s: float) -> None:
-        found = outlook(seen.analysis, seen.verdict)
+    def _plan_abort(self, hang: _Hang, found: Outlook, stall_after_s: float) -> None:
         if found is Outlook.ADVANCING and self._abort_after_s is not None:
             found = Outlook.WORKING  # the user's limit holds, however long the rank advances
         if found in (Outlook.IN_DEBUGGER, Outlook.SERVING, Outlook.ADVANCING):
