@@ -26,6 +26,7 @@ BY_ORDER = "the order in which their processes started"
     ("how", "late", "when", "inferred_from"),
     [
         ("spawn", 1, "step", BY_ORDER),
+        pytest.param("titled", 1, "step", BY_ORDER, marks=pytest.mark.slow),
         ("variables", 0, "step", ""),
         pytest.param("fork", 0, "step", BY_ORDER, marks=pytest.mark.slow),
         pytest.param("spawn", 0, "start", BY_ORDER, marks=pytest.mark.slow),

@@ -1,5 +1,6 @@
 """Starts two ranks without a launcher. `self_started.py HOW LATE_RANK WHEN PORT`"""
 
+import ctypes
 import multiprocessing
 import os
 import sys
@@ -15,10 +16,18 @@ def stick(rank, when):
         time.sleep(1000)  # CULPRIT
 
 
+def set_title(title):
+    """Overwrites the command line, as the package setproctitle does."""
+    start, end = map(int, Path("/proc/self/stat").read_text().rpartition(")")[2].split()[45:47])
+    ctypes.memmove(start, title.encode().ljust(end - start, b"\0"), end - start)
+
+
 def train(rank):
     import torch
     import torch.distributed as dist
 
+    if HOW == "titled":
+        set_title(f"Engine::Worker{rank}")
     if HOW == "variables":  # as Ray does, in an order that is not that of the ranks
         rank = 1 - rank
         os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=PORT)
@@ -57,7 +66,7 @@ def with_lightning():
 if __name__ == "__main__" and HOW == "lightning":
     with_lightning()
 elif __name__ == "__main__":
-    context = multiprocessing.get_context("spawn" if HOW in ("spawn", "own_ports") else "fork")
+    context = multiprocessing.get_context("fork" if HOW in ("fork", "variables") else "spawn")
     if HOW == "fork":
         import torch.distributed  # noqa: F401
 

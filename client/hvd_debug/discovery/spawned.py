@@ -42,7 +42,7 @@ def find(candidates: list[Candidate]) -> Iterator[RankProcess | Unnumbered]:
                 yield rank
         elif {"LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT"} <= variables.keys():
             by_local_rank.setdefault((one.uid, variables["MASTER_PORT"]), []).append(one)
-        elif (is_fork := bool(parent and one.command == parent.command)) or is_spawned(one.command):
+        elif (is_fork := bool(parent and _may_be_fork(one, parent))) or is_spawned(one.command):
             siblings.setdefault((one.stat.parent, is_fork), []).append(one)
     for group in by_local_rank.values():
         yield from _by_local_rank(group)
@@ -53,6 +53,11 @@ def find(candidates: list[Candidate]) -> Iterator[RankProcess | Unnumbered]:
 def is_spawned(command: list[str]) -> bool:
     """True for a child that multiprocessing has started with the method `spawn`."""
     return command[-1] == "--multiprocessing-fork"
+
+
+def _may_be_fork(one: Candidate, parent: Candidate) -> bool:
+    """It has its parent's command, or only a title that it has given itself, as in vLLM."""
+    return one.command == parent.command or len(one.command) == 1
 
 
 def _is_one_of_several(rank: int, world_size: int) -> bool:
