@@ -6,16 +6,7 @@ from typing import Any
 
 import click
 
-from ..api import SNAPSHOT_STALL_AFTER_S
-from .delivery import report_options
-from .live import diagnose_live
-from .options import (
-    nccl_ras_option,
-    sample_option,
-    stall_after_option,
-    target_options,
-    values_option,
-)
+from .live import diagnose_live, live_options
 
 
 @click.command("bundle")
@@ -27,12 +18,7 @@ from .options import (
     default=lambda: time.strftime("hvd-debug-%Y%m%d-%H%M%S.zip"),
     help="Where to save it.  [default: hvd-debug-DATE-TIME.zip]",
 )
-@target_options
-@stall_after_option(SNAPSHOT_STALL_AFTER_S)
-@nccl_ras_option
-@sample_option
-@values_option
-@report_options
+@live_options
 def command(**options: Any) -> None:
     """Save a snapshot of a live job for a bug report, with secrets removed."""
     diagnose_live(**options)

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
     from ..verdict import Verdict
 
+FORMATS = ("as_json", "markdown", "stacks", "html", "trace")  # the options that choose one
+
 anonymize_option = click.option(
     "--anonymize", is_flag=True, help="Also replace hosts, users, addresses and home folders."
 )

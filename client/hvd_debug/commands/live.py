@@ -8,37 +8,32 @@ from typing import Any, NoReturn
 
 import click
 
-from ..api import Diagnosis, take_snapshot
+from ..api import SNAPSHOT_STALL_AFTER_S, Diagnosis, take_snapshot
 from ..diagnosis.analysis import Analysis
 from ..errors import HvdDebugError
 from ..reports.plain import printable
 from ..wording import still_watching
-from .delivery import deliver, say_removed
+from .delivery import FORMATS, deliver, report_options, say_removed
+from .options import (
+    Command,
+    nccl_ras_option,
+    sample_option,
+    stall_after_option,
+    target_options,
+    values_option,
+)
 
 
-def diagnose_live(
-    pid: int | None,
-    job: str | None,
-    hosts: list[str],
-    stall_after: float,
-    nccl_ras: bool,
-    sample: int | None,
-    values: str,
-    bundle: Path | None,
-    **formats: Any,
-) -> NoReturn:
+def live_options(command: Command) -> Command:
+    """Adds the options that `take_snapshot` has as parameters, and those of the report."""
+    command = nccl_ras_option(sample_option(values_option(report_options(command))))
+    return target_options(stall_after_option(SNAPSHOT_STALL_AFTER_S)(command))
+
+
+def diagnose_live(bundle: Path | None, **options: Any) -> NoReturn:
     """Print the verdict, and only then save the bundle, since saving may fail."""
-    found = take_snapshot(
-        pid=pid,
-        job=job,
-        hosts=hosts,
-        stall_after=stall_after,
-        nccl_ras=nccl_ras,
-        sample=sample or 0,
-        values=values,
-        anonymize=formats["anonymize"],
-        on_waiting=_waiting_notice(),
-    )
+    formats = {name: options.pop(name) for name in FORMATS}
+    found = take_snapshot(**options, on_waiting=_waiting_notice())
     try:
         deliver(found.verdict, found.snapshot, **formats)
     finally:

@@ -100,6 +100,7 @@ values_option = click.option(
 sample_option = click.option(
     "--sample",
     type=click.IntRange(3, 60),
+    callback=lambda _, __, seconds: seconds or 0,
     metavar="SECONDS",
     help="Sample every rank for this long, to find a straggler in a job that was started without "
     "us. Five seconds are a good start.",

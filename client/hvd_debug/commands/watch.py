@@ -37,12 +37,12 @@ def command(
     job: str | None,
     hosts: list[str],
     stall_after: float,
-    sample: int | None,
+    sample: int,
     interval: float,
 ) -> None:
     """Show each rank's operation, age and line, live, until Ctrl-C or the job's end."""
     with suppress(KeyboardInterrupt), connect(pid, job, hosts) as source:
-        frames = _frames(source, stall_after, interval, sample or 0)
+        frames = _frames(source, stall_after, interval, sample)
         if sys.stdout.isatty():
             with Live(auto_refresh=False) as screen:
                 for frame in frames:
