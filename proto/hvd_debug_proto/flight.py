@@ -16,8 +16,8 @@ from .report_pb2 import COLLECTIVE, RECEIVE, SEND, Call, Frame, Group, Parts, Re
 
 LIBRARY = "torch.distributed"
 # In each group:
-RECENT_LAUNCHES = 32
-OPEN_LAUNCHES = 128
+_RECENT_BATCHES = 32
+_OPEN_BATCHES = 128
 MAX_TENSORS = 8  # of one call
 
 _DEFAULT_GROUP = "default_pg"
@@ -53,10 +53,8 @@ class Details(NamedTuple):
     group_name: str
     group_description: str
     name: str  # "nccl:all_reduce", "nccl:send 0->1"
-    is_p2p: bool
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
-    started: bool
     site: Frame | None
 
 
@@ -64,10 +62,12 @@ class Entry(NamedTuple):
     group: int  # `pg_id`, which differs between the members of a group
     collective: int
     p2p: int
+    is_p2p: bool
     age_s: float
+    started: bool
     ended: bool
+    completed: bool  # PyTorch saw its kernel finish. Gloo's entries never say so.
     details: Callable[[], Details]  # a function, since few entries are worth the cost of reading
-    completed: bool = False  # PyTorch saw its kernel finish. Gloo's entries never say so.
     timed_out: bool = False  # PyTorch has given up on it, and its kernel runs on
 
 
@@ -88,13 +88,13 @@ class Trace(NamedTuple):
     statuses: Mapping[int, Status]
 
 
-# The entries that ran as one kernel. In a batch, only the last is ever marked as ended.
-Launch = list[Entry]
+# The entries that ran as one kernel; mostly just one. Only the last is ever marked as ended.
+Batch = list[Entry]
 
 
-def launches(entries: Sequence[Entry]) -> dict[int, list[Launch]]:
-    """Each group's launches, oldest first. The entries of a batch have the same numbers."""
-    groups: dict[int, list[Launch]] = {}
+def batches(entries: Sequence[Entry]) -> dict[int, list[Batch]]:
+    """Each group's, oldest first. The entries of a batch have the same numbers."""
+    groups: dict[int, list[Batch]] = {}
     newest = max((at for at, entry in enumerate(entries) if entry.completed), default=len(entries))
     for at, entry in enumerate(entries):
         # With TORCH_NCCL_ASYNC_ERROR_HANDLING=0, the watchdog also retires a call that times out.
@@ -109,24 +109,21 @@ def launches(entries: Sequence[Entry]) -> dict[int, list[Launch]]:
     return groups
 
 
-def unfinished(group: Sequence[Launch], status: Status | None) -> list[Launch]:
-    """The launches of one group that are still to complete."""
-    if _is_untracked(status):
-        return []
-    waiting = [one for one in group if not one[-1].ended]
-    if any(one[-1].timed_out for one in waiting):  # the count has passed these too
+def unfinished(group: Sequence[Batch], status: Status | None) -> list[Batch]:
+    """The batches of one group that are still to complete."""
+    waiting = [] if _is_untracked(status) else [one for one in group if not one[-1].ended]
+    if not waiting or any(one[-1].timed_out for one in waiting):  # the count has passed these too
         return waiting
     # NCCL completes in order, so an open entry that the count has passed is stale. With messages
     # in the group, the count may be theirs.
-    is_passed = waiting and status and waiting[0][-1].collective < status.completed
-    if status and is_passed and not group[-1][-1].p2p and "nccl" in waiting[0][-1].details().name:
+    oldest = waiting[0][-1]
+    is_passed = status is not None and oldest.collective < status.completed
+    if status and is_passed and not group[-1][-1].p2p and "nccl" in oldest.details().name:
         return [one for one in waiting if one[-1].collective > status.completed]
     # From PyTorch 2.15, a collective that raised never ends. A later one that ran shows this.
-    ran = next((b[-1] for a, b in reversed(list(zip(group, group[1:]))) if _has_run(a, b)), None)
-    if waiting and ran and waiting[0][-1].collective < ran.collective and ran.details().started:
-        return [
-            one for one in waiting if one[-1].collective > ran.collective or one[0].details().is_p2p
-        ]
+    ran = next((one[-1] for one in reversed(group) if one[-1].ended and not one[0].is_p2p), None)
+    if ran and ran.started:
+        return [one for one in waiting if one[-1].collective > ran.collective or one[0].is_p2p]
     return waiting
 
 
@@ -134,15 +131,12 @@ def recording(traces: Iterable[Trace], world_size: int, parts: Parts) -> Recordi
     """`world_size` is 0 if unknown. The groups' members are added to `parts`."""
     groups: dict[str, tuple[Group, list[Call], list[Call]]] = {}
     for trace in traces:
-        used = launches(trace.entries)
-        named = set()
+        used, named = batches(trace.entries), set()
         for number in sorted(used):  # of two groups with one name, the later has replaced the other
             last = used[number][-1][-1].details()
             group, members = _group(trace, number, last, world_size, parts)
-            groups[group.id] = (
-                group,
-                *_fill(group, members, used[number], trace.statuses.get(number)),
-            )
+            calls = _fill(group, members, used[number], trace.statuses.get(number))
+            groups[group.id] = (group, *calls)
             named.add(last.group_name)
         for name in sorted(trace.members.keys() - named - {""}):
             members = trace.members[name]
@@ -178,22 +172,15 @@ def from_dump(
             return list(map(Tensor, row.get(f"{side}_dtypes", [""] * len(shapes)), shapes))
 
         def details() -> Details:
-            name, description = row["process_group"]
-            return Details(
-                name,
-                description,
-                row["profiling_name"],
-                row["is_p2p"],
-                tensors("input"),
-                tensors("output"),
-                row["state"] != "scheduled",
-                site(row.get("frames", [])),
-            )
+            name, title = row["process_group"]
+            sides, frame = (tensors("input"), tensors("output")), site(row.get("frames", []))
+            return Details(name, title, row["profiling_name"], *sides, frame)
 
-        age_s = max(now_ns - row["time_created_ns"], 0) / 1e9
         numbers = row["pg_id"], row["collective_seq_id"], row["p2p_seq_id"]
-        completed = row["state"] == "completed"
-        return Entry(*numbers, age_s, row["retired"] or completed, details, completed)
+        age_s = max(now_ns - row["time_created_ns"], 0) / 1e9
+        started, completed = row["state"] != "scheduled", row["state"] == "completed"
+        ended = row["retired"] or completed
+        return Entry(*numbers, row["is_p2p"], age_s, started, ended, completed, details)
 
     rows = dump.get("entries", [])
     return Trace(
@@ -205,11 +192,6 @@ def from_dump(
             for number, status in dump.get("pg_status", {}).items()
         },
     )
-
-
-def _has_run(before: Launch, launch: Launch) -> bool:
-    """Whether `launch` is a collective that has ended."""
-    return launch[-1].ended and launch[-1].collective > before[-1].collective
 
 
 def _is_untracked(status: Status | None) -> bool:
@@ -240,15 +222,15 @@ def _group(
 
 
 def _fill(
-    group: Group, members: Sequence[int], history: list[Launch], status: Status | None
+    group: Group, members: Sequence[int], history: list[Batch], status: Status | None
 ) -> tuple[list[Call], list[Call]]:
     """Set the group's counts, and return its open calls and its recent ones."""
     waiting = unfinished(history, status)
     ended = [one for one in history if one[-1].ended or _is_untracked(status)]
-    opened = [call for one in waiting[:OPEN_LAUNCHES] for call in _calls(group, members, one)]
-    recent = [call for one in ended[-RECENT_LAUNCHES:] for call in _calls(group, members, one)]
+    opened = [call for one in waiting[:_OPEN_BATCHES] for call in _calls(group, members, one)]
+    recent = [call for one in ended[-_RECENT_BATCHES:] for call in _calls(group, members, one)]
     group.collectives = history[-1][-1].collective  # a message carries the last collective's number
-    group.omitted = len(waiting[OPEN_LAUNCHES:])
+    group.omitted = len(waiting[_OPEN_BATCHES:])
     if status and waiting and waiting[0] is history[0]:  # older ones may have left the ring
         group.omitted += max(history[0][0].collective - 1 - max(status.completed, 0), 0)
     collectives = [call for call in (*opened, *recent) if call.kind == COLLECTIVE]
@@ -264,32 +246,29 @@ def _fill(
     return opened, recent
 
 
-def _calls(group: Group, members: Sequence[int], launch: Launch) -> list[Call]:
+def _calls(group: Group, members: Sequence[int], batch: Batch) -> list[Call]:
     """One call for a collective, and one for each message of a batch."""
-    last = launch[-1].details()
-    first = launch[0].details() if len(launch) > 1 else last
-    made = [(entry, entry.details()) for entry in launch[:-1]] if first.is_p2p else []
-    if not made or _MESSAGE.search(last.name):  # otherwise the last entry only closes the batch
-        made.append((launch[-1], last))
-    calls = [_call(group, members, entry, details) for entry, details in made]
-    for call in calls:
-        call.started = last.started
-    return calls
+    entries = batch[:-1] if batch[0].is_p2p else []
+    if not entries or _MESSAGE.search(batch[-1].details().name):  # or else it only closes the batch
+        entries.append(batch[-1])
+    return [_call(group, members, entry, batch[-1].started) for entry in entries]
 
 
-def _call(group: Group, members: Sequence[int], entry: Entry, details: Details) -> Call:
+def _call(group: Group, members: Sequence[int], entry: Entry, started: bool) -> Call:
+    details = entry.details()
     call = Call(
         library=LIBRARY,
         name=details.name.rpartition(":")[2],
         group=group.id,
-        sequence=entry.p2p if details.is_p2p else entry.collective,
+        sequence=entry.p2p if entry.is_p2p else entry.collective,
         age_s=round(entry.age_s, 6),
         site=details.site,
+        started=started,
         inputs=map(_describe, details.inputs[:MAX_TENSORS]),
         outputs=map(_describe, details.outputs[:MAX_TENSORS]),
     )
     call.arguments.device = "cuda" if group.backend.startswith("nccl") else "cpu"
-    if details.is_p2p:
+    if entry.is_p2p:
         call.kind = SEND if call.name.startswith("send") else RECEIVE
         if found := _MESSAGE.fullmatch(call.name):
             call.name = found[1]

@@ -12,7 +12,7 @@ import pytest
 from hvd_debug_daemon.collect.rank import Rank
 from hvd_debug_daemon.inrank.procfs import stat
 from hvd_debug_daemon.probes import horovod, native
-from hvd_debug_daemon.probes.horovod_queues import Busy, Inconsistent
+from hvd_debug_daemon.probes.errors import Unreadable
 from hvd_debug_daemon.probes.memory import Memory, mapped_files
 from hvd_debug_daemon.probes.process import open_files
 from hvd_debug_proto.report_pb2 import Identity
@@ -175,9 +175,13 @@ def test_thousands_of_reads_of_a_busy_queue_invent_no_name(start):
     seen = set()
     with Memory(pid) as memory:
         for _ in range(5000):
-            with contextlib.suppress(Busy, Inconsistent):
+            try:
                 world = horovod.read(memory, extensions, requests=True).sets[0]
                 seen.update(world.pending, world.negotiations)
+            except horovod.Busy:
+                pass
+            except Unreadable as error:
+                assert "paused while changing" in error.why
     assert len(seen) > 10
     assert seen <= {"allreduce.released", *(f"allreduce.w{n}" for n in range(30))}
     job.release()

@@ -48,7 +48,7 @@ def test_a_gpu_build_shows_its_queue_and_its_unfinished_gpu_work(start, tmp_path
     memos = {}
     with Memory(pid) as memory:
         assert horovod.read(memory, [extension], requests=False, memos=memos).on_device[0] == 0
-        assert elf.image(memory, extension).end - memos[extension].set_table > 500_000
+        assert elf.image(memory, extension).end - memos[extension].found_at > 500_000
     counters = Counters(pid, Identity(rank=0, world_size=2), lambda *_: None)
 
     def read():

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvd_debug_daemon.probes.horovod_queues import Inconsistent, Tables
+from hvd_debug_daemon.probes.errors import Unreadable
+from hvd_debug_daemon.probes.horovod_queues import Tables
 from hvd_debug_daemon.probes.memory import MAX_ITEMS, Invalid, Memory
 
 NAMES = ["allreduce.a", "allreduce.layer.weight", "join.noname"]
@@ -79,7 +80,7 @@ def test_a_map_left_in_mid_change_is_neither_progress_nor_an_unknown_layout():
     tables = Tables()
     with Memory(os.getpid()) as memory:
         struct.pack_into("<Q", buffer, 24, len(NAMES) - 1)  # a node is linked, and not yet counted
-        with pytest.raises(Inconsistent, match="paused while changing"):
+        with pytest.raises(Unreadable, match="paused while changing"):
             tables.read(memory, base, lambda item: item.name)
         struct.pack_into("<Q", buffer, 24, len(NAMES))
         assert list(tables.read(memory, base, lambda item: item.name)) == NAMES

@@ -10,7 +10,7 @@ import pytest
 from hvd_debug_daemon.collect import waiting
 from hvd_debug_daemon.collect.profile import _irregular
 from hvd_debug_daemon.probes.call_times import TimedCall
-from hvd_debug_daemon.probes.flight_layout import LAYOUTS
+from hvd_debug_daemon.probes.flight_recorder import LAYOUTS
 from hvd_debug_daemon.probes.flight_search import RING, Recorder
 from hvd_debug_daemon.probes.launches import Launch, Launches
 from hvd_debug_daemon.probes.memory import Invalid, Memory
@@ -68,24 +68,29 @@ class Ring:
     """A Flight Recorder of 64 entries, in this process's memory."""
 
     def __init__(self):
-        self.layout, self.count = LAYOUTS[0], 0
-        self.entries = ctypes.create_string_buffer(64 * self.layout.size)
+        self.layout, self.size, self.count = LAYOUTS[0], LAYOUTS[0].slot.size, 0
+        self.entries = ctypes.create_string_buffer(64 * self.size)
+        self.nothing = ctypes.create_string_buffer(8)
         self.header = ctypes.create_string_buffer(RING.size)
         self.reader = Launches(Recorder("nccl", ctypes.addressof(self.header), 0))
-        self.reader._layout, self.reader._groups = self.layout, {0: "0@0"}
+        self.reader._groups = {0: "0@0"}
 
     def set(self, number, field, form, *values):
-        at = number % 64 * self.layout.size + self.layout.at[field]
+        at = number % 64 * self.size + self.layout.at[field]
         struct.pack_into(form, self.entries, at, *values)
 
     def add(self, count, *, retired=True):
         for number in range(self.count, self.count + count):
             self.set(number, "id", "Q", number)
-            self.set(number, "collective", "Q", number + 1)
+            self.set(number, "numbers", "Q", number + 1)
+            for field in ("group_description", "group_name", "name"):
+                self.set(number, field, "Q", ctypes.addressof(self.nothing))
+            for field in ("input_dims", "output_dims", "sizes"):
+                self.set(number, field, "QII", ctypes.addressof(self.nothing), 0, 4)
             self.set(number, "is_p2p", "?3xf?", False, 5.0, True)
             self.set(number, "retired", "?", retired)
         self.count, first = self.count + count, ctypes.addressof(self.entries)
-        last = first + min(self.count, 64) * self.layout.size
+        last = first + min(self.count, 64) * self.size
         RING.pack_into(self.header, 0, first, last, last, 64, max(self.count, 64) % 64)
 
     def read(self):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import socket
 import time
 from collections import Counter
@@ -15,7 +16,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from hvd_debug_daemon.clock import Clock
-from hvd_debug_daemon.probes import nccl_ras_port
+from hvd_debug_daemon.inrank import procfs
+from hvd_debug_daemon.probes import process, tcp_table
 from hvd_debug_daemon.probes.errors import Unreadable
 from hvd_debug_proto.report_pb2 import RankReport
 from hvd_debug_proto.snapshot_pb2 import Snapshot
@@ -29,6 +31,8 @@ MAX_ANSWER_BYTES = 128 << 20  # a rank takes 600 bytes for each of its communica
 _PEERS_S = 3  # how long RAS waits for a rank
 _ANSWER_S = 15.0
 _BETWEEN_QUERIES_S = 1.0
+_DEFAULT_ADDRESS = "localhost:28028"
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _WITHOUT_IT = "The verdict does without NCCL's counts."
 
 
@@ -82,12 +86,17 @@ class NcclRas:
 
 
 def _local_service(reports: Sequence[RankReport]) -> tuple[int, tuple[str, int]]:
-    """The pid of a rank on this host that listens for RAS clients, and its address."""
-    for report in reports:
-        if report.identity.host == socket.gethostname() and not report.process.stopped_by:
-            with suppress(OSError):
-                if address := nccl_ras_port.address_of(report.process.pid):
-                    return report.process.pid, address
+    """The pid of a rank that itself listens for RAS clients, in our network, and its address."""
+    local = (r.process for r in reports if r.identity.host == socket.gethostname())
+    for pid in (one.pid for one in local if not one.stopped_by):
+        with suppress(OSError):
+            if os.readlink(f"/proc/{pid}/ns/net") != os.readlink("/proc/self/ns/net"):
+                continue
+            wanted = procfs.environment(pid).get("NCCL_RAS_ADDR", _DEFAULT_ADDRESS)
+            for row in process.tcp_rows(pid):
+                host, port = row.local.host, row.local.port
+                if row.state == tcp_table.LISTENING and str(port) == wanted.rpartition(":")[2]:
+                    return pid, (_LOOPBACK_FOR.get(host, host), port)
     raise Unreadable(
         "no rank on this host listens for NCCL's RAS clients",
         "Run this on one of the job's hosts. RAS needs NCCL 2.28.7, and NCCL_RAS_ENABLE not 0.",
@@ -111,9 +120,7 @@ def _query(address: tuple[str, int]) -> list[Member]:
     except OSError as error:
         raise Unreadable(f"NCCL's RAS service does not answer ({error})", _WITHOUT_IT) from None
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-        raise Unreadable(
-            "NCCL's RAS answer is in a form that we do not know", _WITHOUT_IT
-        ) from None
+        raise Unreadable("NCCL's RAS answers in a form that we do not know", _WITHOUT_IT) from None
 
 
 def _distribute(answer: list[tuple[Member, bool]], reports: Sequence[RankReport]) -> None:

@@ -13,7 +13,6 @@ from hvd_debug_proto.report_pb2 import Identity
 from .. import frameworks
 from ..probes import environment, horovod, process, recording
 from ..probes.errors import Unreadable
-from ..probes.horovod_state import State
 from ..probes.memory import Memory, mapped_files
 from .flight_history import FlightHistory
 from .queue_history import QueueHistory
@@ -75,12 +74,12 @@ class Counters:
         if moment and not (before and before.completed_at == moment):
             self._on_completion(moment, 0.0)
 
-    def _note(self, state: State) -> None:
+    def _note(self, state: horovod.State) -> None:
         before, now = self.queues.read_at, time.monotonic()
         if self.queues.update(state, now):
             self._on_completion(now, now - before)
 
-    def _take_numbers_from(self, state: State) -> None:
+    def _take_numbers_from(self, state: horovod.State) -> None:
         """Takes the rank and size from Horovod's memory, since an elastic reset changes them."""
         world, identity = state.sets.get(0), self._identity
         known = (identity.rank, identity.world_size)

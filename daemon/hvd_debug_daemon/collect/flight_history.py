@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,16 +11,13 @@ from hvd_debug_proto import flight
 from hvd_debug_proto.frames import innermost_own
 from hvd_debug_proto.report_pb2 import Frame, Identity, Parts, RankReport
 
-from ..probes import cpython, elf, flight_recorder, flight_support, process, python_code, source
+from ..probes import cpython, flight_recorder, flight_support, process, python_code, source
 from ..probes.errors import Unreadable
-from ..probes.flight_search import Recorder, Search
+from ..probes.flight_recorder import Ring
+from ..probes.flight_search import Recorder, Search, libraries_among
 from ..probes.memory import Invalid, Memory
 from ..probes.recording import add_source_lines
 
-_log = logging.getLogger(__name__)
-
-_LIBRARIES = {"libtorch_cpu.so": "gloo", "libtorch_cuda.so": "nccl", "libtorch_hip.so": "nccl"}
-_LONGEST_SEARCH_PERIOD_S = 15.0
 _ATTEMPTS = 4
 _MIN_WAIT_S = 1.0
 _REREAD_S = 15.0
@@ -41,9 +37,9 @@ class FlightHistory:
     ) -> None:
         self._pid, self._identity, self._on_completion = pid, identity, on_completion
         self._files: Mapping[str, int] = {}
-        self._release: tuple[int, int] | None = None
-        self._searches: dict[int, Search] = {}  # by the library's address
-        self._loaded_at = self._searched_at = self._looked_at = self._read_at = 0.0
+        self._release = (0, 0)
+        self._search = Search({})
+        self._looked_at = self._read_at = 0.0
         self._groups: dict[tuple[Recorder, int], _Group] = {}
         self._report: RankReport | None = None
 
@@ -60,7 +56,7 @@ class FlightHistory:
 
     @property
     def recorders(self) -> list[Recorder]:
-        return [one for search in self._searches.values() for one in search.found.values()]
+        return list(self._search.found.values())
 
     def read(self, mapped_files: Mapping[str, int], *, calls: bool) -> None:
         """Reads the groups' counts, and the calls too if `calls` is set or a wait lasts.
@@ -69,15 +65,13 @@ class FlightHistory:
         """
         if mapped_files is not self._files:
             self._note_libraries(mapped_files)
-        if not self._searches:
-            return
-        with Memory(self._pid) as memory:
-            self._search(memory, at_once=calls)
-            if not (recorders := self.recorders):
-                if calls and self._release:
+        if self._search.libraries:
+            with Memory(self._pid) as memory:
+                self._search.run(memory, at_once=calls)
+                if self.recorders:
+                    self._read_consistently(memory, calls)
+                elif calls:
                     flight_support.explain_absence(self._pid, self._release)
-                return
-            self._read_consistently(memory, recorders, calls)
 
     def add_to(self, report: RankReport) -> None:
         if self._report is None:
@@ -94,49 +88,21 @@ class FlightHistory:
             )
 
     def _note_libraries(self, files: Mapping[str, int]) -> None:
-        libraries = {
-            at: backend
-            for path, at in files.items()
-            if (backend := _LIBRARIES.get(path.rpartition("/")[2]))
-        }
-        self._release = flight_support.release(self._pid, files) if libraries else None
-        if not flight_support.may_have_one(self._release):
-            libraries = {}
-        if libraries.keys() != self._searches.keys():  # it has imported PyTorch, or run exec
-            self._searches, self._groups, self._report = {}, {}, None
-            self._loaded_at = time.monotonic()
-            try:
-                with Memory(self._pid) as memory:
-                    self._searches = {
-                        at: Search(elf.image(memory, at), backend)
-                        for at, backend in libraries.items()
-                    }
-            except Invalid:
-                return  # it is still being loaded
-        self._files = files
+        self._release, self._files = flight_support.release(self._pid, files), files
+        libraries = libraries_among(files) if self._release >= flight_support.OLDEST else {}
+        if libraries != self._search.libraries:  # it has imported PyTorch, or run exec
+            self._search, self._groups, self._report = Search(libraries), {}, None
 
-    def _search(self, memory: Memory, *, at_once: bool) -> None:
-        """Searches for recorders, ever more seldom: most jobs make their groups at the start."""
-        now = time.monotonic()
-        period_s = min((now - self._loaded_at) / 8, _LONGEST_SEARCH_PERIOD_S)
-        if at_once or now - self._searched_at >= period_s:
-            self._searched_at = now
-            for search in self._searches.values():
-                try:
-                    search.run(memory)
-                except Invalid:
-                    _log.debug("cannot search pid %d for Flight Recorder yet", self._pid)
-
-    def _read_consistently(self, memory: Memory, recorders: list[Recorder], calls: bool) -> None:
+    def _read_consistently(self, memory: Memory, calls: bool) -> None:
         """Retries, since a read can fail while operations flow. An unknown layout always fails."""
         began = time.monotonic()
         for attempt in range(_ATTEMPTS):
             try:
-                self._read_counts(memory, recorders)
+                self._read_counts(memory)
                 waiting_s = self.waiting_s()
                 is_old = began - self._read_at > min(waiting_s, _REREAD_S)
                 if calls or (waiting_s > _MIN_WAIT_S and is_old):
-                    self._read_calls(memory, recorders)
+                    self._read_calls(memory)
                 return
             except Invalid:
                 time.sleep(0.005 * attempt)  # the writer may have lost its CPU in mid-change
@@ -144,13 +110,14 @@ class FlightHistory:
         if all(group.completed_at < began for group in self._groups.values()):
             for group in self._groups.values():
                 group.open_since = None
-            raise flight_support.inconsistent(self._release)
+            or_else = ", or the rank was paused while writing to it"  # the two look alike
+            raise flight_support.unknown_layout(self._release, or_else)
 
-    def _read_counts(self, memory: Memory, recorders: list[Recorder]) -> None:
+    def _read_counts(self, memory: Memory) -> None:
         """Reads each group's counts, and the ring only if a group is stalled with work left."""
         before, now = self._looked_at, time.monotonic()
         self._looked_at = now
-        for recorder in recorders:
+        for recorder in self.recorders:
             stalled = {}
             for number, status in flight_recorder.statuses(memory, recorder).items():
                 group = self._groups.setdefault((recorder, number), _Group(status))
@@ -162,24 +129,24 @@ class FlightHistory:
                 group.status = status
                 if group.completed_at < now and not group.is_known_idle:
                     stalled[number] = group
-            launches = flight.launches(flight_recorder.entries(memory, recorder) if stalled else ())
+            batches = flight.batches(Ring(memory, recorder).entries() if stalled else ())
             for number, group in stalled.items():
-                waiting = flight.unfinished(launches.get(number, []), group.status)
+                waiting = flight.unfinished(batches.get(number, []), group.status)
                 group.open_since = now - waiting[0][0].age_s if waiting else None
                 # Gloo writes the status just before the entry, which may thus be about to come.
                 is_level = group.status.enqueued == group.status.completed
                 group.is_known_idle = is_level and not waiting
 
-    def _read_calls(self, memory: Memory, recorders: list[Recorder]) -> None:
+    def _read_calls(self, memory: Memory) -> None:
         site = self._site_reader(memory)
         traces = [
             flight.Trace(
                 recorder.backend,
-                flight_recorder.entries(memory, recorder, site),
+                Ring(memory, recorder).entries(site),
                 flight_recorder.members(memory, recorder),
                 flight_recorder.statuses(memory, recorder),
             )
-            for recorder in recorders
+            for recorder in self.recorders
         ]
         parts = Parts()
         recording = flight.recording(traces, self._identity.world_size, parts)

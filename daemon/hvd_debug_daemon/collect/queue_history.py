@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache, partial
 
 from hvd_debug_proto.parts import add_members, add_names
-from hvd_debug_proto.report_pb2 import (
-    Arguments,
-    Horovod,
-    Negotiation,
-    Parts,
-    ProcessSet,
-    Submission,
-)
+from hvd_debug_proto.report_pb2 import Arguments, Horovod, Parts
 
-from ..probes import horovod_state
+from ..probes.horovod import State
+from ..probes.horovod_queues import Entry, ProcessSet
 
 _MIN_WAIT_S = 1.0
 
 
 class QueueHistory:
     def __init__(self) -> None:
-        self.state: horovod_state.State | None = None
+        self.state: State | None = None
         self.read_at = 0.0
         self._phase_since = 0.0
         self._on_device_since: float | None = None
         self._starts: dict[int, dict[str, float]] = {}
         self._unchanged_since: dict[int, float] = {}
 
-    def update(self, state: horovod_state.State, now: float) -> bool:
+    def update(self, state: State, now: float) -> bool:
         """Takes a new read, and returns whether an operation has completed since the last."""
         if state.phase == Horovod.SHUT_DOWN and self.waiting_s() > _MIN_WAIT_S:
             return False  # a shutdown empties the queue, and what it held is the evidence
@@ -76,57 +69,40 @@ class QueueHistory:
     def message(self, parts: Parts) -> Horovod | None:
         if self.state is None:
             return None
-        return Horovod(
+        message = Horovod(
             phase=self.state.phase,
             phase_s=self._age(self._phase_since),
             cycle_s=self._age(self.state.cycle_started),
             on_device=self.state.on_device.operations if self.state.on_device else 0,
             on_device_s=self._age(self._on_device_since),
-            process_sets=[self._set(*item, parts) for item in sorted(self.state.sets.items())],
         )
-
-    def _set(self, number: int, current: horovod_state.ProcessSet, parts: Parts) -> ProcessSet:
-        names = sorted(current.pending)
-        # Thousands of tensors have the same few sets of ranks.
-        members = cache(partial(add_members, parts))
-        return ProcessSet(
-            id=number,
-            members=add_members(parts, current.members),
-            pending=add_names(parts, names),
-            pending_s=[self._age(self._starts[number].get(name)) for name in names],
-            unchanged_s=self._age(self._unchanged_since[number]),
-            negotiations=[
-                Negotiation(
-                    name=name,
-                    age_s=self._age(negotiation.started),
-                    ready=members(tuple(sorted(negotiation.requests))),
-                    submissions=_submissions(negotiation, members),
-                )
-                for name, negotiation in sorted(current.negotiations.items())
-            ],
-        )
+        members = cache(partial(add_members, parts))  # thousands of tensors have the same few sets
+        for number, current in sorted(self.state.sets.items()):
+            names = sorted(current.pending)
+            negotiations = message.process_sets.add(
+                id=number,
+                members=members(current.members),
+                pending=add_names(parts, names),
+                pending_s=[self._age(self._starts[number].get(name)) for name in names],
+                unchanged_s=self._age(self._unchanged_since[number]),
+            ).negotiations
+            for name, (started, requests) in sorted(current.negotiations.items()):
+                ready = tuple(sorted(requests))
+                one = negotiations.add(name=name, age_s=self._age(started), ready=members(ready))
+                alike: dict[bytes, list[int]] = {}
+                for rank in ready:
+                    alike.setdefault(requests[rank], []).append(rank)
+                for request, ranks in alike.items():
+                    arguments = Arguments.FromString(request)
+                    one.submissions.add(ranks=members(tuple(ranks)), arguments=arguments)
+        return message
 
     def _age(self, moment: float | None) -> float:
         return 0.0 if moment is None else max(round(self.read_at - moment, 2), 0.0)
 
 
-def _submissions(
-    negotiation: horovod_state.Negotiation, members: Callable[[tuple[int, ...]], str]
-) -> list[Submission]:
-    alike: dict[horovod_state.Request, list[int]] = {}
-    for rank, request in sorted(negotiation.requests.items()):
-        alike.setdefault(request, []).append(rank)
-    return [
-        Submission(ranks=members(tuple(ranks)), arguments=Arguments(**request._asdict()))
-        for request, ranks in alike.items()
-    ]
-
-
 def _starts(
-    current: horovod_state.ProcessSet,
-    old: horovod_state.ProcessSet | None,
-    known: dict[str, float],
-    now: float,
+    current: ProcessSet, old: ProcessSet | None, known: dict[str, float], now: float
 ) -> dict[str, float]:
     """When each pending operation began, where that is known.
 
@@ -143,18 +119,18 @@ def _starts(
     return starts
 
 
-def _same_submission(old: horovod_state.Entry, new: horovod_state.Entry | None) -> bool:
+def _same_submission(old: Entry, new: Entry | None) -> bool:
     if new is None or new.instance != old.instance:
         return False
     return old.started is None or new.started is None or old.started == new.started
 
 
-def _device_advanced(before: horovod_state.State | None, after: horovod_state.State) -> bool:
+def _device_advanced(before: State | None, after: State) -> bool:
     old, new = before and before.on_device, after.on_device
     return bool(old and new and (old.position != new.position or new.operations < old.operations))
 
 
-def _completed(before: horovod_state.State, after: horovod_state.State) -> bool:
+def _completed(before: State, after: State) -> bool:
     if before.phase != after.phase:
         return after.phase == Horovod.RUNNING
     if _device_advanced(before, after):
@@ -170,7 +146,7 @@ def _completed(before: horovod_state.State, after: horovod_state.State) -> bool:
     return after.handles - before.handles > submitted
 
 
-def _set_completed(old: horovod_state.ProcessSet, new: horovod_state.ProcessSet) -> bool:
+def _set_completed(old: ProcessSet, new: ProcessSet) -> bool:
     return (
         new.cache.was_used_since(old.cache)
         or any(not _same_submission(e, new.pending.get(name)) for name, e in old.pending.items())

@@ -1,7 +1,7 @@
 """Reads PyTorch's Flight Recorder in a rank's memory, without symbols or a pause.
 
-No offset is trusted: the structures point back at each other, and a read in which they do not
-raises `Invalid`.
+The layout is that of `Entry` in FlightRecorder.hpp, for 64-bit libstdc++; Gloo's and NCCL's are the
+same. No offset is trusted: a read in which the structures do not agree raises `Invalid`.
 """
 
 from __future__ import annotations
@@ -12,21 +12,83 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from itertools import accumulate
+from typing import NamedTuple
 
 from hvd_debug_proto.flight import MAX_TENSORS, Details, Entry, Status, Tensor
 from hvd_debug_proto.report_pb2 import Frame
 
-from .flight_layout import DTYPES, LAYOUTS, Layout
 from .flight_search import RING, Recorder
-from .memory import MAX_ITEMS, TREE_SIZE, Invalid, Memory
+from .memory import MAX_ITEMS, OLD_STRING, STRING, TREE_SIZE, Invalid, Memory
 
-MAX_ENTRIES = 10_000  # the newest; PyTorch keeps 2,000 unless told otherwise
-
+_MAX_ENTRIES = 10_000  # the newest; PyTorch keeps 2,000 unless told otherwise
 _MAX_FRAMES = 1000
 _TRACEBACK_FRAMES = 8  # in CapturedTraceback, after its vtable
+# c10::ScalarType, which only ever grows at its end.
+_DTYPES = (  # noqa: SIM905
+    "Byte Char Short Int Long Half Float Double ComplexHalf ComplexFloat ComplexDouble Bool QInt8 "
+    "QUInt8 QInt32 BFloat16 QUInt4x2 QUInt2x4 Bits1x8 Bits2x4 Bits4x2 Bits8 Bits16 Float8_e5m2 "
+    "Float8_e4m3fn Float8_e5m2fnuz Float8_e4m3fnuz UInt16 UInt32 UInt64"
+).split()
 
 # From a traceback's (code object, offset) pairs, outermost first, to the user's line.
 SiteReader = Callable[[tuple[tuple[int, int], ...]], "Frame | None"]
+
+
+class Slot(NamedTuple):
+    """What an entry holds in the ring itself. The rest lies behind pointers."""
+
+    address: int
+    id: int
+    group: int
+    collective: int
+    p2p: int
+    created_ns: int
+    is_p2p: int
+    took_ms: float
+    is_timed: int
+    started: int
+    completed_ns: int
+    completed: int
+    first_sizes: bytes
+    thread: bytes  # its id and name; empty before PyTorch 2.8
+    retired: int
+
+
+class Layout:
+    def __init__(self, *, epoch: bool, thread: bool, string: int = STRING) -> None:
+        # The values that these formats unpack are a `Slot`'s. An optional is a value and a flag.
+        formats = {
+            "id": "Q8x" if epoch else "Q",
+            "group": "Q",
+            "group_description": f"{string}x",  # a std::tuple stores its last item first
+            "group_name": f"{string}x",
+            "numbers": "QQ8x",
+            "name": f"{string}x",
+            "traceback": "32x",  # and two events
+            "created": "Q8x",  # and the time-out
+            "is_p2p": "B3xfB7x",  # and the optional duration
+            "started": "8xB7x",
+            "completed": "QB7x",
+            "input_dims": "48x",  # a SmallVector: a header, and room for four
+            "input_dtypes": "24x",
+            "output_dims": "48x",
+            "output_dtypes": "24x",
+            "sizes": "16x16s48x",
+            "thread": f"{8 + string if thread else 0}s",
+            "retired": "B7x",
+        }
+        self.string_size = string
+        self.slot = struct.Struct("<" + "".join(formats.values()))
+        sizes = (struct.calcsize(f"<{one}") for one in formats.values())
+        self.at = dict(zip(formats, accumulate(sizes, initial=0)))
+
+
+LAYOUTS = (
+    Layout(epoch=True, thread=True),  # from 2.10
+    Layout(epoch=False, thread=True),  # 2.8 and 2.9
+    Layout(epoch=False, thread=False),  # 2.7, and 2.6 from conda-forge or for CUDA 12.6
+    Layout(epoch=False, thread=False, string=OLD_STRING),  # 2.6 from PyPI
+)
 
 
 def statuses(memory: Memory, recorder: Recorder) -> dict[int, Status]:
@@ -44,71 +106,83 @@ def members(memory: Memory, recorder: Recorder) -> dict[str, tuple[int, ...]]:
     return groups
 
 
-def entries(memory: Memory, recorder: Recorder, site: SiteReader | None = None) -> list[Entry]:
-    """The ring, oldest first. An entry's details can be read for as long as `memory` is open."""
-    first, last, _, _, following = RING.unpack(memory.read(recorder.ring, RING.size))
-    if first == last:
-        return []
-    layout = layout_of(memory, first, last)
-    split = min(first + following * layout.size, last)
-    newer = max(first, split - MAX_ENTRIES * layout.size)
-    older = max(split, last - (MAX_ENTRIES * layout.size - (split - newer)))
-    data = memory.read(older, last - older) + memory.read(newer, split - newer)
-    addresses = (*range(older, last, layout.size), *range(newer, split, layout.size))
+class Ring:
+    """A recorder's entries, where they lie now. It serves for as long as `memory` is open."""
 
-    def column(name: str) -> list[int]:
-        return memoryview(data).cast("Q")[layout.at[name] // 8 :: layout.size // 8].tolist()
+    def __init__(self, memory: Memory, recorder: Recorder) -> None:
+        self._memory = memory
+        self._first, last, _, _, self._next = RING.unpack(memory.read(recorder.ring, RING.size))
+        self.held = self._choose_layout(last - self._first) if last != self._first else 0
 
-    retired = data[layout.at["retired"] :: layout.size]
-    completed = data[layout.at["completed"] + 8 :: layout.size]  # whether the optional has a time
-    if max(retired + completed, default=0) > 1:
-        raise Invalid
-    now = time.time_ns()
-    details = cache(partial(_details, memory, layout, site))
-    ages = (max(now - created, 0) / 1e9 for created in column("created"))
-    readers = (partial(details, *pair) for pair in zip(addresses, column("id")))
-    numbers = map(column, ("group", "collective", "p2p"))
-    return list(map(Entry, *numbers, ages, map(bool, retired), readers, map(bool, completed)))
+    def newest(self, count: int) -> list[Slot]:
+        """Oldest first."""
+        if (count := min(count, self.held)) <= 0:
+            return []
+        start = (self._next - count) % self.held
+        before_the_end = min(count, self.held - start)
+        return self._slots(start, before_the_end) + self._slots(0, count - before_the_end)
 
-
-def layout_of(memory: Memory, first: int, last: int) -> Layout:
-    """The layout in which the first and the last entry both make sense."""
-    for layout in LAYOUTS:
-        if last > first and (last - first) % layout.size == 0:
-            with suppress(Invalid):
-                for at in (first, last - layout.size):
-                    _details(memory, layout, None, at, memory.word(at))
-                return layout
-    raise Invalid
-
-
-def _details(
-    memory: Memory, layout: Layout, site: SiteReader | None, address: int, entry_id: int
-) -> Details:
-    at = {name: address + offset for name, offset in layout.at.items()}
-    texts = ("group_name", "group_description", "name")
-    group_name, description, name = (memory.string(at[text], layout.string_size) for text in texts)
-    is_p2p, started = memory.read(at["is_p2p"], 1)[0], memory.read(at["started"] + 8, 1)[0]
-    sizes = list(_small_vector(memory, at["sizes"]))
-
-    def tensors(side: str) -> list[Tensor]:
-        """Takes their sizes from the front of `sizes`."""
-        dims = _small_vector(memory, at[f"{side}_dims"])
-        dtypes = memory.numbers(at[f"{side}_dtypes"], "B")
-        if len(dims) != len(dtypes) or min(dims, default=0) < 0 or sum(dims) > len(sizes):
-            raise Invalid
-        found = [
-            Tensor(DTYPES[dtype] if dtype < len(DTYPES) else f"dtype{dtype}", sizes[end - n : end])
-            for dtype, n, end in zip(dtypes[:MAX_TENSORS], dims, accumulate(dims))
+    def entries(self, site: SiteReader | None = None) -> list[Entry]:
+        now, details = time.time_ns(), cache(self.details)
+        return [
+            Entry(
+                slot.group,
+                slot.collective,
+                slot.p2p,
+                bool(slot.is_p2p),
+                max(now - slot.created_ns, 0) / 1e9,
+                bool(slot.started),
+                bool(slot.retired),
+                bool(slot.completed),
+                partial(details, slot, site),
+            )
+            for slot in self.newest(_MAX_ENTRIES)
         ]
-        del sizes[: sum(dims)]
-        return found
 
-    inputs, outputs = tensors("input"), tensors("output")
-    frame = _site(memory, at["traceback"], site) if site else None
-    if sizes or is_p2p > 1 or started > 1 or memory.word(address) != entry_id:
+    def details(self, slot: Slot, site: SiteReader | None = None) -> Details:
+        memory = self._memory
+        at = {name: slot.address + offset for name, offset in self._layout.at.items()}
+        texts = ("group_name", "group_description", "name")
+        group, title, name = (memory.string(at[one], self._layout.string_size) for one in texts)
+        sizes = list(_small_vector(memory, at["sizes"]))
+
+        def tensors(side: str) -> list[Tensor]:
+            """Takes their sizes from the front of `sizes`."""
+            dims = _small_vector(memory, at[f"{side}_dims"])
+            dtypes = memory.numbers(at[f"{side}_dtypes"], "B")
+            if len(dims) != len(dtypes) or min(dims, default=0) < 0 or sum(dims) > len(sizes):
+                raise Invalid
+            names = (_DTYPES[n] if n < len(_DTYPES) else f"dtype{n}" for n in dtypes[:MAX_TENSORS])
+            shapes = [sizes[end - count : end] for count, end in zip(dims, accumulate(dims))]
+            del sizes[: sum(dims)]
+            return list(map(Tensor, names, shapes))
+
+        inputs, outputs = tensors("input"), tensors("output")
+        frame = _site(memory, at["traceback"], site) if site else None
+        if sizes or memory.word(slot.address) != slot.id:  # it may have been overwritten meanwhile
+            raise Invalid
+        return Details(group, title, name, inputs, outputs, frame)
+
+    def _choose_layout(self, length: int) -> int:
+        """Takes the one in which the first and last entry make sense, and counts the entries."""
+        for layout in LAYOUTS:
+            held, rest = divmod(length, layout.slot.size)
+            if held > 0 and not rest:
+                self._layout = layout
+                with suppress(Invalid):
+                    for slot in self._slots(0, 1) + self._slots(held - 1, 1):
+                        self.details(slot)
+                    return held
         raise Invalid
-    return Details(group_name, description, name, is_p2p > 0, inputs, outputs, started > 0, frame)
+
+    def _slots(self, start: int, count: int) -> list[Slot]:
+        form = self._layout.slot
+        address = self._first + start * form.size
+        rows = form.iter_unpack(self._memory.read(address, count * form.size))
+        slots = [Slot(address + index * form.size, *row) for index, row in enumerate(rows)]
+        if any((one.is_p2p | one.started | one.completed | one.retired) > 1 for one in slots):
+            raise Invalid
+        return slots
 
 
 def _small_vector(memory: Memory, address: int) -> tuple[int, ...]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 
 from ..inrank import procfs
 from ..inrank.flight_switch import ENTRIES, VARIABLES, release_of, variable_for
@@ -20,37 +21,23 @@ _VERSION = re.compile(r"^__version__ = .(.*).$", re.MULTILINE)
 GLOO_THREAD, NCCL_THREAD = "pt_gloo_runloop", "pt_nccl_watchdg"
 
 
-def release(pid: int, mapped_files: Iterable[str]) -> tuple[int, int] | None:
-    """The major and minor version of the PyTorch that the process has imported."""
-    path = next(filter(_EXTENSION.search, mapped_files), None)
-    if path is None:
-        return None
-    try:
-        with open(f"/proc/{pid}/root{os.path.dirname(path)}/version.py", errors="replace") as file:
-            found = _VERSION.search(file.read(4096))
-    except FileNotFoundError:
-        return None
-    return release_of(found[1]) if found else None
+def release(pid: int, mapped_files: Iterable[str]) -> tuple[int, int]:
+    """The major and minor version of the PyTorch that the process has imported, or zeros."""
+    for path in filter(_EXTENSION.search, mapped_files):
+        with suppress(FileNotFoundError):
+            source = Path(f"/proc/{pid}/root{path}").with_name("version.py")
+            with source.open(errors="replace") as file:
+                found = _VERSION.search(file.read(4096))
+            return (found and release_of(found[1])) or (0, 0)
+    return 0, 0
 
 
-def may_have_one(version: tuple[int, int] | None) -> bool:
-    return version is not None and version >= OLDEST
-
-
-def unknown_layout(version: tuple[int, int] | None) -> Unreadable:
-    name = "this PyTorch" if version is None else "PyTorch {}.{}".format(*version)
+def unknown_layout(version: tuple[int, int], or_else: str = "") -> Unreadable:
+    name = "PyTorch {}.{}".format(*version)
     return Unreadable(
-        f"{name} keeps its Flight Recorder in a layout that we do not know",
-        "Upgrade hvd-debug. Meanwhile, give the recorder's dump files to `hvd-debug logs`.",
-    )
-
-
-def inconsistent(version: tuple[int, int] | None) -> Unreadable:
-    """A recorder was found, and its contents do not add up. Its two causes look alike."""
-    layout = unknown_layout(version)
-    return Unreadable(
-        f"{layout.why}, or the rank was paused while writing to it",
-        "Take another snapshot. If it says the same, give the dump files to `hvd-debug logs`.",
+        f"{name} keeps its Flight Recorder in a layout that we do not know{or_else}",
+        "If another snapshot says the same, upgrade hvd-debug, or give the recorder's dump files "
+        "to `hvd-debug logs`.",
     )
 
 

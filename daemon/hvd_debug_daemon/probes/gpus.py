@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -48,24 +48,15 @@ class XidListener:
 
         try:
             pynvml.nvmlInit()
-            count = pynvml.nvmlDeviceGetCount()
+            for device in (one for one in _devices(pynvml) if one.handle is not None):
+                if (errors := device.memory_errors()) is not None:
+                    self.first_memory_errors[device.gpu.index] = errors
+                with suppress(pynvml.NVMLError):  # not every model gives them
+                    events, kind = pynvml.nvmlEventSetCreate(), pynvml.nvmlEventTypeXidCriticalError
+                    pynvml.nvmlDeviceRegisterEvents(device.handle, kind, events)
+                    self._sets[device.gpu.index] = events
         except pynvml.NVMLError as error:
-            _log.info("NVML does not start, so no Xid events are collected: %s", error)
-            return
-        for index in range(count):
-            if (errors := _Device(pynvml, index).memory_errors()) is not None:
-                self.first_memory_errors[index] = errors
-            try:
-                handle, events = (
-                    pynvml.nvmlDeviceGetHandleByIndex(index),
-                    pynvml.nvmlEventSetCreate(),
-                )
-                pynvml.nvmlDeviceRegisterEvents(
-                    handle, pynvml.nvmlEventTypeXidCriticalError, events
-                )
-                self._sets[index] = events
-            except pynvml.NVMLError as error:
-                _log.info("GPU %d gives no Xid events: %s", index, error)
+            _log.info("NVML gives no Xid events: %s", error)
 
     def events(self, nvml: Any, index: int) -> list[xids.Xid]:
         seen = self._seen.setdefault(index, {})
@@ -86,19 +77,17 @@ def read(pid: int, mapped_files: Collection[str], listener: XidListener | None =
 
     try:
         pynvml.nvmlInit()
-    except pynvml.NVMLError as error:
-        raise Unreadable(f"NVML does not start ({error})", "Try `nvidia-smi` there.") from None
-    try:
-        devices = [_Device(pynvml, index) for index in range(pynvml.nvmlDeviceGetCount())]
-        used = _used_by(pid, files, devices)
-        logged = xids.from_kernel_log(pid)
-        for device in used:
-            device.describe(logged, listener or XidListener())
+        try:
+            used, logged = _used_by(pid, files, _devices(pynvml)), xids.from_kernel_log(pid)
+            return [device.describe(logged, listener or XidListener()) for device in used]
+        finally:
+            pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         raise Unreadable(f"NVML lists no GPUs ({error})", "Try `nvidia-smi` there.") from None
-    finally:
-        pynvml.nvmlShutdown()
-    return [device.gpu for device in used]
+
+
+def _devices(nvml: Any) -> list[_Device]:
+    return [_Device(nvml, index) for index in range(nvml.nvmlDeviceGetCount())]
 
 
 def _used_by(pid: int, files: list[str], devices: list[_Device]) -> list[_Device]:
@@ -107,7 +96,7 @@ def _used_by(pid: int, files: list[str], devices: list[_Device]) -> list[_Device
         return listed
     minors = {int(found[1]) for path in files if (found := _DEVICE_FILE.fullmatch(path))}
     # A GPU that has failed cannot give its number, so it is among the rest.
-    possible = [device for device in devices if device.minor() in minors] or devices
+    possible = [device for device in devices if device.ask("GetMinorNumber") in minors] or devices
     for device in possible:
         device.gpu.inferred = len(possible) > 1
     return possible
@@ -116,38 +105,33 @@ def _used_by(pid: int, files: list[str], devices: list[_Device]) -> list[_Device
 class _Device:
     def __init__(self, nvml: Any, index: int) -> None:
         self._nvml, self.gpu = nvml, Gpu(index=index)
-        self._handle = self._call(nvml.nvmlDeviceGetHandleByIndex, index)
+        self.handle = self._call("GetHandleByIndex", index)
 
     def lists(self, pid: int) -> bool:
         # The name without a version raises an error of another class on an old driver.
-        users = self._ask(self._nvml.nvmlDeviceGetComputeRunningProcesses_v3) or []
+        users = self.ask("GetComputeRunningProcesses_v3") or []
         ours = [user for user in users if user.pid == pid]
         self.gpu.rank_bytes = sum(user.usedGpuMemory or 0 for user in ours)
         return bool(ours)
 
-    def minor(self) -> int | None:
-        """The N of its /dev/nvidiaN."""
-        number: int | None = self._ask(self._nvml.nvmlDeviceGetMinorNumber)
-        return number
-
     def memory_errors(self) -> int | None:
         nvml = self._nvml
         uncorrected = (nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC)
-        count: int | None = self._ask(nvml.nvmlDeviceGetTotalEccErrors, *uncorrected)
+        count: int | None = self.ask("GetTotalEccErrors", *uncorrected)
         return count
 
-    def describe(self, logged: dict[xids.Slot, list[xids.Xid]], listener: XidListener) -> None:
+    def describe(self, logged: dict[xids.Slot, list[xids.Xid]], listener: XidListener) -> Gpu:
         nvml, gpu = self._nvml, self.gpu
-        gpu.name = self._ask(nvml.nvmlDeviceGetName) or ""
+        gpu.name = self.ask("GetName") or ""
         if not gpu.inferred:  # the diagnosis takes these as the rank's own
-            gpu.uuid = self._ask(nvml.nvmlDeviceGetUUID) or ""
-            if rates := self._ask(nvml.nvmlDeviceGetUtilizationRates):
+            gpu.uuid = self.ask("GetUUID") or ""
+            if rates := self.ask("GetUtilizationRates"):
                 gpu.busy_percent = rates.gpu
-            gpu.clock_mhz = self._ask(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM) or 0
-            gpu.max_clock_mhz = self._ask(nvml.nvmlDeviceGetMaxClockInfo, nvml.NVML_CLOCK_SM) or 0
-            reasons = self._ask(nvml.nvmlDeviceGetCurrentClocksThrottleReasons) or 0
+            gpu.clock_mhz = self.ask("GetClockInfo", nvml.NVML_CLOCK_SM) or 0
+            gpu.max_clock_mhz = self.ask("GetMaxClockInfo", nvml.NVML_CLOCK_SM) or 0
+            reasons = self.ask("GetCurrentClocksThrottleReasons") or 0
             gpu.throttled.extend(name for name, bits in _THROTTLES.items() if reasons & bits)
-        if usage := self._ask(nvml.nvmlDeviceGetMemoryInfo):
+        if usage := self.ask("GetMemoryInfo"):
             gpu.memory.CopyFrom(Usage(used_bytes=usage.used, limit_bytes=usage.total))
         count = self.memory_errors() or 0
         old = listener.first_memory_errors.get(gpu.index, count)
@@ -156,21 +140,23 @@ class _Device:
         elif count:
             gpu.notices.append(f"{count} uncorrected memory errors, perhaps from before the job")
         events = listener.events(nvml, gpu.index)
-        if pci := self._ask(nvml.nvmlDeviceGetPciInfo):
+        if pci := self.ask("GetPciInfo"):
             events += logged.get((pci.domain, pci.bus, pci.device), [])
         faults = {event.number for event in events if event.is_fault}
         gpu.errors.extend(xids.describe(one for one in events if one.number in faults))
         gpu.notices.extend(xids.describe(one for one in events if one.number not in faults))
+        return gpu
 
-    def _ask(self, query: Callable[..., Any], *arguments: object) -> Any:
-        return None if self._handle is None else self._call(query, self._handle, *arguments)
+    def ask(self, query: str, *arguments: object) -> Any:
+        """Calls NVML's function of that name, less the "nvmlDevice" that it starts with."""
+        return None if self.handle is None else self._call(query, self.handle, *arguments)
 
-    def _call(self, query: Callable[..., Any], *arguments: object) -> Any:
+    def _call(self, query: str, *arguments: object) -> Any:
         """Returns None if the query fails, and notes a failure that the GPU is to blame for."""
         try:
-            return query(*arguments)
+            return getattr(self._nvml, f"nvmlDevice{query}")(*arguments)
         except self._nvml.NVMLError as error:
-            _log.debug("%s of GPU %d: %s", query.__name__, self.gpu.index, error)
+            _log.debug("%s of GPU %d: %s", query, self.gpu.index, error)
             is_fault = error.value in (getattr(self._nvml, f"NVML_ERROR_{n}") for n in _FAULTS)
             if is_fault and str(error) not in self.gpu.errors:
                 self.gpu.errors.append(str(error))

@@ -7,16 +7,18 @@ the structures point back at each other, and a build in which they do not is unr
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from hvd_debug_proto.report_pb2 import Horovod
 
 from . import elf, horovod_gpu, horovod_queues
 from .elf import Image
 from .errors import Unreadable
-from .horovod_queues import RESPONSE_CACHE_REFERENCE, Tables, moment, read_cache
+from .horovod_queues import RESPONSE_CACHE_REFERENCE, ProcessSet, Tables, moment
 from .horovod_queues import Busy as Busy
-from .horovod_state import ProcessSet, State
 from .memory import MAP_SIZE, MAX_ITEMS, Invalid, Memory
 
 EXTENSION = re.compile(r"/horovod/.*mpi_lib[^/]*\.so$")
@@ -27,31 +29,41 @@ _SEARCH_STEP = 64 << 10
 _SEARCH_DEPTH = 32 << 20
 _RETRY_DEPTH = 1 << 20
 _OTHER_GLOBALS = 16 << 10
-_LAST_CYCLE_START = 200  # from id_to_process_set_; initialization_done follows it
 _TENSOR_QUEUE = 16  # in ProcessSet, after shared_ptr<Controller>
-_RESPONSE_CACHE = 192
-# Before 0.23 the one queue is in the global state, after last_cycle_start, initialization_done
-# and shared_ptr<Controller>.
-_OLD_CYCLE_START = -32
-_OLD_RESPONSE_CACHE = 192
-# In Controller:
-_INITIALIZED = 24  # then rank, local rank, cross rank and size, from 28
-_GLOBAL_RANKS = 56
-_STALL_INSPECTOR = 192
-_OLD_RANK = 24  # then local rank, cross rank and size
-_OLD_STALL_INSPECTOR = 136
+_INITIALIZED, _GLOBAL_RANKS = 24, 56  # in Controller, from 0.23
 
 
+class _Offsets(NamedTuple):
+    last_cycle_start: int  # from the map that the search finds; initialization_done follows it
+    response_cache: int  # in ProcessSet
+    rank: int  # in Controller; then local rank, cross rank and size
+    stall_inspector: int  # in Controller
+
+
+_WITH_SETS = _Offsets(200, 192, 28, 192)  # the search finds id_to_process_set_
+# Before 0.23 the search finds the only queue. The global state around it is laid out as a set.
+_WITHOUT_SETS = _Offsets(-32, 208, 24, 136)
+
+
+class State(NamedTuple):
+    phase: Horovod.Phase.ValueType
+    sets: Mapping[int, ProcessSet] = {}
+    cycle_started: float | None = None
+    handles: int | None = None  # grows with each PyTorch operation that is submitted
+    on_device: horovod_gpu.OnDevice | None = None
+    handles_at: tuple[int, ...] = ()  # the addresses of the counters that `handles` adds up
+
+
+@dataclass
 class Memo:
     """What one read has learnt of an extension's memory, which makes the next cheaper."""
 
-    def __init__(self) -> None:
-        self.set_table = 0
-        self.only_queue = 0  # before 0.23
-        self.search_depth = _SEARCH_DEPTH
-        self.finalizers: horovod_gpu.Pool | None = None
-        self.has_sought_finalizers = False
-        self.tables = Tables()
+    found_at: int = 0
+    offsets: _Offsets = _WITH_SETS
+    search_depth: int = _SEARCH_DEPTH
+    finalizers: horovod_gpu.Pool | None = None
+    has_sought_finalizers: bool = False
+    tables: Tables = field(default_factory=Tables)
 
 
 def read(
@@ -84,122 +96,98 @@ def glance(memory: Memory, known: State) -> State | None:
 
     It costs two words for each process set, however many tensors the model has.
     """
-    sets = {}
     with suppress(Invalid):
-        for number, old in known.sets.items():
-            cache = read_cache(memory, old.cache.head_at, old.cache.size_at)
-            sets[number] = old._replace(pending={}, negotiations={}, cache=cache)
+        sets = {
+            number: old._replace(pending={}, negotiations={}, cache=old.cache.read_again(memory))
+            for number, old in known.sets.items()
+        }
         if any(new.cache.was_used_since(known.sets[n].cache) for n, new in sets.items()):
             return State(known.phase, sets, handles_at=known.handles_at)
     return None
 
 
 def _state(memory: Memory, image: Image, memo: Memo, requests: bool) -> State:
-    if not (memo.set_table or memo.only_queue):
-        _search(memory, image, memo)
-    if memo.set_table:
-        return _state_with_sets(memory, image, memo, requests)
-    if memo.only_queue:
-        return _state_without_sets(memory, memo, requests)
-    maps = memory.maps_between(max(image.data, image.end - _RETRY_DEPTH), image.end)
-    if any(_is_unused_queue(memory, address) for address in maps):
-        return State(Horovod.LOADED)
-    raise Invalid
-
-
-def _search(memory: Memory, image: Image, memo: Memo) -> None:
-    """Notes where the state lies. Only the first search goes deep, since that is slow."""
-    floor, memo.search_depth = max(image.data, image.end - memo.search_depth), _RETRY_DEPTH
-    for end in range(image.end, floor, -_SEARCH_STEP):
-        for address in memory.maps_between(max(end - _SEARCH_STEP - MAP_SIZE, floor), end):
-            if _is_set_table(memory, address):
-                memo.set_table = address
-                return
-            if _is_only_queue(memory, image, address):
-                memo.only_queue = address
-                return
-
-
-def _state_with_sets(memory: Memory, image: Image, memo: Memo, requests: bool) -> State:
-    table = memo.set_table
-    process_sets = {memory.unpack("i", key)[0]: key + 8 for key in memory.nodes(table)}
-    if 0 not in process_sets:
+    if not (memo.found_at or _search(memory, image, memo)):
+        maps = memory.maps_between(max(image.data, image.end - _RETRY_DEPTH), image.end)
+        if any(_is_unused_queue(memory, address) for address in maps):
+            return State(Horovod.LOADED)
         raise Invalid
-    if not memory.word(process_sets[0]):
+    has_sets = memo.offsets is _WITH_SETS
+    places = (
+        _process_sets(memory, memo.found_at) if has_sets else {0: memo.found_at - _TENSOR_QUEUE}
+    )
+    if not (controller := memory.word(places[0])):
         return State(Horovod.LOADED)
-    cycle_ns, running = memory.unpack("q?", table + _LAST_CYCLE_START)
+    cycle_at = memo.found_at + memo.offsets.last_cycle_start
+    cycle_ns, running = memory.unpack("q?", cycle_at)
     if not running:
-        restarting = not memory.unpack("?", memory.word(process_sets[0]) + _INITIALIZED)[0]
+        restarting = has_sets and not memory.unpack("?", controller + _INITIALIZED)[0]
         return State(Horovod.STARTING if restarting or not cycle_ns else Horovod.SHUT_DOWN)
-    sets = {n: _process_set(memory, image, memo, at, requests) for n, at in process_sets.items()}
-    (cycle_ns,) = memory.unpack("q", table + _LAST_CYCLE_START)  # large queues take seconds
-    others = table + _LAST_CYCLE_START, min(table + _OTHER_GLOBALS, image.end)
-    # PyTorch's HandleManager is a counter followed by a map.
-    handles_at = tuple(at - 8 for at in memory.maps_between(*others))
-    handles = sum(memory.unpack("I", at)[0] for at in handles_at)
+    sets = {
+        number: found
+        for number, address in places.items()
+        if (found := _process_set(memory, image, memo, address, requests))
+    }
+    (cycle_ns,) = memory.unpack("q", cycle_at)  # again, since large queues take seconds
+    state = State(Horovod.RUNNING, sets, moment(cycle_ns) if cycle_ns else None)
+    if not has_sets:
+        return state
+    others = cycle_at, min(memo.found_at + _OTHER_GLOBALS, image.end)
     if not memo.has_sought_finalizers:  # compilers put the globals in either order
         first = image.bss & ~7, min((image.bss & ~7) + _OTHER_GLOBALS, image.end)
         pools = (horovod_gpu.find_pool(memory, *span) for span in (first, others))
         memo.finalizers, memo.has_sought_finalizers = next(filter(None, pools), None), True
-    return State(
-        Horovod.RUNNING,
-        {number: found for number, found in sets.items() if found},
-        moment(cycle_ns) if cycle_ns else None,
-        handles,
-        memo.finalizers and horovod_gpu.unfinished(memory, memo.finalizers),
-        handles_at,
+    # PyTorch's HandleManager is a counter followed by a map.
+    handles_at = tuple(at - 8 for at in memory.maps_between(*others))
+    return state._replace(
+        handles=sum(memory.unpack("I", at)[0] for at in handles_at),
+        handles_at=handles_at,
+        on_device=memo.finalizers and horovod_gpu.unfinished(memory, memo.finalizers),
     )
 
 
-def _state_without_sets(memory: Memory, memo: Memo, requests: bool) -> State:
-    queue = memo.only_queue
-    cycle_ns, running, controller = memory.unpack("q?7xQ", queue + _OLD_CYCLE_START)
-    if not controller:
-        return State(Horovod.LOADED)
-    if not running:
-        return State(Horovod.SHUT_DOWN if cycle_ns else Horovod.STARTING)
-    rank, size = memory.unpack("i8xi", controller + _OLD_RANK)
-    if not 0 <= rank < size <= MAX_ITEMS:
+def _search(memory: Memory, image: Image, memo: Memo) -> bool:
+    """Notes where the state lies. Only the first search goes deep, since that is slow."""
+    floor, memo.search_depth = max(image.data, image.end - memo.search_depth), _RETRY_DEPTH
+    for end in range(image.end, floor, -_SEARCH_STEP):
+        for address in memory.maps_between(max(end - _SEARCH_STEP - MAP_SIZE, floor), end):
+            with suppress(Invalid):
+                # id_to_process_set_ is followed by a vector of the same ids.
+                sets, ids = _process_sets(memory, address), memory.numbers(address + MAP_SIZE, "i")
+                has_queues = all(memory.is_map(at + _TENSOR_QUEUE) for at in sets.values())
+                if has_queues and sorted(sets) == sorted(ids):
+                    memo.found_at = address
+                    return True
+            with suppress(Invalid):
+                _controller(memory, image, address - _TENSOR_QUEUE, _WITHOUT_SETS)
+                memo.found_at, memo.offsets = address, _WITHOUT_SETS
+                return True
+    return False
+
+
+def _process_sets(memory: Memory, table: int) -> dict[int, int]:
+    """The address of each, by its id."""
+    sets = {memory.unpack("i", key)[0]: key + 8 for key in memory.nodes(table)}
+    if 0 not in sets:
         raise Invalid
-    inspector = controller + _OLD_STALL_INSPECTOR
-    world = horovod_queues.read(
-        memory, memo.tables, queue, inspector, rank, tuple(range(size)), requests
-    )
-    (cycle_ns,) = memory.unpack("q", queue + _OLD_CYCLE_START)
-    return State(Horovod.RUNNING, {0: world}, moment(cycle_ns) if cycle_ns else None)
+    return sets
 
 
-def _is_only_queue(memory: Memory, image: Image, address: int) -> bool:
-    """Before 0.23, the queue follows a pointer to the controller, which points back."""
-    try:
-        controller = memory.word(address + _OLD_CYCLE_START + 16)
-        cache = memory.word(controller + _OLD_STALL_INSPECTOR + RESPONSE_CACHE_REFERENCE)
-        has_our_vtable = image.start <= memory.word(controller) < image.end
-        return has_our_vtable and cache == address + _OLD_RESPONSE_CACHE
-    except Invalid:
-        return False
+def _controller(memory: Memory, image: Image, process_set: int, offsets: _Offsets) -> int:
+    """Its address. It has a vtable of the extension's, and its inspector points back at the set."""
+    controller = memory.word(process_set)
+    cache = memory.word(controller + offsets.stall_inspector + RESPONSE_CACHE_REFERENCE)
+    has_our_vtable = image.start <= memory.word(controller) < image.end
+    if not has_our_vtable or cache != process_set + offsets.response_cache:
+        raise Invalid
+    return controller
 
 
 def _is_unused_queue(memory: Memory, address: int) -> bool:
-    """Until hvd.init() makes the controller, only the deque after that queue shows what it is."""
+    """Before 0.23 and hvd.init() there is no controller: only the deque after it shows a queue."""
     try:
-        before = memory.unpack("3Q", address + _OLD_CYCLE_START)
+        before = memory.unpack("3Q", address + _WITHOUT_SETS.last_cycle_start)
         return not any(before) and memory.is_deque(address + MAP_SIZE)
-    except Invalid:
-        return False
-
-
-def _is_set_table(memory: Memory, address: int) -> bool:
-    """id_to_process_set_ is followed by a vector of the same ids, and each set holds a queue."""
-    try:
-        keys = memory.nodes(address)
-        ids = sorted(memory.unpack("i", key)[0] for key in keys)
-        queues = [key + 8 + _TENSOR_QUEUE for key in keys]
-        return (
-            ids[:1] == [0]
-            and ids == sorted(memory.numbers(address + MAP_SIZE, "i"))
-            and all(map(memory.is_map, queues))
-        )
     except Invalid:
         return False
 
@@ -208,22 +196,20 @@ def _process_set(
     memory: Memory, image: Image, memo: Memo, address: int, requests: bool
 ) -> ProcessSet | None:
     """Returns None if this rank is not a member, or the set is still being registered."""
-    controller, queue = memory.word(address), address + _TENSOR_QUEUE
-    if not controller:
+    if not memory.word(address):
         return None
-    vtable = memory.word(controller)
-    if not image.start <= vtable < image.end:
-        raise Invalid
-    inspector = controller + _STALL_INSPECTOR
-    if memory.word(inspector + RESPONSE_CACHE_REFERENCE) != address + _RESPONSE_CACHE:
-        raise Invalid
-    initialized, rank, size = memory.unpack("?3xi8xi", controller + _INITIALIZED)
-    if not initialized:
+    offsets, has_sets = memo.offsets, memo.offsets is _WITH_SETS
+    controller = _controller(memory, image, address, offsets)
+    if has_sets and not memory.unpack("?", controller + _INITIALIZED)[0]:
         return None
+    rank, size = memory.unpack("i8xi", controller + offsets.rank)
     if not 0 <= rank < size <= MAX_ITEMS:
         raise Invalid
-    # Gloo's controller fills this vector without ever setting its size.
-    members = memory.unpack(f"{size}i", memory.word(controller + _GLOBAL_RANKS))
+    if has_sets:  # Gloo's controller fills this vector without ever setting its size
+        members = memory.unpack(f"{size}i", memory.word(controller + _GLOBAL_RANKS))
+    else:
+        members = tuple(range(size))
     if not 0 <= min(members) <= max(members) < MAX_ITEMS:
         raise Invalid
+    queue, inspector = address + _TENSOR_QUEUE, controller + offsets.stall_inspector
     return horovod_queues.read(memory, memo.tables, queue, inspector, rank, members, requests)

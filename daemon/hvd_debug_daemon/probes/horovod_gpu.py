@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from ..inrank.procfs import read_proc
 from . import process
-from .horovod_state import OnDevice
 from .memory import MAX_ITEMS, Invalid, Memory
 
 # ThreadPool: a flag, a deque of functions, a mutex, a condition variable, a vector of threads.
@@ -28,6 +27,11 @@ class Pool(NamedTuple):
 
     queue: int
     condition: int
+
+
+class OnDevice(NamedTuple):
+    operations: int
+    position: tuple[int, int]  # changes whenever one is taken up
 
 
 def find_pool(memory: Memory, start: int, end: int) -> Pool | None:

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
+from hvd_debug_proto.report_pb2 import Arguments
+
 from .errors import Unreadable
-from .horovod_state import Cache, Entry, Negotiation, ProcessSet, Request
 from .memory import MAP_SIZE, Invalid, Memory
 
 T = TypeVar("T")
@@ -33,15 +34,45 @@ _DTYPES = "uint8 int8 uint16 int16 int32 int64 float16 float32 float64 bool".spl
 _ALLREDUCE, _BROADCAST, _ADASUM, _REDUCESCATTER = 0, 2, 4, 7
 
 
+class Entry(NamedTuple):
+    # Addresses that stay fixed while it is pending, and often differ when its name comes again.
+    instance: tuple[int, ...]
+    started: float | None  # by the stall inspector, on time.monotonic()
+
+
+class Negotiation(NamedTuple):
+    started: float
+    requests: dict[int, bytes]  # each global rank's `Arguments`, serialised
+
+
+class Cache(NamedTuple):
+    """The response cache. Its most recently used entry, the head, is reallocated at each use."""
+
+    head_at: int
+    size_at: int
+    head: int = 0
+    size: int = 0
+
+    def read_again(self, memory: Memory) -> Cache:
+        return self._replace(head=memory.word(self.head_at), size=memory.word(self.size_at))
+
+    def was_used_since(self, before: Cache) -> bool:
+        """A new head with a smaller size is no use: the inspector has evicted a stalled tensor."""
+        return self.head != before.head and self.size >= before.size
+
+
+class ProcessSet(NamedTuple):
+    rank: int
+    members: tuple[int, ...]
+    pending: dict[str, Entry]
+    negotiations: dict[str, Negotiation]
+    stall_warning_s: int
+    cache: Cache
+    queue_size_at: int = 0  # the address of the number of pending operations
+
+
 class Busy(Exception):
     """The queue changed during every attempt to read it, so operations are flowing."""
-
-
-class Inconsistent(Unreadable):
-    """A map's items did not add up, and it did not change.
-
-    The writer lost its CPU in mid-change, or was stopped there. Unlike `Busy`, that is no progress.
-    """
 
 
 class _Item(NamedTuple):
@@ -98,7 +129,8 @@ class Tables:
             raise Busy
         if not memory.is_map(address):
             raise Invalid
-        raise Inconsistent(
+        # Its items did not add up, and it did not change. Unlike `Busy`, that is no progress.
+        raise Unreadable(
             "the rank was paused while changing its queue, or this build stores tensors otherwise",
             "Take another snapshot. Until the queue is read, the verdict rests on stacks.",
         )
@@ -135,7 +167,7 @@ def read(
     def start(item: _Item) -> float:
         return moment(memory.unpack("q", item.value)[0])
 
-    def submitted(item: _Item) -> dict[int, Request]:
+    def submitted(item: _Item) -> dict[int, bytes]:
         shape = _REQUEST_NAME + item.string_size
         return dict(_request(memory, at, at + shape, members) for at in _requests(memory, item))
 
@@ -145,27 +177,18 @@ def read(
     message_table = inspector + _MESSAGE_TABLE
     given = tables.read(memory, message_table, submitted, vectors=True) if requests else {}
     cache = memory.word(inspector + RESPONSE_CACHE_REFERENCE)
+    # An old std::list has no size, so that of the cache's map is used.
+    if not (names := next(memory.maps_between(cache, cache + 2 * MAP_SIZE), None)):
+        raise Invalid
     return ProcessSet(
         members[rank],
         members,
         {name: Entry(instance, starts.get(name)) for name, instance in entries.items()},
         {name: Negotiation(started, given.get(name, {})) for name, started in uncached.items()},
         memory.unpack("i", inspector + _STALL_WARNING_TIME)[0],
-        _find_cache(memory, cache),
+        Cache(cache + 8, names + _MAP_COUNT).read_again(memory),
         queue + _MAP_COUNT,
     )
-
-
-def _find_cache(memory: Memory, cache: int) -> Cache:
-    """Finds the response cache's fields. An old std::list has no size, so the map's is used."""
-    names = next(memory.maps_between(cache, cache + 2 * MAP_SIZE), None)
-    if names is None:
-        raise Invalid
-    return read_cache(memory, cache + 8, names + _MAP_COUNT)
-
-
-def read_cache(memory: Memory, head_at: int, size_at: int) -> Cache:
-    return Cache(memory.word(head_at), memory.word(size_at), head_at, size_at)
 
 
 def _requests(memory: Memory, item: _Item) -> range:
@@ -182,20 +205,18 @@ def _requests(memory: Memory, item: _Item) -> range:
 
 def _request(
     memory: Memory, address: int, shape_at: int, members: tuple[int, ...]
-) -> tuple[int, Request]:
+) -> tuple[int, bytes]:
     rank, kind, dtype, root, device = memory.unpack("5i", address)
     if not (0 <= rank < len(members) and 0 <= dtype < len(_DTYPES)):
         raise Invalid
     if kind == _BROADCAST and not 0 <= root < len(members):
         raise Invalid
-    shapes_must_agree = kind in (_ALLREDUCE, _BROADCAST, _ADASUM, _REDUCESCATTER)
-    shape = str(list(memory.numbers(shape_at, "q")[:32]))
-    return members[rank], Request(
-        shape if shapes_must_agree else "",
-        _DTYPES[dtype],
-        "cpu" if device < 0 else "gpu",
-        members[root] if kind == _BROADCAST else None,
-    )
+    arguments = Arguments(dtype=_DTYPES[dtype], device="cpu" if device < 0 else "gpu")
+    if kind in (_ALLREDUCE, _BROADCAST, _ADASUM, _REDUCESCATTER):  # whose shapes must agree
+        arguments.shape = str(list(memory.numbers(shape_at, "q")[:32]))
+    if kind == _BROADCAST:
+        arguments.root = members[root]
+    return members[rank], arguments.SerializeToString()
 
 
 def _items(memory: Memory, address: int) -> list[_Item]:

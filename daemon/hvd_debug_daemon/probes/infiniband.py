@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from hvd_debug_proto.surroundings_pb2 import Port
 
@@ -25,50 +24,37 @@ _ERROR_COUNTERS = (
 _MAX_PORTS = 64
 
 
-class _Reading(NamedTuple):
-    state: str
-    errors: dict[str, int]
-
-
 class PortHistory:
     """The counters run from the host's boot, so only their rise since `start` says anything."""
 
     def __init__(self) -> None:
         self.has_started = False
-        self._first: dict[str, _Reading] = {}
+        self._first: dict[str, Port] = {}
 
     def start(self) -> None:
         self.has_started = True
         self._first = shared.once("ports", _read_ports)
 
     def read(self) -> list[Port]:
-        gone = dict.fromkeys(self._first, _Reading("GONE", {}))
         ports = []
+        gone = dict.fromkeys(self._first, Port(state="GONE"))
         for name, now in (gone | shared.once("ports", _read_ports)).items():
-            first = self._first.get(name, _Reading("", {}))
-            new_errors = {
-                counter: count - first.errors[counter]
-                for counter, count in now.errors.items()
-                if count > first.errors.get(counter, count)
-            }
-            ports.append(
-                Port(name=name, state=now.state, first_state=first.state, new_errors=new_errors)
-            )
+            first = self._first.get(name, Port())
+            ports.append(Port(name=name, state=now.state, first_state=first.state))
+            for counter, count in now.new_errors.items():
+                if (rise := count - first.new_errors.get(counter, count)) > 0:
+                    ports[-1].new_errors[counter] = rise
         return ports
 
 
-def _read_ports() -> dict[str, _Reading]:
+def _read_ports() -> dict[str, Port]:
+    """Their errors are those since the host's boot."""
     ports = {}
     for folder in sorted(ROOT.glob("*/ports/*"))[:_MAX_PORTS]:
         with suppress(OSError):
             state = (folder / "state").read_text().rpartition(":")[2].strip()  # "4: ACTIVE"
-            ports[f"{folder.parent.parent.name}:{folder.name}"] = _Reading(state, _errors(folder))
+            port = ports[f"{folder.parent.parent.name}:{folder.name}"] = Port(state=state)
+            for counter in (folder / name for name in _ERROR_COUNTERS):
+                with suppress(OSError, ValueError):  # a driver may lack it, or answer "N/A"
+                    port.new_errors[counter.name] = int(counter.read_text())
     return ports
-
-
-def _errors(port: Path) -> dict[str, int]:
-    counts = {}
-    for counter in (port / name for name in _ERROR_COUNTERS):
-        with suppress(OSError, ValueError):  # a driver may lack it, or answer "N/A"
-            counts[counter.name] = int(counter.read_text())
-    return counts

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from ..background import in_background
 from ..inrank import headroom
-from .horovod_state import State
+from .horovod import State
 from .memory import Invalid, Memory
 
 _PERIOD_S = 0.125

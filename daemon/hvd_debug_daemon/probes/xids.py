@@ -6,6 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from ..inrank import procfs
@@ -80,17 +81,9 @@ def describe(events: Iterable[Xid]) -> list[str]:
 
 
 def _records() -> Iterator[bytes]:
-    descriptor = os.open(KERNEL_LOG, os.O_RDONLY | os.O_NONBLOCK)
-    try:
+    with open(os.open(KERNEL_LOG, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as log:
         for _ in range(_MAX_RECORDS):
-            try:
-                record = os.read(descriptor, _RECORD_BYTES)
-            except BrokenPipeError:
-                continue  # the kernel has overwritten the record that was next
-            except BlockingIOError:
-                return
-            if not record:
-                return
-            yield record
-    finally:
-        os.close(descriptor)
+            with suppress(BrokenPipeError):  # the kernel has overwritten the record that was next
+                if not (record := log.read(_RECORD_BYTES)):
+                    return
+                yield record

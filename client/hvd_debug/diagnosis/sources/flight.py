@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from hvd_debug_proto.flight import LIBRARY, MAX_TENSORS
-from hvd_debug_proto.frames import source_line
 from hvd_debug_proto.report_pb2 import COLLECTIVE, Call, Group, RankReport
 
 from ...ranks import RankSet
@@ -87,21 +86,16 @@ def _on_the_gpu(states: ThreadStates, report: RankReport, is_working: bool) -> l
     messages = [call for call in calls if call.kind != COLLECTIVE]
     if len(messages) == len(calls) and _waits_for_no_message(states, report, messages):
         return [Marked(call, Stage.POSTED) for call in calls]
+    # A lone message may be an irecv that nobody waits for yet. A busy GPU does not tell that from
+    # a wait, so a stack must show the rank in a call.
+    call = states.of(report.identity.rank).call
+    is_guessed = call and call.name == "a wait for the GPU" and not report.native_threads
+    if is_guessed and len(calls) == len(messages) == 1:
+        return [Marked(calls[0], Stage.RUNNING, None)]
     # A message does not hold up the rest if a later call has completed.
     done_s = min((c.age_s for c in report.flight_recorder.recent if on_gpu(c)), default=math.inf)
     passed = [call for call in messages if call.age_s > done_s]
     later = [call for call in calls if call.kind == COLLECTIVE or call.age_s <= done_s]
-    # A busy GPU below a motionless thread may only be running an irecv that nobody waits for yet.
-    call = states.of(report.identity.rank).call
-    is_guessed = (
-        call is not None and call.name == "a wait for the GPU" and not report.native_threads
-    )
-    if (
-        is_guessed
-        and len(calls) == 1
-        and re.search(r"\bi(send|recv)\(", source_line(calls[0].site))
-    ):
-        return [Marked(calls[0], Stage.RUNNING, None)]
     if is_working or not later:
         return list(in_gpu_order(calls, is_working))
     return [*(Marked(call, Stage.RUNNING, None) for call in passed), *in_gpu_order(later, False)]

@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
 
 from hvd_debug_proto import history
 from hvd_debug_proto.report_pb2 import GroupWaits, RankReport
@@ -110,10 +108,10 @@ def meetings_of(evidence: Evidence, ranks: RankSet) -> list[Meetings]:
         for waits in evidence.reports[rank].group_waits:
             groups[waits.group][rank] = waits
     largest = sorted(groups.values(), key=len, reverse=True)
-    return [Meetings(members) for members in islice(largest, _MAX_GROUPS) if len(members) > 1]
+    return [Meetings(members) for members in largest[:_MAX_GROUPS] if len(members) > 1]
 
 
-def by_turns(evidence: Evidence, groups: list[Meetings]) -> Iterator[Suspect]:
+def by_turns(evidence: Evidence, groups: list[Meetings]) -> Suspect | None:
     """One suspect for all the groups in which ranks are slow by turns."""
     found = []
     for group in groups:
@@ -131,12 +129,10 @@ def by_turns(evidence: Evidence, groups: list[Meetings]) -> Iterator[Suspect]:
         unstarved = (lost - starved * others) / max(1 - starved, 0.25)
         if len(takers) > 1 and min(lost, unstarved) >= LEAST_LOST_BY_TURNS:
             found.append(Suspect("turns", takers, group.ranks, waiting, lost, group.seconds))
-    if found:
-        yield replace(
-            max(found, key=lambda one: one.lost),
-            ranks=RankSet.union(one.ranks for one in found),
-            peers=RankSet.union(one.peers for one in found),
-        )
+    if not found:
+        return None
+    takers, peers = RankSet.union(o.ranks for o in found), RankSet.union(o.peers for o in found)
+    return replace(max(found, key=lambda one: one.lost), ranks=takers, peers=peers)
 
 
 def _starved(report: RankReport, period_s: float) -> float:

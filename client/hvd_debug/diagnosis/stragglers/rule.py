@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import islice
 from statistics import median
@@ -10,12 +11,13 @@ from typing import NamedTuple
 
 from hvd_debug_proto.report_pb2 import Profile
 
-from ...ranks import RankSet
-from ...verdict import Location, StepTime, Straggler, Trend, Unseen
+from ...ranks import RankSet, named, verb
+from ...verdict import StepTime, Straggler, Trend, Unseen
+from ...wording import file_and_line
 from ..evidence import Evidence
 from ..explain.differences import Differences
 from ..thresholds import LEAST_LOST, LEAST_RUNS
-from . import summaries
+from ..wording import hosts_of
 from .meetings import Meetings, by_turns, meetings_of
 from .peers import teams
 from .step_times import step_times
@@ -23,7 +25,7 @@ from .trends import trends
 from .waiting import Suspect, recent_mean, steady
 from .work import are_alike, does_the_same_work, extra_work, irregular_work
 
-MAX_SUSPECTS = 32
+_MAX_SUSPECTS = 32
 _SAMPLED = 3  # of a suspect's ranks, and of its peers
 _UNTIMED = (
     "a call returns once its work is enqueued on the GPU, and nothing has timed that work",
@@ -51,19 +53,17 @@ def slowness(evidence: Evidence, libraries: Collection[str]) -> Slowness:
     if _is_untimed(evidence, libraries):
         return Slowness([], trends(evidence, []), [], [Unseen([], "stragglers", *_UNTIMED)])
     suspects, groups = _suspects(evidence)
-    alike: dict[tuple[object, ...], list[Suspect]] = {}
-    places: dict[Suspect, Location | None] = {}
-    unseen: dict[tuple[str, str], RankSet] = {}
+    alike: dict[object, Suspect] = {}  # the costliest, with the ranks of them all
+    unseen: dict[tuple[str, str], RankSet] = defaultdict(RankSet)
     for suspect in suspects:
         own, peers = _profiles(evidence, suspect.ranks), _profiles(evidence, suspect.peers)
         if suspect.is_starved or not ((own and peers) or _needs_no_samples(evidence, suspect)):
-            why = _STARVED if suspect.is_starved else _NOT_SAMPLED
-            unseen[why] = unseen.get(why, RankSet()) | suspect.ranks
-        elif judged := _judged(evidence, suspect, own, peers):
-            one, places[one] = judged[0], judged[1]
-            key = one.kind, one.stage, one.peers, places[one], _slow_part(evidence, one)
-            alike.setdefault(key, []).append(one)
-    found = [_straggler(evidence, same, places[same[0]], groups) for same in alike.values()]
+            unseen[_STARVED if suspect.is_starved else _NOT_SAMPLED] |= suspect.ranks
+        elif one := _judged(evidence, suspect, own, peers):
+            key = one.kind, one.stage, one.peers, one.location, one.part
+            first = alike.get(key, one)
+            alike[key] = replace(first, ranks=first.ranks | one.ranks)
+    found = [_straggler(evidence, one, groups) for one in alike.values()]
     gaps = [Unseen(list(ranks), "stragglers", *why) for why, ranks in unseen.items()]
     return Slowness(found, trends(evidence, found), step_times(evidence, groups), gaps)
 
@@ -79,36 +79,42 @@ def _suspects(evidence: Evidence) -> tuple[list[Suspect], list[Meetings]]:
     """The costliest first, and the groups whose collectives were lined up."""
     found: list[Suspect] = []
     groups: list[Meetings] = []
-    if evidence.where(lambda report: report.history.waiting or report.profile.samples):
-        for team in teams(evidence):
-            own_groups = meetings_of(evidence, team.ranks)
-            turns = list(by_turns(evidence, own_groups))
-            found += [*turns, *_beyond_their_turns(steady(evidence, team), turns, own_groups)]
-            groups += own_groups
+    is_measured = evidence.where(lambda report: report.history.waiting or report.profile.samples)
+    for team in teams(evidence) if is_measured else ():
+        own_groups = meetings_of(evidence, team.ranks)
+        turns = by_turns(evidence, own_groups)
+        found += [turns] if turns else []
+        for one in steady(evidence, team):
+            # A rank is left out if it has only had more turns than the others of late.
+            is_a_taker = turns and one.ranks <= turns.ranks and one.lost < 1.5 * turns.lost
+            is_unlucky = (group.may_be_a_streak(one.ranks) for group in own_groups)
+            if one.kind == "stage" or not (is_a_taker or any(is_unlucky)):
+                found.append(_with_slow_part(evidence, one))
+        groups += own_groups
+    return sorted(found, key=lambda one: (-one.cost, one.ranks.first))[:_MAX_SUSPECTS], groups
+
+
+def _with_slow_part(evidence: Evidence, suspect: Suspect) -> Suspect:
+    """Tells a slow host, which enqueues late and so has fewer operations in flight, from a GPU.
+
+    Stages make different operations, so their counts say nothing.
+    """
+    if not _is_on_gpus(evidence, suspect):
+        return suspect
+    own, usual = (
+        median(recent_mean(evidence.reports[rank].history.in_flight) for rank in islice(ranks, 16))
+        for ranks in (suspect.ranks, suspect.peers)
+    )
+    if suspect.kind == "rank" and own < usual * (1 - suspect.lost / 3):
+        return replace(suspect, part="host")
     # A host spins while it waits for its GPU, so it may lack a core and yet delay nothing.
-    found = [
-        replace(one, is_starved=False)
-        if one.lost >= 2 * LEAST_LOST and _slow_part(evidence, one) == "GPU"
-        else one
-        for one in found
-    ]
-    return sorted(found, key=lambda one: (-one.cost, one.ranks.first))[:MAX_SUSPECTS], groups
-
-
-def _beyond_their_turns(
-    suspects: list[Suspect], turns: list[Suspect], groups: list[Meetings]
-) -> Iterator[Suspect]:
-    """Leaves out the ranks that have only had more turns than others of late."""
-    for one in suspects:
-        is_a_taker = (one.ranks <= t.ranks and one.lost < 1.5 * t.lost for t in turns)
-        is_unlucky = (group.may_be_a_streak(one.ranks) for group in groups)
-        if one.kind == "stage" or not (any(is_a_taker) or any(is_unlucky)):
-            yield one
+    is_starved = suspect.is_starved and suspect.lost < 2 * LEAST_LOST
+    return replace(suspect, part="GPU", is_starved=is_starved)
 
 
 def _needs_no_samples(evidence: Evidence, suspect: Suspect) -> bool:
     """Samples tell a role from a slow rank. Compiled ranks have none, so their calls must."""
-    if suspect.kind == "stage" or _is_on_gpus(evidence, suspect.ranks):
+    if suspect.kind == "stage" or _is_on_gpus(evidence, suspect):
         return True
     reports = [evidence.reports[ranks.first] for ranks in (suspect.ranks, suspect.peers)]
     own, theirs = (
@@ -119,41 +125,21 @@ def _needs_no_samples(evidence: Evidence, suspect: Suspect) -> bool:
 
 def _judged(
     evidence: Evidence, suspect: Suspect, own: list[Profile], peers: list[Profile]
-) -> tuple[Suspect, Location | None] | None:
+) -> Suspect | None:
     """The suspect as the samples show it, with its line. None if they clear it."""
-    on_gpus = _is_on_gpus(evidence, suspect.ranks)
+    on_gpus = _is_on_gpus(evidence, suspect)
     if suspect.kind == "turns":
         # Ranks with different work, such as a master and its workers, alternate by design.
-        if not (on_gpus or are_alike(own)):
-            return None
-        return suspect, irregular_work(own, suspect.lost / (2 * len(suspect.ranks)))
-    if not (own and peers) or _slow_part(evidence, suspect) == "GPU":
-        return suspect, None
-    is_role = not on_gpus and not does_the_same_work(suspect, own, peers)
-    return replace(suspect, kind="stage") if is_role else suspect, extra_work(
-        own, peers, suspect.lost
-    )
+        location = irregular_work(own, suspect.lost / (2 * len(suspect.ranks)))
+        return replace(suspect, location=location) if on_gpus or are_alike(own) else None
+    if not (own and peers) or suspect.part == "GPU":
+        return suspect
+    kind = suspect.kind if on_gpus or does_the_same_work(suspect, own, peers) else "stage"
+    return replace(suspect, kind=kind, location=extra_work(own, peers, suspect.lost))
 
 
-def _slow_part(evidence: Evidence, suspect: Suspect) -> str:
-    """ "host" or "GPU", or "" for a rank without one.
-
-    A slow GPU gets its work as early as the others do, however far ahead the hosts run. A slow
-    host enqueues late, so fewer of its operations are in flight.
-    """
-    if suspect.kind == "turns" or not _is_on_gpus(evidence, suspect.ranks):
-        return ""
-    if suspect.kind == "stage":  # stages make different operations, so their counts say nothing
-        return "GPU"
-    own, usual = (
-        median(recent_mean(evidence.reports[rank].history.in_flight) for rank in islice(ranks, 16))
-        for ranks in (suspect.ranks, suspect.peers)
-    )
-    return "host" if own < usual * (1 - suspect.lost / 3) else "GPU"
-
-
-def _is_on_gpus(evidence: Evidence, ranks: RankSet) -> bool:
-    return bool(evidence.reports[ranks.first].history.in_flight)
+def _is_on_gpus(evidence: Evidence, suspect: Suspect) -> bool:
+    return bool(evidence.reports[suspect.ranks.first].history.in_flight)
 
 
 def _is_untimed(evidence: Evidence, libraries: Collection[str]) -> bool:
@@ -168,23 +154,60 @@ def _profiles(evidence: Evidence, ranks: RankSet) -> list[Profile]:
     return list(islice((one for one in profiles if len(one.waiting) >= LEAST_RUNS), 4 * _SAMPLED))
 
 
-def _straggler(
-    evidence: Evidence, same: list[Suspect], location: Location | None, groups: list[Meetings]
-) -> Straggler:
-    worst = replace(same[0], ranks=RankSet.union(one.ranks for one in same))
-    ranks, last = worst.ranks, None
-    if worst.kind == "rank":
-        shared = (g for g in groups if ranks <= g.ranks and g.ranks & worst.peers)
+def _straggler(evidence: Evidence, slow: Suspect, groups: list[Meetings]) -> Straggler:
+    ranks, last = slow.ranks, None
+    if slow.kind == "rank":
+        shared = (g for g in groups if ranks <= g.ranks and g.ranks & slow.peers)
         last = max(filter(None, (group.last_fraction(ranks) for group in shared)), default=None)
-    differences = Differences(evidence, evidence.reported - worst.peers)
+    differences = Differences(evidence, evidence.reported - slow.peers)
     return Straggler(
         ranks=list(ranks),
-        lost_fraction=round(worst.cost, 2),
-        location=location,
-        summary=summaries.of(evidence, worst, location, last, _slow_part(evidence, same[0])),
-        peers=list(worst.peers),
-        seconds=round(worst.seconds),
+        lost_fraction=round(slow.cost, 2),
+        location=slow.location,
+        summary=_summary(evidence, slow, last),
+        peers=list(slow.peers),
+        seconds=round(slow.seconds),
         last_fraction=last,
-        differences=[] if worst.kind == "turns" else differences.of(ranks),
-        kind=worst.kind,
+        differences=[] if slow.kind == "turns" else differences.of(ranks),
+        kind=slow.kind,
     )
+
+
+def _summary(evidence: Evidence, slow: Suspect, last: float | None) -> str:
+    """`last` is the share of steps in which they came last."""
+    ranks, location = slow.ranks, slow.location
+    line = f"`{location.function}`, {file_and_line(location)}" if location else ""
+    if slow.kind == "turns":
+        text = f"{named(ranks)} are slow by turns, which costs the job {slow.lost:.0%} of its time"
+        return text + (line and f"; their long steps spend it in {line}") + ". No rank is at fault"
+    if slow.kind == "stage":
+        who, theirs = named(ranks), slow.waiting + slow.lost
+        text = f"the role of {who}" if slow.stage is None else f"stage {slow.stage} ({who})"
+        text += f" works {(1 - slow.waiting) / (1 - theirs):.1f} times as long as the others"
+        text += f", which wait for {theirs:.0%} of each step"
+    else:
+        text = f"{named(ranks)} ({hosts_of(evidence, ranks)})".removesuffix(" ()")
+        if last is None:
+            text += f" {verb(ranks, 'keeps', 'keep')} the others waiting"
+        else:
+            text += f" {verb(ranks, 'is', 'are')} last in {last:.0%} of steps"
+        text += f", and {verb(ranks, 'costs', 'cost')} the job {slow.lost:.0%} of its time"
+    if slow.part == "host":
+        text += f"; {verb(ranks, 'its GPU waits for its host', 'their GPUs wait for their hosts')}"
+    elif slow.part == "GPU" and slow.kind == "rank":
+        text += f"; {verb(ranks, 'its GPU takes', 'their GPUs take')} longer"
+        text += _clocks(evidence, ranks.first, slow.peers.first)
+    return text + (line and f"; {verb(ranks, 'it spends', 'they spend')} the difference in {line}")
+
+
+def _clocks(evidence: Evidence, rank: int, peer: int) -> str:
+    """What NVML says of the rank's GPU, beside the peer's."""
+    own, usual = (
+        next((gpu for gpu in evidence.reports[one].surroundings.gpus if gpu.clock_mhz), None)
+        for one in (rank, peer)
+    )
+    if own is None:
+        return ""
+    text = f"GPU {own.index} runs at {own.clock_mhz} MHz"
+    text += f", and rank {peer}'s at {usual.clock_mhz}" if usual else ""
+    return f" ({text}" + (f"; throttled by {', '.join(own.throttled)})" if own.throttled else ")")

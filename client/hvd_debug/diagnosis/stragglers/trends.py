@@ -25,9 +25,9 @@ _MAX_LEAKS = 64
 
 def trends(evidence: Evidence, stragglers: list[Straggler]) -> list[Trend]:
     watched = evidence.where(lambda report: report.history.seconds) - evidence.gone
-    if not watched:
-        return []
-    return [*_slowdown(evidence, watched, stragglers), *_memory(evidence, watched)]
+    return (
+        [*_slowdown(evidence, watched, stragglers), *_memory(evidence, watched)] if watched else []
+    )
 
 
 def _slowdown(evidence: Evidence, ranks: RankSet, slow: list[Straggler]) -> Iterator[Trend]:
@@ -48,9 +48,8 @@ def _slowdown(evidence: Evidence, ranks: RankSet, slow: list[Straggler]) -> Iter
         if median(after) > 0 and max(after) <= min(spells) * (1 - LEAST_SLOWDOWN):
             was, now, seconds = median(before), median(after), len(after) * _SLICE_S
             changes = list(_changes(histories, count, first, at))
-            changes += [
-                f"{named(one.ranks)} now {_verb(one)} the others waiting" for one in slow[:1]
-            ]
+            for who in (one.ranks for one in slow[:1]):
+                changes.append(f"{named(who)} now {verb(who, 'keeps', 'keep')} the others waiting")
             yield Trend(
                 "slowdown",
                 list(ranks),
@@ -60,10 +59,6 @@ def _slowdown(evidence: Evidence, ranks: RankSet, slow: list[Straggler]) -> Iter
                 + ("; ".join(changes) or "the ranks' own work takes longer"),
             )
             return
-
-
-def _verb(straggler: Straggler) -> str:
-    return verb(straggler.ranks, "keeps", "keep")
 
 
 def _changes(histories: list[History], count: int, first: int, at: int) -> Iterator[str]:

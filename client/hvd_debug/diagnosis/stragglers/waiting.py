@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, median_low, stdev
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from hvd_debug_proto import history
 from hvd_debug_proto.report_pb2 import History, RankReport
 
 from ...ranks import RankSet
-from ...verdict import StragglerKind
+from ...verdict import Location, StragglerKind
 from ..evidence import Evidence
 from ..thresholds import FRESH_S, LEAST_LOST, LEAST_RUNS, LEAST_WORK, STANDARD_ERRORS
 from .peers import Team
@@ -36,6 +36,8 @@ class Suspect:
     seconds: float
     stage: int | None = None  # in a pipeline
     is_starved: bool = False  # waiting for a core explains it
+    part: str = ""  # what is slow, "host" or "GPU"; empty without a GPU
+    location: Location | None = None  # where they spend the difference
 
     @property
     def cost(self) -> float:
@@ -96,27 +98,28 @@ def _compare(
         if _lost(own, overall, samples) and not _lost(heaviest, own, samples)
     ]
     light = [one for index, stage in enumerate(measured) if index not in heavy for one in stage]
+    lighter = team.ranks - RankSet.union(team.stages[index] for index in heavy)
+
+    def suspect(ranks: RankSet, own: _Shares, peers: RankSet, theirs: _Shares) -> Suspect:
+        lost = _lost(own, theirs, samples)
+        is_starved = not _lost(own, theirs, samples, idle=True)
+        return Suspect("rank", ranks, peers, fmean(own.waiting), lost, seconds, None, is_starved)
+
     for index in heavy if light else ():
-        own, others = usual[index], _usual(light)
-        if more := _lost(own, others, samples):
-            peers = team.ranks - RankSet.union(team.stages[one] for one in heavy)
-            is_starved = not _lost(own, others, samples, idle=True)
-            waiting = fmean(own.waiting)
-            yield Suspect(
-                "stage", team.stages[index], peers, waiting, more, seconds, index, is_starved
-            )
-    for index, own in usual.items():
+        found = suspect(team.stages[index], usual[index], lighter, _usual(light))
+        if found.lost:
+            yield replace(found, kind="stage", stage=index)
+    for index, theirs in usual.items():
         stage = team.stages[index]
         lost = {
-            rank: min(_lost(shares[rank], own, samples), _lost(shares[rank], heaviest, samples))
-            for rank in shares
+            rank: min(_lost(own, theirs, samples), _lost(own, heaviest, samples))
+            for rank, own in shares.items()
             if rank in stage
         }
         late = RankSet(rank for rank in lost if lost[rank])
         for rank in late if stage - late else ():
-            is_starved = not _lost(shares[rank], own, samples, idle=True)
-            one, waiting = RankSet.one(rank), fmean(shares[rank].waiting)
-            yield Suspect("rank", one, stage - late, waiting, lost[rank], seconds, None, is_starved)
+            found = suspect(RankSet.one(rank), shares[rank], stage - late, theirs)
+            yield replace(found, lost=lost[rank])
 
 
 def _some(ranks: RankSet, count: float) -> RankSet:
@@ -135,10 +138,14 @@ def _waiting_least(evidence: Evidence, team: RankSet) -> RankSet:
 def _measurements(
     evidence: Evidence, ranks: RankSet
 ) -> Iterator[tuple[float, dict[int, _Shares], float]]:
-    """Each span, with the ranks' shares in it and the number of samples behind a rank's."""
+    """Each span, the shares of the ranks that fill it, and the samples behind a rank's shares."""
     reports = {rank: evidence.reports[rank] for rank in ranks}
     histories = {rank: one.history for rank, one in reports.items() if one.history.waiting}
-    for span_s in _spans(histories.values()):
+    # In a young job, the first span is cut to what all the ranks have measured.
+    filled = (
+        seconds for seconds in map(_measured_s, histories.values()) if seconds >= min(_SPANS_S)
+    )
+    for span_s in (min([_SPANS_S[0], *filled]), *_SPANS_S[1:]):
         shares = {rank: _slices(one, span_s) for rank, one in histories.items()}
         yield span_s, {r: s for r, s in shares.items() if not math.isnan(sum(s.waiting))}, math.inf
     profiles = {
@@ -158,24 +165,9 @@ def _measurements(
         yield runs, shares, max(samples, 1)
 
 
-def _spans(histories: Iterable[History]) -> list[float]:
-    """The spans to compare. In a young job the first is cut to what all the ranks have measured.
-
-    Their histories begin some seconds apart, and a rank that does not fill a span is left out.
-    """
-    known = [seconds for seconds in map(_measured_s, histories) if seconds >= min(_SPANS_S)]
-    if not known:
-        return []
-    return [min(_SPANS_S[0], *known), *(span for span in _SPANS_S[1:] if span <= max(known))]
-
-
 def _measured_s(past: History) -> float:
-    """How far back its waiting is known without a break."""
-    total_s = 0.0
-    seconds, shares = history.series(past, "seconds"), history.series(past, "waiting")
-    while shares and not math.isnan(shares.pop()):
-        total_s += seconds.pop()
-    return total_s
+    intervals = zip(history.series(past, "seconds"), history.series(past, "waiting"))
+    return sum(seconds for seconds, share in intervals if not math.isnan(share))
 
 
 def _slices(past: History, span_s: float) -> _Shares:
