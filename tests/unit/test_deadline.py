@@ -1,5 +1,6 @@
 """A read is given up when it blocks, and not when it is only slow."""
 
+import contextlib
 import hashlib
 import math
 import os
@@ -30,3 +31,18 @@ def test_a_read_that_waits_for_a_cpu_is_not_blocked(monkeypatch):
         return "done"
 
     assert deadline.Prober(lambda: slices.append(1)).run("queue", os.getpid(), read, 1) == "done"
+
+
+def test_the_probes_around_a_blocked_one_still_run_and_it_goes_no_further():
+    prober, released, threads, reached = deadline.Prober(), threading.Event(), [], []
+
+    def work():
+        threads.append(threading.current_thread())
+        with contextlib.suppress(Unreadable):
+            prober.run("source", os.getpid(), released.wait, 0.25)
+        reached.append(prober.run("host", os.getpid(), threading.current_thread, 1))
+
+    prober.together(work)
+    released.set()
+    threads[0].join()
+    assert reached == threads[1:] and len(reached) == 1

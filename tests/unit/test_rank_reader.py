@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -9,8 +10,9 @@ from hvd_debug_daemon import frameworks
 from hvd_debug_daemon.collect.suspensions import Suspensions
 from hvd_debug_daemon.frameworks import mpi4py
 from hvd_debug_daemon.inrank import procfs
+from hvd_debug_daemon.probes import process
 from hvd_debug_proto.report_pb2 import RankReport
-from hvd_debug_proto.service_pb2 import COUNTERS, STACKS
+from hvd_debug_proto.service_pb2 import ACTIVITY, COUNTERS, STACKS
 from tests.fake_clock import FakeClock
 from tests.harness import until
 from tests.plain_process import read_process
@@ -97,3 +99,31 @@ def test_every_age_loses_the_part_of_it_that_was_suspended(clock):
     suspensions.deduct_from(report, None)
     assert (queue.pending_s, queue.unchanged_s, queue.negotiations[0].age_s) == ([1, 3, 10], 4, 5)
     assert (report.recording.open[0].age_s, report.flight_recorder.open[0].age_s) == (6, 7)
+
+
+def test_ticks_read_no_details_of_a_moving_rank_but_a_report_has_them(tmp_path, clock, monkeypatch):
+    described, describe = [], process.describe
+    monkeypatch.setattr(process, "describe", lambda pid: described.append(pid) or describe(pid))
+    code = "steps = []; ready()\nwhile input(): steps.append([]); ready()"
+    with read_process(tmp_path, code, clock) as reader:
+        for _ in range(12):
+            before = process.thread_usage(reader.pid, reader.pid).wakeups
+            Path(f"/proc/{reader.pid}/fd/0").write_text("go\n")
+            until(lambda: process.thread_usage(reader.pid, reader.pid).wakeups > before)  # noqa: B023
+            tick_for(1, reader, clock)
+        assert len(described) == 1  # at the first look, when it was not known to move
+        assert reader.report(COUNTERS).process.command and len(described) == 2
+
+
+@pytest.mark.parametrize(
+    ("thread", "seconds"), [("time.sleep(600)", 0), ("while True: time.sleep(0.01)", 1)]
+)
+def test_a_rank_is_watched_for_a_second_unless_all_its_threads_have_slept_for_one(
+    tmp_path, clock, thread, seconds
+):
+    code = f"threading.Thread(target=exec, args=[{thread!r}, vars()]).start(); ready(); input()"
+    with read_process(tmp_path, code, clock) as reader:
+        until(lambda: process.longest_sleep_s(reader.pid, reader.pid) > 1.5)
+        began = clock.monotonic()
+        assert reader.report(ACTIVITY).process.threads[0].burst.seconds > 1
+        assert clock.monotonic() - began == pytest.approx(seconds)

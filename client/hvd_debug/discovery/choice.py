@@ -8,7 +8,7 @@ from contextlib import suppress
 from hvd_debug_daemon.collect import rank_process
 from hvd_debug_daemon.inrank import procfs, runtime_dir
 from hvd_debug_daemon.probes.errors import denied
-from hvd_debug_daemon.probes.process import has_memory
+from hvd_debug_daemon.probes.process import is_running
 
 from ..errors import HvdDebugError
 from .candidates import Unnumbered, ancestors
@@ -54,9 +54,10 @@ def _jobs_of_process(jobs: list[Job], unnumbered: list[Unnumbered], pid: int) ->
     if found:
         return found
     tree = [pid, *rank_process.descendants(pid)]
-    for process in filter(has_memory, tree):  # the kernel also refuses to show a zombie's
+    for process in tree:
         try:
-            procfs.environment(process)
+            if is_running(process, procfs.stat(process).started):  # a zombie's is refused too
+                procfs.environment(process)
         except PermissionError:
             error = denied(process)
             raise HvdDebugError(f"Cannot read pid {process}: {error.why}.", error.remedy) from None
@@ -72,7 +73,7 @@ def _alone(pid: int) -> Job:
         started, uid = procfs.stat(pid).started, os.stat(f"/proc/{pid}").st_uid
         rank = RankProcess(0, 1, pid, started, uid, None, procfs.environment(pid))
         job_id = runtime_dir.job_id(f"{uid} {pid} {started}")
-        if has_memory(pid):
+        if is_running(pid, started):
             return Job(job_id, pid, procfs.command(pid), uid, [rank], has_only_local_addresses=True)
     raise HvdDebugError(
         f"Process {pid} has ended, or is a thread of the kernel.", "`hvd-debug jobs` lists jobs."

@@ -34,7 +34,7 @@ class Child:
         return message
 
 
-def find(pid: int, rank: int, *, fresh: bool = False) -> list[int]:
+def find(pid: int, rank: int) -> list[int]:
     """The descendants that work for this rank, oldest first.
 
     Lightning's rank 0 is the parent of the other ranks, and a rank that is pid 1 adopts our
@@ -46,7 +46,7 @@ def find(pid: int, rank: int, *, fresh: bool = False) -> list[int]:
             return child == os.getpid() or _is_another_rank(child, pid, rank)
         return False
 
-    return rank_process.descendants(pid, is_foreign, fresh=fresh)
+    return rank_process.descendants(pid, is_foreign)
 
 
 def _is_another_rank(child: int, parent: int, rank: int) -> bool:

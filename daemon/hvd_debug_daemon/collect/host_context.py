@@ -1,8 +1,11 @@
-"""The evidence for "why this rank?": environment, versions, scripts, host, GPUs and connections."""
+"""The evidence for "why this rank?": environment, versions, scripts, host, GPUs and connections.
+
+What cannot be read again, as after the rank has ended, stays as it was last read.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 
 from hvd_debug_proto.parts import add_variables
 from hvd_debug_proto.report_pb2 import RankReport
@@ -11,68 +14,52 @@ from hvd_debug_proto.surroundings_pb2 import Connection, Gpu, Port, Surroundings
 from ..probes import environment, gpus, host, source, versions
 from ..probes.connections import ConnectionHistory
 from ..probes.infiniband import PortHistory
+from .probing import Probing
 
 
 class HostContext:
-    def __init__(self, pid: int, probe: Callable[[str, Callable[[], None]], None]) -> None:
-        """`probe` runs one read under a deadline, and notes its failure under a name."""
-        self._pid, self._probe = pid, probe
+    def __init__(self, probe: Probing) -> None:
+        self._pid, self._probe = probe.pid, probe
         self._environment: tuple[dict[str, str], dict[str, str]] | None = None
         self._versions: dict[str, str] = {}
-        self._versions_of: list[str] = []
+        self._versions_of: Mapping[str, int] | None = None
         self._scripts: dict[str, str] = {}
-        self._host: Surroundings | None = None
+        self._host = Surroundings()
         self._gpus: list[Gpu] = []
         self._xids = gpus.XidListener()
-        self._history = ConnectionHistory()
+        self._connection_history = ConnectionHistory()
         self._connections: list[Connection] = []
         self._port_history = PortHistory()
         self._ports: list[Port] = []
 
-    def read(self, mapped_files: list[str], own_files: Iterable[str]) -> None:
-        def read_environment() -> None:
-            if any(found := environment.read(self._pid)):
-                self._environment = found
+    def read(self, files: Mapping[str, int], scripts: Iterable[str]) -> None:
+        pid, probe = self._pid, self._probe
+        if (variables := probe("environment", lambda: environment.read(pid))) and any(variables):
+            self._environment = variables
+        is_known = files == self._versions_of
+        if not is_known and (found := probe("versions", lambda: versions.read(pid, files))):
+            self._versions, self._versions_of = found, files
+        self._scripts = probe("scripts", lambda: source.checksums(pid, scripts)) or self._scripts
+        self._host = probe("host", lambda: host.read(pid)) or self._host
 
-        def read_versions() -> None:
-            self._versions, self._versions_of = versions.read(self._pid, mapped_files), mapped_files
-
-        def read_scripts() -> None:
-            self._scripts = source.checksums(self._pid, own_files)
-
-        def read_host() -> None:
-            self._host = host.read(self._pid)
-
-        self._probe("environment", read_environment)
-        if mapped_files != self._versions_of:
-            self._probe("versions", read_versions)
-        self._probe("scripts", read_scripts)
-        self._probe("host", read_host)
-
-    def listen_for_gpu_errors(self, mapped_files: list[str]) -> None:
+    def listen_for_gpu_errors(self, files: Mapping[str, int]) -> None:
         if not self._port_history.has_started:
             self._probe("InfiniBand ports", self._port_history.start)
-        if self._xids.is_due(mapped_files):
+        if self._xids.is_due(list(files)):
             self._probe("gpus", self._xids.start)
 
-    def read_devices(self, mapped_files: list[str], *, connections: bool) -> None:
+    def read_devices(self, files: Mapping[str, int], *, connections: bool) -> None:
         """Reads the GPUs, connections and ports, which cost more, and so only for a report."""
-
-        def read_gpus() -> None:
-            self._gpus = gpus.read(self._pid, mapped_files, self._xids)
-
-        def read_connections() -> None:
-            names = {i.address: i.name for i in self._host.interfaces} if self._host else {}
-            self._connections = self._history.read(self._pid, names) if connections else []
-
-        def read_ports() -> None:
-            self._ports = self._port_history.read()
-
-        self._probe("gpus", read_gpus)
-        self._probe("connections", read_connections)
-        self._ports = []
+        pid, probe = self._pid, self._probe
+        self._gpus = probe("gpus", lambda: gpus.read(pid, list(files), self._xids)) or self._gpus
+        self._connections, self._ports = [], []
         if connections:
-            self._probe("InfiniBand ports", read_ports)
+            names = {one.address: one.name for one in self._host.interfaces}
+            read = self._connection_history.read
+            self._connections = probe("connections", lambda: read(pid, names)) or []
+            self._ports = probe("InfiniBand ports", self._port_history.read) or []
+        else:
+            probe.gaps.pop("connections", None)
 
     def add_to(self, report: RankReport) -> None:
         if self._environment:
@@ -82,8 +69,7 @@ class HostContext:
             report.versions = add_variables(report.parts, self._versions)
         if self._scripts:
             report.scripts = add_variables(report.parts, self._scripts)
-        if self._host:
-            report.surroundings.CopyFrom(self._host)
+        report.surroundings.CopyFrom(self._host)
         report.surroundings.gpus.extend(self._gpus)
         report.surroundings.connections.extend(self._connections)
         report.surroundings.ports.extend(self._ports)

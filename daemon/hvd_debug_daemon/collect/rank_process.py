@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .. import frameworks
 from ..inrank import launchers, procfs
-from ..probes import process, shared
+from ..probes import process
 from ..probes.cpython import INTERPRETER
 from ..probes.memory import mapped_files
 
@@ -30,17 +30,17 @@ def is_python(pid: int) -> bool:
     return bool(INTERPRETER.search(program))
 
 
-def descendants(
-    pid: int, skip: Callable[[int], bool] = lambda _: False, *, fresh: bool = False
-) -> list[int]:
+def descendants(pid: int, skip: Callable[[int], bool] = lambda _: False) -> list[int]:
     """The process's descendants, oldest first, less the subtrees whose top `skip` accepts."""
-    stats = procfs.processes() if fresh else shared.once("processes", procfs.processes)
-    family, parents = {pid}, {pid}
-    while parents := {
-        p for p in stats.keys() - family if stats[p].parent in parents and not skip(p)
-    }:
-        family |= parents
-    return [p for p in stats if p in family and p != pid]
+    started: dict[int, int] = {}
+    parents = [pid]
+    while parents:
+        for child in process.children(parents.pop()):
+            with suppress(OSError):  # it has ended
+                if child not in started and not skip(child):
+                    started[child] = procfs.stat(child).started
+                    parents.append(child)
+    return sorted(started, key=lambda child: (started[child], child))
 
 
 def choose(pids: list[int]) -> Candidate | None:

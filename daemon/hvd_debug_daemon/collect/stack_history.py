@@ -31,6 +31,7 @@ class StackHistory:
         self.step_thread: Sample | None = None
         self.read_at: float | None = None
         self.place: Place = ()
+        self.has_run = False  # between the last two reads
         self._main: Sample | None = None
         self._moved_at: float | None = None
         self._call: StackCall | None = None
@@ -65,6 +66,7 @@ class StackHistory:
         has_moved = is_elsewhere or (returned and is_no_progress)
         if self.read_at is not None and (has_moved or (ran and self._was_released(main, now))):
             self._moved_at = now
+        self.has_run = ran or returned
         if returned or self._call is None:
             self._call_since = now
         elif call and caller:

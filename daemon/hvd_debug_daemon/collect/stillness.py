@@ -6,10 +6,9 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..probes import polled_files, process, python_frames, syscalls
+from ..probes import process, python_frames, syscalls
 from ..probes.memory import Invalid
 from ..probes.process import Usage
-from ..probes.source_frames import with_source
 from ..probes.threads import Sample
 
 _POLLING_CPU = 0.1  # of a core; a loop that uses more does some work between its sleeps
@@ -51,14 +50,18 @@ class Stillness:
                 if process.thread_usage(self._pid, thread.tid) == rest.usage:
                     self._rests[thread.tid] = rest._replace(since=min(rest.since, now - slept_s))
                     thread.still_s = max(thread.still_s, slept_s - (now - rest.seen_at))
+                    if slept_s > now - rest.seen_at:
+                        thread.asleep_since = min(thread.asleep_since, now - slept_s)
 
     def _poll(self, thread: Sample) -> Hashable:
         is_timed = thread.is_sleeping or syscalls.is_in_timed_futex(self._pid, thread.tid)
         if not (thread.pthread and is_timed):
             return None
+        from ..probes import polled_files, source_frames  # slow to load
+
         with suppress(Invalid, OSError), python_frames.attach(self._pid) as python:
             for found in (one for one in python.threads() if one.pthread == thread.pthread):
-                stack = with_source(found.frames())
+                stack = source_frames.with_source(found.frames())
                 if any(polled_files.polling_loops(stack)):
                     places = [scope.place for scope in stack]
                     return (*places, *polled_files.position(stack))

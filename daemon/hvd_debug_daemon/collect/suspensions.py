@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import threading
 from collections import deque
 from typing import Any
 
@@ -29,29 +30,30 @@ class Suspensions:
     def __init__(self, clock: Clock) -> None:
         self.longest_gap_s = math.inf
         self.is_stopped = False
-        self._clock = clock
+        self._clock, self._lock = clock, threading.Lock()
         self._seen_at = clock.monotonic()
         self._spans: deque[tuple[float, float]] = deque(maxlen=_MAX_SPANS)
 
     def observe(self, is_stopped: bool | None = None) -> None:
         """Notes whether the rank is stopped. Without an argument, notes only that we run."""
-        start, now = self._seen_at, self._clock.monotonic()
-        if is_stopped or self.is_stopped or now - start > self.longest_gap_s:
-            if self._spans and self._spans[-1][1] == start:
-                start = self._spans.pop()[0]
-            else:
-                _log.info("the rank is suspended" if is_stopped else "we were suspended")
-            self._spans.append((start, now))
-        self._seen_at = now
-        if is_stopped is not None:
-            self.is_stopped = is_stopped
+        with self._lock:
+            start, now = self._seen_at, self._clock.monotonic()
+            if is_stopped or self.is_stopped or now - start > self.longest_gap_s:
+                if self._spans and self._spans[-1][1] == start:
+                    start = self._spans.pop()[0]
+                else:
+                    _log.info("the rank is suspended" if is_stopped else "we were suspended")
+                self._spans.append((start, now))
+            self._seen_at = now
+            if is_stopped is not None:
+                self.is_stopped = is_stopped
 
     def within(self, age_s: float, as_of: float | None = None) -> float:
         """How many of the `age_s` seconds up to `as_of`, or up to now, were spent suspended."""
         last = self._clock.monotonic() if as_of is None else as_of
-        return sum(
-            max(min(end, last) - max(start, last - age_s), 0.0) for start, end in self._spans
-        )
+        with self._lock:
+            spans = list(self._spans)
+        return sum(max(min(end, last) - max(start, last - age_s), 0.0) for start, end in spans)
 
     def deduct_from(self, report: RankReport, stacks_read_at: float | None) -> None:
         """Takes the suspended time out of the age of each wait in the report.

@@ -53,8 +53,11 @@ class WorkMeter:
                 found.update(transfers.writers(earlier.totals[pid], later.totals[pid]))
         return sorted(found)
 
-    def measure(self, *, is_asleep: bool) -> Work | None:
-        """Takes a second, unless the rank and its children have been still for that long."""
+    def measure(self, *, is_asleep: bool, is_idle: bool) -> Work | None:
+        """Takes a second, unless the rank and its children have been still for that long.
+
+        `is_asleep` speaks of the user's threads, and `is_idle` of all that could move data.
+        """
         self._programs = {}
         place = self._history[-1].place if self._history else None
         first = last = self._read(place, self._descendants(), sockets=not is_asleep)
@@ -63,7 +66,7 @@ class WorkMeter:
             r for r in self._history if r.place == place and ages[0] <= first.at - r.at < ages[1]
         ]
         running: list[int] = []
-        if not (is_asleep and earlier and earlier[-1].cpu_s == first.cpu_s):
+        if not (is_idle or (is_asleep and earlier and earlier[-1].cpu_s == first.cpu_s)):
             for _ in range(_STATE_SAMPLES):
                 self._clock.sleep(_WINDOW_S / _STATE_SAMPLES)
                 descendants = self._descendants()
@@ -100,7 +103,7 @@ class WorkMeter:
         return work
 
     def _descendants(self) -> list[int]:
-        found = children.find(self._pid, self._identity.rank, fresh=True)
+        found = children.find(self._pid, self._identity.rank)
         for pid in found:  # a compiler may be gone by the time that it is named
             with suppress(OSError):
                 self._programs[pid] = launchers.program(procfs.command(pid))

@@ -15,14 +15,14 @@ from .memory import Invalid
 from .python_code import RawStack
 from .threads import Sample
 
-_LONG_SLEEP_S = 1.0
+LONG_SLEEP_S = 1.0
 _STATE_PERIOD_S = 0.04
 _RATE_HZ = 50
 
 
 def all_asleep(threads: list[Sample], now: float) -> bool:
     """The threads have slept for so long that sampling them would show nothing new."""
-    return all(now - thread.asleep_since >= _LONG_SLEEP_S for thread in threads)
+    return all(now - thread.asleep_since >= LONG_SLEEP_S for thread in threads)
 
 
 def measure(pid: int, threads: list[Sample], now: float) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from hvd_debug_proto.report_pb2 import Process
 
-from ..inrank.procfs import command, read_proc, stat, stat_fields
+from ..inrank.procfs import command, processes, read_proc, stat, stat_fields
 from . import cgroups, shared, tcp_table
 from .errors import Unreadable
 from .memory import Invalid, Memory
@@ -84,6 +84,18 @@ def thread_list(pid: int) -> set[int]:
     return set(map(int, os.listdir(f"/proc/{pid}/task")))
 
 
+def children(pid: int) -> list[int]:
+    """Those of all its threads. Listing every process is slow, but some kernels offer no more."""
+    if not os.path.exists("/proc/thread-self/children"):
+        return [child for child, its in processes().items() if its.parent == pid]
+    found: list[int] = []
+    with suppress(OSError):
+        for tid in thread_list(pid):
+            with suppress(OSError):  # the thread has ended
+                found += map(int, read_proc(pid, f"task/{tid}/children").split())
+    return found
+
+
 def check_system_calls(pid: int) -> None:
     """Raises `Unreadable` if the kernel does not say which call a thread sleeps in."""
     if "syscall" not in os.listdir(f"/proc/{pid}/task/{pid}"):
@@ -108,7 +120,6 @@ def longest_sleep_s(pid: int, *tids: int) -> float:
     """How long the idlest of these threads, or of all, has not run; 0 if the kernel does not say.
 
     Stopping a process wakes all its threads, so it has not been suspended in that time.
-    Call this on a thread that will end, since it changes the thread's CPU affinity.
     """
     try:
         last_ran = {tid: _last_ran_s(f"{pid}/task/{tid}") for tid in tids or thread_list(pid)}
@@ -124,8 +135,12 @@ def _clock_of(cpu: int) -> float:
 
     The move is slow if ranks spin on that CPU, and holds the GIL, so callers cache the result.
     """
+    allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [cpu])
-    return _last_ran_s("thread-self")
+    try:
+        return _last_ran_s("thread-self")
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 def _last_ran_s(task: str) -> float:
@@ -133,12 +148,12 @@ def _last_ran_s(task: str) -> float:
     return float(text.rpartition("se.exec_start")[2].split()[1]) / 1000
 
 
-def has_memory(pid: int) -> bool:
-    """False for a dying process, which gives up its memory some time before it is a zombie."""
-    try:
-        return not read_proc(pid, "statm").startswith("0 ")
-    except OSError:
-        return False
+def is_running(pid: int, started: int) -> bool:
+    """False if the pid has been reused, or the process has given up its memory, as it dies."""
+    with suppress(OSError, IndexError):
+        fields = stat_fields(pid)
+        return int(fields[22]) == started and fields[23] != "0"
+    return False
 
 
 def link(pid: int, name: str) -> str:
