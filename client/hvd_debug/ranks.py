@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
+from itertools import chain
+from typing import TypeVar
 
 MAX_RANKS = 1 << 20
+_Key = TypeVar("_Key")
 
 
 class RankSet:
@@ -50,7 +53,7 @@ class RankSet:
             yield range(start + run.start(), start + run.end())
 
     def __iter__(self) -> Iterator[int]:
-        return (rank for run in self.runs() for rank in run)
+        return chain.from_iterable(self.runs())
 
     def __len__(self) -> int:
         return f"{self._bits:b}".count("1")
@@ -82,6 +85,13 @@ class RankSet:
 
     def __repr__(self) -> str:
         return f"RankSet({list(self)})"
+
+
+def grouped(ranks: Iterable[int], key: Callable[[int], _Key]) -> dict[_Key, RankSet]:
+    groups: dict[_Key, list[int]] = {}
+    for rank in ranks:
+        groups.setdefault(key(rank), []).append(rank)
+    return {shared: RankSet(members) for shared, members in groups.items()}
 
 
 def ranges(ranks: Iterable[int], most: int = 8) -> str:

@@ -80,8 +80,24 @@ def test_a_rank_that_submitted_and_went_on_is_not_waiting():
 
 
 def test_a_rank_that_polls_its_handle_is_waiting():
-    job = Job(2).submits([0], "grad").at([0], own(5, source="while not hvd.poll(h):")).lags([1])
-    assert causes(job) == [("lagging", [1])]
+    loop = own(5, source="while not hvd.poll(h):")
+    loop.polls = "poll"
+    assert causes(Job(2).submits([0], "grad").at([0], loop).lags([1])) == [("lagging", [1])]
+
+
+@pytest.mark.parametrize(("still_s", "expected"), [(0, [("lagging", [1])]), (60, [])])
+def test_a_rank_that_keeps_napping_may_poll_and_one_that_sleeps_on_does_not(still_s, expected):
+    job = Job(2).submits([0], "grad").at([0], own(5, source="time.sleep(pause)")).lags([1])
+    thread = job.reports[0].process.threads[0]
+    thread.system_call.name, thread.still_s = "clock_nanosleep", still_s
+    assert causes(job) == expected
+
+
+def test_a_late_rank_that_polls_a_child_is_late():
+    job = Job(3).waits([0, 1], "grad").submits([2], "early")
+    job.at([2], own(5, source="while child.poll() is None: time.sleep(1)"))
+    job.reports[2].process.threads[0].system_call.name = "clock_nanosleep"
+    assert causes(job) == [("lagging", [2])]
 
 
 def test_a_tie_names_both_sides():

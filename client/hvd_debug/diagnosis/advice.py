@@ -6,14 +6,10 @@ import re
 from collections.abc import Iterable
 
 from hvd_debug_proto.flight import LIBRARY as TORCH
-from hvd_debug_proto.report_pb2 import Process
 
-from ..verdict import Activity, Kind, Side
 from .evidence import Evidence
 from .graph import Wait
-from .kinds import KINDS
 from .libraries import libraries_of
-from .ranks.threads import SLEEPS, ThreadView
 
 ANY = ""
 
@@ -57,6 +53,8 @@ ADVICE: dict[str, str | dict[str, str]] = {
     "native_stack": "Its native stack would show whether it works or waits. While the job hangs, "
     "run `hvd-debug snapshot`, or `eu-stack -p {pid}` on {hosts}.",
     "unfinished_work": "Check whether what it waits for here depends on its unfinished work.",
+    "at_exit": "Python exits only when all threads but daemons have ended. Stop this one when the "
+    "work is done, or start it with daemon=True.",
     "start_first": "Call {operation} on every rank before anything that can block.",
     # Ranks that wait for each other
     "send_first": {
@@ -223,7 +221,6 @@ _INTERFACE_SETTINGS = {
     "openmpi": "--mca btl_tcp_if_include",
     "mpich": "FI_TCP_IFACE",
 }
-_NETWORK_CALLS = {"connect", "accept", "accept4", "recvfrom", "recvmsg", "sendto", "sendmsg"}
 
 
 def advise(evidence: Evidence | None, *topics: str, **values: object) -> list[str]:
@@ -248,71 +245,5 @@ def to_see_groups(waits: list[Wait]) -> str:
     return "record_mpi" if any(wait.ledger.library == "mpi" for wait in waits) else "no_groups"
 
 
-def for_stopped_process(process: Process, host: str) -> list[str]:
-    topic = {"t": "debugger", "T": "stopped"}.get(process.state, "frozen")
-    return advise(None, topic, cause=process.stopped_by, pid=process.pid, hosts=host)
-
-
-def for_late(
-    kind: Kind,
-    view: ThreadView | None,
-    activity: Activity | None,
-    hosts: str,
-    operations: list[str],
-    evidence: Evidence,
-) -> list[str]:
-    advice = []
-    if view and view.process.stopped_by:
-        advice = for_stopped_process(view.process, hosts)
-    elif view:
-        target = view.thread.system_call.target or "the peer"
-        advice = advise(evidence, _topic_of(view, activity), target=target, hosts=hosts)
-    if kind == "never_joined":
-        advice += advise(evidence, "start_first", operation=operations[0])
-    if view and view.is_child and view.thread.system_call.name == "futex":
-        advice += advise(evidence, "forked_worker")
-    return advice
-
-
-def _topic_of(view: ThreadView, activity: Activity | None) -> str:
-    call = view.thread.system_call
-    if view.prompt:
-        return "prompt"
-    if view.work:
-        return "moving_data" if view.work.bytes_per_s or view.work.call_bytes else "busy_child"
-    if view.counter:
-        return "counter"
-    if activity in ("moving", "spinning"):
-        return "slow" if activity == "moving" else "endless_loop"
-    if call.target.startswith("/"):
-        if call.name in ("flock", "fcntl"):
-            return "file_lock"
-        return "file_write" if "write" in call.name or "sync" in call.name else "file_read"
-    if view.thread.state == "D":
-        return "kernel"
-    if call.target.startswith(("pipe:", "socket:")):  # the kernel's names, which name no peer
-        return "pipe"
-    if call.name in _NETWORK_CALLS or call.target:
-        return "peer"
-    if call.name in SLEEPS:
-        return "sleep"
-    return {"futex": "lock", "wait4": "child", "waitid": "child"}.get(call.name, "late")
-
-
 def are_messages(operations: Iterable[str]) -> bool:
     return any(word in name.lower() for name in operations for word in ("send", "recv", "probe"))
-
-
-def for_cycle(kind: Kind, sides: list[Side], evidence: Evidence) -> list[str]:
-    names = {name for side in sides for name in side.operations}
-    unnamed = ["unnamed_tensors"] if any(".noname." in name for name in names) else []
-    is_message = are_messages(names)
-    if "new_group" in names:
-        return advise(evidence, "same_groups")
-    if kind == "deadlock" and is_message:
-        return advise(evidence, "send_first")
-    if kind == "mismatch" and len(names) > 1 and not is_message:
-        return advise(evidence, *unnamed or ["same_names"])
-    # In a live job, explain/causes.py gives the further rows where it finds evidence for them.
-    topics = KINDS[kind].topics if evidence.is_from_files else KINDS[kind].topics[:1]
-    return advise(evidence, *topics, *unnamed)

@@ -62,8 +62,8 @@ def hides_its_peers(wait: Wait) -> bool:
     return not wait.is_grouped and wait.ledger.library != "horovod"
 
 
-def of_a_step_too_many(waits: Sequence[Wait]) -> Confidence:
-    """Most ranks have finished. They may all have left early, which is less likely."""
+def of_unequal_calls(waits: Sequence[Wait]) -> Confidence:
+    """Some ranks have finished without a call. They may have left early, which is less likely."""
     return weakest("likely", *map(of_wait, waits))
 
 

@@ -113,7 +113,7 @@ class Evidence:
 
     @cached_property
     def with_stacks(self) -> RankSet:
-        return self.where_stacks(any)
+        return RankSet(rank for keys, ranks in self.alike.items() if any(keys) for rank in ranks)
 
     @cached_property
     def with_any_stack(self) -> RankSet:
@@ -125,6 +125,11 @@ class Evidence:
         for rank, report in self.reports.items():
             hosts.setdefault(report.identity.host, []).append(rank)
         return hosts
+
+    @cached_property
+    def in_a_call(self) -> RankSet:
+        """Ranks whose stacks show a call that is surely no heartbeat."""
+        return self.where(lambda r: r.stack_call.library and not r.stack_call.background)
 
     @cached_property
     def moving(self) -> RankSet:
@@ -175,7 +180,3 @@ def location_of(frames: Sequence[Frame]) -> Location | None:
     """The innermost frame of the user's own code."""
     frame = innermost_own(frames)
     return frame and Location(frame.file, frame.line, frame.function, source_line(frame))
-
-
-def own_code_mentions(frames: Sequence[Frame], text: str) -> bool:
-    return any(text in line for frame in frames if frame.own for line in frame.context)

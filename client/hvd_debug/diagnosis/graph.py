@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..ranks import RankSet
+from ..ranks import RankSet, grouped
 from ..verdict import Confidence
 from .ledger import NOBODY, Entry, Ledger, Order
 
@@ -46,23 +46,23 @@ class Wait:
         return self.ledger.order is not Order.UNGROUPED
 
 
+def ranks_of(waits: Iterable[Wait]) -> RankSet:
+    return RankSet.union(wait.ranks for wait in waits)
+
+
 class WaitGraph:
     def __init__(self, waits: Iterable[Wait]) -> None:
         self.waits = sorted(waits, key=lambda wait: (wait.ranks.first, wait.operations))
-        self.waiting = RankSet.union(wait.ranks for wait in self.waits)
+        self.waiting = ranks_of(self.waits)
         self.awaited = RankSet.union(wait.awaited for wait in self.waits)
-        self._by_rank: dict[int, list[Wait]] = {}
+        self.sinks = self.awaited - self.waiting  # others wait for them, and they for no one
+        self._by_rank: dict[int, tuple[Wait, ...]] = {}
         for wait in self.waits:
             for rank in wait.ranks:
-                self._by_rank.setdefault(rank, []).append(wait)
+                self._by_rank[rank] = (*self.of(rank), wait)
 
-    @property
-    def sinks(self) -> RankSet:
-        """Ranks that others wait for, and that wait for no one."""
-        return self.awaited - self.waiting
-
-    def of(self, rank: int) -> list[Wait]:
-        return self._by_rank.get(rank, [])
+    def of(self, rank: int) -> tuple[Wait, ...]:
+        return self._by_rank.get(rank, ())
 
     def on(self, ranks: RankSet) -> list[Wait]:
         return [wait for wait in self.waits if wait.awaited & ranks] if ranks else []
@@ -73,10 +73,16 @@ class WaitGraph:
         for members, awaited in self._components:
             if awaited & reached:
                 reached |= members
-        reached |= RankSet.union(wait.ranks for wait in self.on(reached))
+        reached |= ranks_of(self.on(reached))
         # An operation that all have enqueued does not end while one of them is held up before it.
         shared = (wait.ranks for wait in self.waits if not wait.awaited and wait.ranks & reached)
         return RankSet.union([reached, *shared]) - ranks
+
+    def only_on(self, ranks: RankSet) -> set[Wait]:
+        """The waits that nobody else holds up, directly or through other ranks."""
+        if ranks:
+            ranks |= self.held_up_by(ranks) - RankSet.union(self.cycles())
+        return {wait for wait in self.on(ranks) if wait.any_of or wait.awaited <= ranks}
 
     def cycles(self) -> Iterator[RankSet]:
         """Ranks that wait for each other, whatever the ranks outside the cycle do."""
@@ -87,7 +93,7 @@ class WaitGraph:
             ):
                 yield members
 
-    def surest_cycles(self) -> Iterator[list[tuple[RankSet, tuple[Wait, ...]]]]:
+    def surest_cycles(self) -> Iterator[dict[tuple[Wait, ...], RankSet]]:
         """Yield each cycle as its sides: the ranks that have the same waits, with those waits.
 
         A disagreement is a cycle by itself, whatever else its ranks have gone on to wait for. A
@@ -100,10 +106,7 @@ class WaitGraph:
             for members in graph.cycles():
                 if not members & seen:
                     seen |= members
-                    sides: dict[tuple[Wait, ...], list[int]] = {}
-                    for rank in members:
-                        sides.setdefault(tuple(graph.of(rank)), []).append(rank)
-                    yield [(RankSet(ranks), waits) for waits, ranks in sides.items()]
+                    yield grouped(members, graph.of)
 
     @cached_property
     def _components(self) -> list[tuple[RankSet, RankSet]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hvd_debug_proto.report_pb2 import RankReport
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..ranks import named, verb
@@ -15,15 +16,14 @@ from .explain.quotes import outcome, output_gaps, quoted, stalls_of
 from .kinds import KINDS
 from .libraries import libraries_of
 from .rank_states import rank_states
-from .ranks.backward import working_in_backward
+from .ranks.heartbeats import may_be_heartbeats
+from .ranks.threads import runs_a_backward_hook
 from .rules.cycles import cycles
 from .rules.failed import failed
-from .rules.lagging import lagging
-from .rules.stopped import stopped
+from .rules.late import lagging, stopped, unreachable
 from .rules.stuck import still_s, stuck
 from .rules.transport import transport
 from .rules.unnamed import unnamed
-from .rules.unreachable import unreachable
 from .sources.file_locks import with_lock_advice
 from .stalls import may_be_captured
 from .stragglers.rule import Slowness, slowness
@@ -101,7 +101,7 @@ def _status(analysis: Analysis, findings: list[Finding], is_hung: bool) -> tuple
         return "unknown", "the job has ended, and no rank was seen to wait or fail"
     if evidence.stopped == evidence.reported:
         return "unknown", "every rank is stopped, so the job is suspended and not hung"
-    if evidence.progressing:
+    if evidence.progressing and not may_be_heartbeats(evidence, analysis.graph.waits):
         return "progressing", f"operations are completing on {named(evidence.progressing)}"
     if (idle := analysis.idle_servers) and analysis.idle_waits >= set(analysis.graph.waits):
         where = f"requests on {analysis.servers[idle.first].address}"
@@ -119,16 +119,21 @@ def _status(analysis: Analysis, findings: list[Finding], is_hung: bool) -> tuple
     if waits:
         oldest = max(waits, key=lambda wait: wait.age_s)
         return "unknown", f"{describe_wait(oldest)}, too briefly to call it a hang"
-    if evidence.moving or working_in_backward(evidence):
+    in_hooks = evidence.where_stacks(runs_a_backward_hook)
+    if evidence.moving or evidence.where(_has_just_run_python, in_hooks):
         return "progressing", "no rank waits for another, and their stacks are moving"
     if not evidence.with_stacks:
         return "unknown", "no queue shows a wait, and no stack could be read"
     return "unknown", "no rank is seen to wait for another, and none is seen to move"
 
 
+def _has_just_run_python(report: RankReport) -> bool:
+    return report.progress.HasField("frozen_s") and not report.progress.frozen_s
+
+
 def _unseen(evidence: Evidence) -> list[Unseen]:
     alike: dict[tuple[str, str, str], list[int]] = {}
-    gaps = [(rank, gap) for rank, report in evidence.reports.items() for gap in report.gaps]
+    gaps = [(rank, gap) for rank in evidence.having("gaps") for gap in evidence.reports[rank].gaps]
     gaps += [(rank, absence.gap) for rank, absence in sorted(evidence.absences.items())]
     for rank, gap in gaps:
         alike.setdefault((gap.what, gap.why, gap.remedy), []).append(rank)

@@ -9,10 +9,9 @@ from hvd_debug_proto.report_pb2 import Frame
 from ..ranks import RankSet
 from ..verdict import Finding, Verdict
 from .analysis import Analysis
-from .counters import printed_counter
 from .evidence import Evidence
 from .kinds import KINDS, Outlook
-from .ranks.threads import ThreadView, explaining_thread, threads_of
+from .ranks.threads import ThreadView, explaining_thread, printed_counter, threads_of
 from .rules.stuck import ended_ranks
 from .servers import server_of
 

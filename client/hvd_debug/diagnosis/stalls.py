@@ -6,66 +6,49 @@ A hang is a wait that lasts for the threshold while the awaited ranks complete n
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
+from hvd_debug_proto.frames import below_own_code
 from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, RankReport, StackCall
 
 from ..ranks import RankSet
 from .evidence import Evidence
-from .graph import Wait
-from .ranks.progress import (
-    beat_unrecorded,
-    caught_in_passing,
-    is_importing,
-    may_talk_unseen,
-    only_seem_to_work,
-)
-from .sources.horovod import unable_to_complete
-from .thresholds import SETTLING_S, SKEW_S
+from .graph import Wait, ranks_of
+from .ranks.heartbeats import beat_unrecorded, only_seem_to_work
+from .ranks.threads import loop_thread
+from .thresholds import SETTLING_S, SKEW_S, THREAD_BUSY
 
 
 def stalled_waits(
-    evidence: Evidence, waits: Sequence[Wait], counted: Sequence[Wait], halted: RankSet
+    evidence: Evidence, waits: Sequence[Wait], halted: RankSet, blocked: RankSet
 ) -> set[Wait]:
-    """The stalled `waits`. `counted` are those before the `halted` ranks were taken out."""
-    threshold_s = evidence.threshold_s
+    """The `blocked` ranks cannot have completed anything, whether we were watching or not."""
+    threshold_s, waiting = evidence.threshold_s, ranks_of(waits)
     old = [wait for wait in waits if wait.age_s >= threshold_s]
-    if not old:
-        return set()
+    may_work = _may_work(evidence, old, blocked) - halted if old else RankSet()
+    # Ranks in a new call that nobody holds up. Their stacks may be older than their queues, and
+    # they may since have become late themselves. The next snapshot will tell.
+    new = (w for w in waits if not w.awaited and w.age_s < min(threshold_s, SETTLING_S))
+    unsettled = ranks_of(new) - evidence.gone
+    is_any_captured = any(may_be_captured(evidence, wait) for wait in waits)
+    has_stacks_alone = any(not wait.is_grouped for wait in old)
+    passing = _caught_in_passing(evidence, waiting) if has_stacks_alone else RankSet()
 
     def was_just_resumed(report: RankReport) -> bool:
         progress = report.progress
         return progress.HasField("unsuspended_s") and progress.unsuspended_s < threshold_s
 
-    just_resumed = evidence.where(was_just_resumed) - halted
-    may_work = _may_work(evidence, waits, counted) - halted
-    # Ranks in a new call that nobody holds up. Their stacks may be older than their queues, and
-    # they may since have become late themselves. The next snapshot will tell.
-    unsettled = (
-        RankSet.union(
-            wait.ranks
-            for wait in waits
-            if not wait.awaited and wait.age_s < min(threshold_s, SETTLING_S)
-        )
-        - evidence.gone
-    )
-
-    waiting = RankSet.union(wait.ranks for wait in waits)
-    recorded = evidence.where(lambda report: report.recording.groups)
-    passing = caught_in_passing(evidence, waiting)
-    is_any_captured = any(may_be_captured(evidence, wait) for wait in waits)
-
     def has_stalled(wait: Wait) -> bool:
-        if ((wait.awaited - halted) or wait.ranks) & just_resumed:
+        if evidence.where(was_just_resumed, (wait.awaited - halted) or (wait.ranks - halted)):
             return False
         if wait.entry.kind == STARTUP:
-            importing = evidence.where(lambda report: is_importing(evidence, report))
-            return not wait.awaited or not wait.awaited <= importing
+            importing = evidence.where(partial(_is_importing, evidence), wait.awaited)
+            return not wait.awaited or wait.awaited != importing
         if wait.operations == ("MPI_Finalize",):  # the last rank may be saving the results
             return not wait.awaited & evidence.moving
         # Stacks alone miss short calls, and catch one only by chance.
         if not wait.is_grouped and (
-            wait.awaited & passing
-            or may_talk_unseen(evidence, wait.awaited - waiting - recorded, passing)
+            wait.awaited & passing or _may_talk_unseen(evidence, wait.awaited - waiting, passing)
         ):
             return False
         # Ranks come to rest one by one, and the last may yet prove late for the others' messages.
@@ -92,15 +75,51 @@ def _is_a_matched_message(wait: Wait) -> bool:
     return wait.ledger.on_gpu and wait.entry.kind != COLLECTIVE and not wait.awaited
 
 
-def _may_work(evidence: Evidence, waits: Sequence[Wait], counted: Sequence[Wait]) -> RankSet:
+def _may_work(evidence: Evidence, old: Sequence[Wait], blocked: RankSet) -> RankSet:
     """Return the ranks that may have completed an operation within the threshold."""
-    threshold_s = evidence.threshold_s
-    just_worked = evidence.where(
-        lambda r: r.progress.seen and r.progress.idle_s + r.progress.slack_s + SKEW_S < threshold_s
-    )
-    old = [wait for wait in waits if wait.age_s >= threshold_s]
-    recorded = evidence.where(lambda report: report.HasField("recording"))
-    beating, idle = beat_unrecorded(evidence, old), unable_to_complete(evidence, counted)
-    idle = idle | beating if beating else idle - just_worked
-    idle |= only_seem_to_work(evidence, RankSet.union(wait.ranks for wait in old) & recorded)
-    return evidence.where(lambda report: report.progress.idle_s < threshold_s) - idle
+    if not evidence.lately_busy:
+        return RankSet()
+    beating = beat_unrecorded(evidence, old)
+    if not beating:  # what we saw for sure outweighs what the queues suggest
+        blocked -= evidence.where(
+            lambda r: r.progress.idle_s + r.progress.slack_s + SKEW_S < evidence.threshold_s,
+            evidence.progressing,
+        )
+    return evidence.lately_busy - blocked - beating - only_seem_to_work(evidence, ranks_of(old))
+
+
+def _may_talk_unseen(evidence: Evidence, outside: RankSet, passing: RankSet) -> bool:
+    """Whether a rank `outside` mostly sleeps and keeps waking, as if to exchange short messages.
+
+    Its peer would do the same, or be one of the `passing`, which were caught in such a call.
+    """
+    unrecorded = evidence.where(lambda r: not (r.recording.groups or r.HasField("work")), outside)
+    bursts = (loop.thread.burst for rank in unrecorded if (loop := loop_thread(evidence, rank)))
+    waking = sum(burst.runnable < THREAD_BUSY and burst.wakeups > 1 for burst in bursts)
+    caught = (evidence.reports[rank].stack_call for rank in passing)
+    return waking > 1 or (waking == 1 and any(c.library and not c.frozen for c in caught))
+
+
+def _caught_in_passing(evidence: Evidence, waiting: RankSet) -> RankSet:
+    """The `waiting` ranks that were elsewhere a moment ago.
+
+    Native frames are read after Python's. If only the last look found MPI's, and Python still runs,
+    the rank may have gone on from its line to that call between the two reads.
+    """
+
+    def is_new(report: RankReport) -> bool:
+        call = report.stack_call
+        if call.library != "mpi" or call.age_s or not evidence.runs_python(report):
+            return False
+        return any(frame.file.endswith(".py") for frame in evidence.main_stack(report))
+
+    return evidence.where(lambda report: evidence.has_moved(report) or is_new(report), waiting)
+
+
+def _is_importing(evidence: Evidence, report: RankReport) -> bool:
+    """Whether it is still loading libraries, which can take minutes, and is not stuck in that."""
+    frames, progress = evidence.main_stack(report), report.progress
+    if not any("importlib._bootstrap" in frame.file for frame in below_own_code(frames)):
+        return False
+    still_s = progress.moved_s if progress.HasField("moved_s") else progress.idle_s
+    return report.process.threads[0].state == "R" or still_s < evidence.threshold_s

@@ -23,11 +23,16 @@ def who(evidence: Evidence, ranks: RankSet) -> str:
 
 
 def hosts_of(evidence: Evidence, ranks: RankSet) -> str:
-    return some(sorted({evidence.host(rank) for rank in ranks} - {""}))
+    return some(evidence.hosts_of(ranks))
 
 
 def operations_of(waits: Iterable[Wait]) -> list[str]:
     return sorted({name for wait in waits for name in wait.operations})
+
+
+def goal_of(operations: Sequence[str]) -> str:
+    """`a, b`, or `a and 2 more`."""
+    return some(operations, most=1 if len(operations) > 2 else 2)
 
 
 def describe_waits(waits: Sequence[Wait]) -> list[str]:

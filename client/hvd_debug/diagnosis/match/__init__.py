@@ -8,7 +8,7 @@ from dataclasses import replace
 from ...ranks import RankSet
 from ..confidence import LEVELS, of_wait, strongest
 from ..evidence import Evidence
-from ..graph import Wait
+from ..graph import Wait, ranks_of
 from ..ledger import Ledger, Order
 from .locks import lock_waits
 from .messages import message_waits
@@ -33,7 +33,7 @@ def grouped_waits(evidence: Evidence, ledgers: Sequence[Ledger]) -> Iterator[Wai
             elif ledger.order is Order.BY_LOCK:
                 waits += lock_waits(ledger, waiting)
         # Of several requests that a rank waits on, those that lack nobody may well have finished.
-        held = RankSet.union(w.ranks for w in waits if w.awaited and not w.is_tentative)
+        held = ranks_of(w for w in waits if w.awaited and not w.is_tentative)
         for wait in waits:
             if wait.awaited or wait.unsure or not wait.ranks & held:
                 yield wait
@@ -75,5 +75,5 @@ def _shortcomings(waits: Sequence[Wait]) -> tuple[int, ...]:
         LEVELS.index(strongest(map(of_wait, waits))),
         all(wait.is_tentative for wait in waits),
         any(not wait.awaited for wait in waits),
-        -len(RankSet.union(wait.ranks for wait in waits)),
+        -len(ranks_of(waits)),
     )

@@ -11,37 +11,45 @@ from hvd_debug_proto.report_pb2 import COLLECTIVE, StackCall
 from ...ranks import RankSet
 from ...verdict import Confidence
 from ..graph import Wait
-from ..ledger import NOBODY, Ledger, Row, Stage
+from ..ledger import NOBODY, Ledger, Order, Stage
 from ..ranks.states import State, ThreadStates
 
 
 class Outside:
     """The ranks that are not seen to wait. The `halted` are stopped or have failed."""
 
-    def __init__(self, states: ThreadStates, waiting: RankSet, halted: RankSet) -> None:
+    def __init__(
+        self, states: ThreadStates, ledgers: Sequence[Ledger], explained: RankSet, halted: RankSet
+    ) -> None:
+        """`ledgers` are the lesser sources'. They speak for the ranks that are not `explained`."""
+        # The output may be old, so it does not excuse a rank that its stack shows outside.
+        waiting = RankSet.union([explained, *(one.waiting() for one in ledgers if not one.stall)])
         self._states, self._waiting, self._halted = states, waiting - halted, halted
         self._evidence = evidence = states.evidence
         self._others = evidence.with_any_stack - waiting - halted
-        self._calls: list[Row] = []
         self._unsure = evidence.world - self._others - waiting - halted
+        self._calls = [  # each such ledger has one row: the ranks that are in one call
+            (ledger, ranks, ledger.rows[0].entries[0])
+            for ledger in ledgers
+            if ledger.order is Order.UNGROUPED and (ranks := ledger.waiting() - explained - halted)
+        ]
+        self._on_cpu = [(ranks, entry) for ledger, ranks, entry in self._calls if not ledger.on_gpu]
 
-    def waits(self, ledgers: Sequence[Ledger]) -> Iterator[Wait]:
-        """Each ledger has one row: the ranks that are in one call."""
-        self._calls = [ledger.rows[0] for ledger in ledgers if not ledger.on_gpu]
-        in_messages = RankSet.union(r.ranks for r in self._calls if r.entries[0].kind != COLLECTIVE)
-        for ledger in ledgers:
-            (row,), (outside, limit) = ledger.rows, self._plainest
-            entry, awaited = row.entries[0], outside & ledger.members
+    def waits(self) -> Iterator[Wait]:
+        in_messages = RankSet.union(ranks for ranks, e in self._on_cpu if e.kind != COLLECTIVE)
+        for ledger, ranks, entry in self._calls:
+            outside, limit = self._plainest
+            awaited = outside & ledger.members
             if ledger.on_gpu:
                 awaited, limit = self._holding_up_a_gpu(awaited, limit)
             if entry.stage is Stage.POSTED and not awaited:
                 continue  # it may be healthy work, and no other rank suggests otherwise
             if not (outside or self._unsure or ledger.on_gpu):
                 is_exchange = entry.kind != COLLECTIVE and len(in_messages) > 1
-                awaited = in_messages if is_exchange else self._waiting - row.ranks
+                awaited = in_messages if is_exchange else self._waiting - ranks
             limit = limit if awaited else "possible"
             world = self._evidence.world
-            yield Wait(ledger, entry, row.ranks, awaited, world, self._unsure, limit=limit)
+            yield Wait(ledger, entry, ranks, awaited, world, self._unsure, limit=limit)
 
     def complete(self, wait: Wait) -> Wait:
         """If no known member is seen to be late, suspect the unknown ones that are outside."""
@@ -57,7 +65,7 @@ class Outside:
         if ledger.on_gpu or unlisted:  # they may have enqueued their part, or have none
             suspects, limit = states.among(suspects, State.WORKING), "possible"
         if not (suspects or wait.awaited):  # or else those that their stacks show in another call
-            elsewhere = (r.ranks for r in self._calls if r.entries[0].name not in wait.operations)
+            elsewhere = (ranks for ranks, call in self._on_cpu if call.name not in wait.operations)
             suspects, limit = wait.unsure & RankSet.union(elsewhere), "possible"
         return replace(wait, awaited=wait.awaited | suspects, limit=limit) if suspects else wait
 
@@ -69,8 +77,8 @@ class Outside:
         So it is named only when no plainer cause is left.
         """
         evidence, others = self._evidence, self._others
-        loading = others & evidence.where(lambda r: r.stack_call.step == StackCall.LOADING)
-        computing = others & evidence.where(lambda r: r.stack_call.step == StackCall.COMPUTING)
+        loading = evidence.where(lambda r: r.stack_call.step == StackCall.LOADING, others)
+        computing = evidence.where(lambda r: r.stack_call.step == StackCall.COMPUTING, others)
         # Workers may finish one by one, so those explain a wait only if nobody else does.
         plain = ((others - loading - computing) | self._halted) - evidence.finished or loading
         plain = plain or (others | self._halted) & evidence.finished

@@ -1,11 +1,15 @@
-"""Puts into words what a late rank is doing, to complete "Rank 2 is ..."."""
+"""Says what a late rank is doing, to complete "Rank 2 is ...", and what to do about it."""
 
 from __future__ import annotations
 
 from hvd_debug_proto.report_pb2 import Work
 
 from ...verdict import Activity
-from .threads import ThreadView
+from ..advice import advise
+from ..evidence import Evidence
+from .threads import SLEEPS, ThreadView
+
+_NETWORK_CALLS = {"connect", "accept", "accept4", "recvfrom", "recvmsg", "sendto", "sendmsg"}
 
 
 def doing(view: ThreadView, activity: Activity | None) -> str:
@@ -67,3 +71,39 @@ def _thread_doing(view: ThreadView, activity: Activity | None) -> str:
         if burst.wakeups > 1:
             text += f", waking {burst.wakeups / (burst.seconds or 1):.0f} times a second"
     return text + (f", {thread.burst.cpu_percent:.0f}% CPU" if thread.HasField("burst") else "")
+
+
+def advice_on(
+    evidence: Evidence, view: ThreadView, activity: Activity | None, hosts: str
+) -> list[str]:
+    call, process = view.thread.system_call, view.process
+    forked = ["forked_worker"] if view.is_child and call.name == "futex" else []
+    values = {"target": call.target or "the peer", "cause": process.stopped_by, "pid": process.pid}
+    return advise(evidence, _topic_of(view, activity), *forked, hosts=hosts, **values)
+
+
+def _topic_of(view: ThreadView, activity: Activity | None) -> str:
+    call = view.thread.system_call
+    if view.process.stopped_by:
+        return {"t": "debugger", "T": "stopped"}.get(view.process.state, "frozen")
+    if view.prompt:
+        return "prompt"
+    if view.work:
+        return "moving_data" if view.work.bytes_per_s or view.work.call_bytes else "busy_child"
+    if view.counter:
+        return "counter"
+    if activity in ("moving", "spinning"):
+        return "slow" if activity == "moving" else "endless_loop"
+    if call.target.startswith("/"):
+        if call.name in ("flock", "fcntl"):
+            return "file_lock"
+        return "file_write" if "write" in call.name or "sync" in call.name else "file_read"
+    if view.thread.state == "D":
+        return "kernel"
+    if call.target.startswith(("pipe:", "socket:")):  # the kernel's names, which name no peer
+        return "pipe"
+    if call.name in _NETWORK_CALLS or call.target:
+        return "peer"
+    if call.name in SLEEPS:
+        return "sleep"
+    return {"futex": "lock", "wait4": "child", "waitid": "child"}.get(call.name, "late")

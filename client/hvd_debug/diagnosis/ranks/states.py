@@ -9,26 +9,27 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
 from enum import Enum
 from functools import cached_property
+from typing import NamedTuple
 
 from hvd_debug_proto.device_sync import device_sync
 from hvd_debug_proto.frames import below_own_code, innermost_own, source_line
 from hvd_debug_proto.native_calls import NativeCall, native_call
-from hvd_debug_proto.report_pb2 import STARTUP, RankReport, StackCall, Thread
+from hvd_debug_proto.report_pb2 import STARTUP, Frame, RankReport, StackCall, Thread
 
 from ...ranks import RankSet
 from ..evidence import Evidence
 from ..thresholds import GPU_BUSY_PERCENT
 from .calls import DDP_BACKWARD, may_be_polling
-from .threads import SLEEPS, ThreadView, explaining_thread, is_in_horovod
+from .threads import SLEEPS, ThreadView, calling_thread, explaining_thread, is_in_horovod
 
 GPU = "cuda"  # the library of a wait for the GPU, which is no operation between ranks
 _PYTHON_WAIT = re.compile(r"/(threading|queue|selectors|subprocess|socket)\.py$|/multiprocessing/")
 _LOCK_LINE = re.compile(r"^with\b|\.(acquire|get|put|join)\(")
 _NOT_A_FILE = ("/dev/nvidia", "/dev/kfd", "/dev/infiniband")
-_AUTOGRAD_THREAD = "pt_autograd"
+_AUTOGRAD = "pt_autograd"
 _POLLS_MPI = re.compile(r"\bmpi_(test|im?probe)", re.I)
 _HAVE_NAMESAKES = ("gather", "scatter", "reduce", "scan", "send", "recv", "wait", "probe")
 _NAMES_MPI = re.compile(r"(?i)(?<![a-z])(comm|mpi|world)(?![a-z])[\w\[\]]*\.")
@@ -41,8 +42,7 @@ class State(Enum):
     UNKNOWN = "unknown"
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(NamedTuple):
     """What a rank's threads show."""
 
     state: State
@@ -62,8 +62,7 @@ class ThreadStates:
 
     def of(self, rank: int) -> Reading:
         if rank not in self._readings:
-            report = self.evidence.reports.get(rank)
-            self._readings[rank] = self._read(report) if report else _unknown("it gave no report")
+            self._readings[rank] = self._read(rank)
         return self._readings[rank]
 
     def among(self, ranks: RankSet, state: State) -> RankSet:
@@ -74,13 +73,13 @@ class ThreadStates:
         report = self.evidence.reports[rank]
         if report.ending.gone and self.evidence.may_have_succeeded:
             return None  # its last stack is older than its end, and the call may have returned
-        call = report.stack_call
+        call, stack = report.stack_call, calling_thread(report).stack
         is_refuted = (
             # The recorder would have seen such a call.
             (call.library in report.recording.started and report.recording.groups)
             # On a GPU the main thread sleeps in every backward pass, while another runs it.
             or (call.name == DDP_BACKWARD and uses_a_gpu(report))
-            or (self._is_from_source(report) and self._is_in_mpi(report) is False)
+            or (self._is_from_source(report) and stack in self._below and not self._below[stack])
         )
         is_believed = call.library and call.step not in _NO_WAIT and not is_refuted
         return call if is_believed else self.of(rank).call
@@ -90,35 +89,37 @@ class ThreadStates:
         report = self.evidence.reports[rank]
         if not (report.stack_call.name in _HAVE_NAMESAKES and self._is_from_source(report)):
             return False
-        line = source_line(self.evidence.stack(_caller(report).stack)[-1])
-        return not _NAMES_MPI.search(line) and self._is_in_mpi(report) is None
+        stack = calling_thread(report).stack
+        line = source_line(self.evidence.stack(stack)[-1])
+        return not _NAMES_MPI.search(line) and stack not in self._below
 
     def _is_from_source(self, report: RankReport) -> bool:
         """mpi4py's calls have no Python frame. A loop that polls is mostly outside MPI."""
         call = report.stack_call
         if call.library != "mpi4py" or call.kind == STARTUP or report.recording.groups:
             return False
-        frames = self.evidence.stack(_caller(report).stack)
+        frames = self.evidence.stack(calling_thread(report).stack)
         return bool(frames) and frames[-1].own and not any(frame.polls for frame in frames)
 
-    def _is_in_mpi(self, report: RankReport) -> bool | None:
-        """What native stacks show below its line, on this rank or an alike one; None if unread."""
-        return self._lines_in_mpi.get(_caller(report).stack)
+    def _native_stacks(self, report: RankReport, thread: Thread) -> list[Sequence[Frame]]:
+        """This thread's and autograd's only. Horovod's own thread is always in MPI or Gloo."""
+        tid = thread.tid or report.process.pid
+        own = (t for t in report.native_threads if t.tid == tid or t.name.startswith(_AUTOGRAD))
+        return [self.evidence.stack(native.stack) for native in own]
 
     @cached_property
-    def _lines_in_mpi(self) -> dict[str, bool]:
-        found: dict[str, bool] = {}
-        for rank in self.evidence.where(lambda report: report.native_threads):
+    def _below(self) -> dict[str, NativeCall | None]:
+        """What native stacks show below each Python stack, on any rank; None if it is no wait."""
+        found: dict[str, NativeCall | None] = {}
+        for rank in self.evidence.having("native_threads"):
             report = self.evidence.reports[rank]
-            caller = _caller(report)
-            for native in report.native_threads:
-                if native.tid == (caller.tid or report.process.pid):
-                    frames = self.evidence.stack(native.stack)
-                    # A stack that was not unwound as far as the interpreter refutes nothing.
-                    if native_call(frames):
-                        found[caller.stack] = True
-                    elif any("Py" in frame.function for frame in frames):
-                        found.setdefault(caller.stack, False)
+            for thread in (thread for thread in report.process.threads if thread.stack):
+                stacks = self._native_stacks(report, thread)
+                if call := _first_call(stacks):
+                    found[thread.stack] = call
+                # A stack that was not unwound as far as the interpreter refutes nothing.
+                elif any("Py" in frame.function for frames in stacks for frame in frames):
+                    found.setdefault(thread.stack, None)
         return found
 
     def gpu_is_busy(self, report: RankReport) -> bool | None:
@@ -130,53 +131,35 @@ class ThreadStates:
         ]
         return any(own) if own else None
 
-    def _read(self, report: RankReport) -> Reading:
-        thread = explaining_thread(self.evidence, report.identity.rank)
+    def _read(self, rank: int) -> Reading:
+        report, thread = self.evidence.reports.get(rank), explaining_thread(self.evidence, rank)
+        if report is None:
+            return Reading(State.UNKNOWN, doubt="it gave no report")
         if report.stack_call.step in (StackCall.COMPUTING, StackCall.LOADING):
             return WORKING
         if thread and (thread.is_child or thread.own_activity == "moving" or _is_on_a_file(thread)):
             return WORKING
-        call = (
-            self._native_call(report, thread)
-            or self._device_sync(report, thread)
-            or _horovod_call(thread)
-        )
+        call = self._native_call(report, thread) or self._device_sync(report, thread)
+        if call is None and thread and is_in_horovod(thread.frames):
+            call = NativeCall("Horovod", thread.frames[-1].function)
         if call is None:
             # Its other threads or its children may move data while it waits, so this comes second.
             doubt = "" if thread and thread.activity == "moving" else self._doubt(report, thread)
-            return _unknown(doubt) if doubt else WORKING
+            return Reading(State.UNKNOWN, doubt=doubt) if doubt else WORKING
         is_measured = report.native_threads or (thread and thread.activity)
         if self.evidence.has_moved(report) and not (is_measured or report.stack_call.frozen):
-            return _unknown(f"it is in {call.name}, but was elsewhere a moment ago")
+            doubt = f"it is in {call.name}, but was elsewhere a moment ago"
+            return Reading(State.UNKNOWN, doubt=doubt)
         return Reading(State.WAITING, _as_stack_call(report, call))
 
     def _native_call(self, report: RankReport, thread: ThreadView | None) -> NativeCall | None:
         """Return its native call, or if that was not read, that of a rank with the same stack."""
         if thread and (call := native_call(below_own_code(thread.frames))):
             return call  # a compiled program's own stack
+        own = thread.thread if thread else Thread()
         if report.native_threads:
-            return self._own_native_call(report, thread)
-        return self._native_calls.get(thread.thread.stack) if thread else None
-
-    def _own_native_call(self, report: RankReport, thread: ThreadView | None) -> NativeCall | None:
-        """Read this thread and autograd's only. Horovod's own thread is always in MPI or Gloo."""
-        tid = (thread and thread.thread.tid) or report.process.pid
-        calls = (
-            native_call(self.evidence.stack(native.stack))
-            for native in report.native_threads
-            if native.tid == tid or native.name.startswith(_AUTOGRAD_THREAD)
-        )
-        return next(filter(None, calls), None)
-
-    @cached_property
-    def _native_calls(self) -> dict[str, NativeCall]:
-        calls = {}
-        for rank in self.evidence.where(lambda report: report.native_threads):
-            thread = explaining_thread(self.evidence, rank)
-            call = self._own_native_call(self.evidence.reports[rank], thread)
-            if call and thread and thread.frames:
-                calls[thread.thread.stack] = call
-        return calls
+            return _first_call(self._native_stacks(report, own))
+        return self._below.get(own.stack)
 
     def _device_sync(self, report: RankReport, thread: ThreadView | None) -> NativeCall | None:
         """Recognise a wait for the GPU by its line, or by a busy GPU below a motionless thread."""
@@ -188,7 +171,8 @@ class ThreadStates:
             name = next(filter(None, map(device_sync, stacks)), "")
         else:
             return None
-        if not name and is_busy and thread and _is_in_one_native_call(thread):
+        is_in_one_call = thread and thread.frames and thread.thread.burst.stacks <= 1
+        if not name and is_busy and thread and is_in_one_call and not _sleeps_on_its_own(thread):
             name = "a wait for the GPU"
         return NativeCall("CUDA", name) if name and is_busy is not False else None
 
@@ -245,22 +229,14 @@ def _follows_all(report: RankReport) -> bool:
     return all(g.backend != "gloo" and g.HasField("completed") and not g.at_least for g in groups)
 
 
-def _caller(report: RankReport) -> Thread:
-    """The thread that is in `stack_call`."""
-    threads = report.process.threads
-    return next(
-        (thread for thread in threads if report.stack_call.tid in (0, thread.tid)), Thread()
-    )
+def _first_call(stacks: list[Sequence[Frame]]) -> NativeCall | None:
+    return next(filter(None, map(native_call, stacks)), None)
 
 
 def _polls_mpi(thread: ThreadView) -> bool:
     """Whether compiled code tests a request near this line, and so may be asleep between tests."""
     own = innermost_own(thread.frames)
     return own is not None and any(map(_POLLS_MPI.search, own.context))
-
-
-def _unknown(doubt: str) -> Reading:
-    return Reading(State.UNKNOWN, doubt=doubt)
 
 
 def _as_stack_call(report: RankReport, call: NativeCall) -> StackCall:
@@ -278,11 +254,6 @@ def _as_stack_call(report: RankReport, call: NativeCall) -> StackCall:
         frozen=frozen,
         step=StackCall.DEVICE_SYNC if call.library == "CUDA" else StackCall.NO_STEP,
     )
-
-
-def _horovod_call(thread: ThreadView | None) -> NativeCall | None:
-    frames = thread.frames if thread else ()
-    return NativeCall("Horovod", frames[-1].function) if is_in_horovod(frames) else None
 
 
 def _is_on_a_file(thread: ThreadView) -> bool:
@@ -308,10 +279,4 @@ def _sleeps_on_its_own(thread: ThreadView) -> bool:
     # Libraries' frames come without their source.
     return (call.name in SLEEPS and not line) or bool(
         call.name == "futex" and _LOCK_LINE.search(line)
-    )
-
-
-def _is_in_one_native_call(thread: ThreadView) -> bool:
-    return (
-        bool(thread.frames) and thread.thread.burst.stacks <= 1 and not _sleeps_on_its_own(thread)
     )

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
 from hvd_debug_proto.frames import below_own_code, file_and_function, source_line
-from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, Frame, Process, Thread, Work
+from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, Frame, Process, RankReport, Thread, Work
 from hvd_debug_proto.threads import awaits_a_thread, depends_on, hands_over
 
 from ...verdict import Activity, Location
-from ..counters import printed_counter
 from ..evidence import Evidence, location_of
 from ..thresholds import ELSEWHERE_IF_ASLEEP, ELSEWHERE_IF_BUSY, MANY_STACKS, THREAD_BUSY
 
@@ -23,6 +22,7 @@ _WAITS_FOR_CHILD = re.compile(
     r"/dataloader\.py:_(try_)?get_data|/multiprocessing/|/subprocess\.py|/concurrent/futures/"
 )
 _WAITS_FOR_THREAD = re.compile(r"/(threading|queue)\.py:")
+_WAITS_FOR_AUTOGRAD = "/torch/autograd/graph.py:_engine_run_backward"
 _HOROVOD = re.compile(r"/horovod/\w+/mpi_ops\.py$")
 SLEEPS = {"nanosleep", "clock_nanosleep", "select", "pselect", "restart_syscall"}
 _ONE_LINE_WHILE = re.compile(r"([ \t]*)while .*\n\1[ \t]+\S.*\n(?!\1[ \t])")
@@ -45,8 +45,8 @@ class ThreadView:
     """A thread, in the rank or in one of its children."""
 
     process: Process
-    thread: Thread
-    frames: Sequence[Frame]
+    thread: Thread = field(default_factory=Thread)
+    frames: Sequence[Frame] = ()
     is_child: bool = False
     is_main: bool = False  # it runs the training loop, as the main thread nearly always does
     work: Work | None = None  # the rank's data transfer or busy child; see `explaining_thread`
@@ -128,6 +128,12 @@ def loop_thread(evidence: Evidence, rank: int) -> ThreadView | None:
     return ThreadView(report.process, loop, evidence.stack(loop.stack), is_main=True)
 
 
+def calling_thread(report: RankReport) -> Thread:
+    """The thread that is in `stack_call`, or else the main one."""
+    tid = report.stack_call.tid
+    return next((thread for thread in report.process.threads if tid in (0, thread.tid)), Thread())
+
+
 def threads_of(evidence: Evidence, rank: int) -> Iterator[ThreadView]:
     """Every thread of the rank and of its children, the training loop's first."""
     report, loop = evidence.reports.get(rank), loop_thread(evidence, rank)
@@ -161,6 +167,29 @@ def explaining_thread(evidence: Evidence, rank: int) -> ThreadView | None:
     return replace(chosen, counter=counter) if counter else chosen
 
 
+def printed_counter(evidence: Evidence, report: RankReport, tids: Collection[int] | None) -> str:
+    """The last line of a counter that the rank has raised since its last operation, or "".
+
+    Most launchers do not say who printed a line, and none says which thread did. So one of the
+    threads `tids` must have been seen to write; with None, any thread or child will do.
+    """
+    if not (report.writers if tids is None else set(tids) & set(report.writers)):
+        return ""
+    for counter in evidence.snapshot.output.counters:
+        may_be_own = not counter.HasField("rank") or counter.rank == report.identity.rank
+        if may_be_own and counter.age_s <= report.progress.idle_s + report.progress.slack_s:
+            return counter.line
+    return ""
+
+
+def runs_a_backward_hook(stacks: list[Sequence[Frame]]) -> bool:
+    """On a GPU, a thread of autograd runs the backward pass while the main thread sleeps."""
+    stacks = list(filter(None, stacks))
+    waits = any(file_and_function(stack[-1]).endswith(_WAITS_FOR_AUTOGRAD) for stack in stacks)
+    # Autograd starts its threads in C++, so their stacks do not begin in threading.py.
+    return waits and any(not stack[0].file.endswith("/threading.py") for stack in stacks[1:])
+
+
 def _is_real_work(work: Work, main: ThreadView, chosen: ThreadView) -> bool:
     if chosen.process.stopped_by:
         return False
@@ -180,17 +209,18 @@ def _entry(evidence: Evidence, thread: Thread) -> tuple[str, str] | None:
 def _entries_of_loops(evidence: Evidence) -> set[tuple[str, str]]:
     """The entry functions of training loops that run on a thread other than the main one.
 
-    These are the threads in collectives. If any main thread waits, they are only heartbeats.
+    These are the threads in collectives, and those in any call that their main thread waits for.
+    If any main thread is in a call itself, they are only heartbeats.
     """
     if evidence not in _loop_entries:
         entries: set[tuple[str, str]] = set()
         for report in evidence.reports.values():
             call, threads = report.stack_call, report.process.threads
-            caller = next((t for t in threads[1:] if call.tid and t.tid == call.tid), None)
-            if call.library and caller is None:
+            caller = calling_thread(report)
+            if call.library and caller not in threads[1:]:
                 entries.clear()
                 break
-            if caller and call.kind in (COLLECTIVE, STARTUP):
+            if call.library and (call.kind in (COLLECTIVE, STARTUP) or not call.background):
                 entries.update(filter(None, [_entry(evidence, caller)]))
             # Beside a heartbeat that completes, `stack_call` omits the loop's call of Horovod.
             elif not evidence.has_moved(report) and hands_over(evidence.main_stack(report)):

@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from hvd_debug_proto.report_pb2 import COLLECTIVE, LOCK, RECEIVE, SEND, STARTUP
 
 from ...ranks import RankSet, named, verb
 from ...verdict import Finding, Kind, Location
 from ...wording import some
-from .. import advice, confidence
+from .. import confidence
+from ..advice import advise, are_messages, to_see_groups
 from ..analysis import Analysis
 from ..evidence import location_of
+from ..kinds import KINDS
 from ..ledger import JOIN
 from ..wording import operations_of, who
-from .sides import (
-    SIDES_SHOWN,
-    CycleSide,
-    describe_sides,
-    describe_with_history,
-    every_side,
-    side_in_words,
-    side_of,
-)
+from .sides import SIDES_SHOWN, CycleSide, describe_sides, every_side, side_in_words, side_of
 
 
 def cycles(analysis: Analysis) -> Iterator[Finding]:
     for cycle in analysis.graph.surest_cycles():
-        sides = [side_of(analysis, ranks, waits) for ranks, waits in cycle]
+        sides = [side_of(analysis, ranks, waits) for waits, ranks in cycle.items()]
         # A side that has only just begun to wait may still be served.
         if not any(wait in analysis.stalled for side in sides for wait in side.waits):
             continue
@@ -157,28 +152,36 @@ def _finding(
 ) -> Finding:
     ranks = RankSet.union(side.ranks for side in culprits)
     waits = [wait for side in sides for wait in side.waits]
-    is_deadlock = kind == "deadlock"
     guessed = [wait for wait in waits if confidence.hides_its_peers(wait)]
     if guessed:
         sides = every_side(analysis, sides)
-    described = describe_sides(sides) if is_deadlock else describe_with_history(analysis, sides)
+    described = describe_sides(analysis, sides, with_history=kind != "deadlock")
     # A callback's own advice replaces the usual, which is about the user's calls.
-    callers = dict.fromkeys(side.caller.advice for side in sides if side.caller)
-    steps = list(callers) or advice.for_cycle(kind, described, analysis.evidence)
+    steps = list(dict.fromkeys(side.caller.advice for side in sides if side.caller))
+    steps = steps or advise(analysis.evidence, *_topics(analysis, kind, sides))
     if guessed:
-        steps += advice.advise(analysis.evidence, advice.to_see_groups(guessed))
-    return Finding(
-        kind=kind,
-        ranks=list(ranks),
-        waiting_ranks=list(analysis.graph.held_up_by(ranks) if ranks else analysis.graph.waiting),
+        steps += advise(analysis.evidence, to_see_groups(guessed))
+    return replace(
+        analysis.finding(kind, ranks, [], confidence.of_cycle(waits, is_a_tie), summary),
         operations=operations_of(wait for side in culprits or sides for wait in side.waits),
-        confidence=confidence.of_cycle(waits, is_a_tie),
-        summary=summary,
         location=_place(culprits[0]) if culprits else None,
         evidence=[side_in_words(side) for side in described[:SIDES_SHOWN]],
         advice=steps,
         sides=described,
     )
+
+
+def _topics(analysis: Analysis, kind: Kind, sides: list[CycleSide]) -> Sequence[str]:
+    names = {name for side in sides for name in side.operations}
+    unnamed = ["unnamed_tensors"] if any(".noname." in name for name in names) else []
+    if "new_group" in names:
+        return ["same_groups"]
+    if kind == "deadlock" and are_messages(names):
+        return ["send_first"]
+    if kind == "mismatch" and len(names) > 1 and not are_messages(names):
+        return unnamed or ["same_names"]
+    # In a live job, explain/causes.py gives the further rows where it finds evidence for them.
+    return [*KINDS[kind].topics[: None if analysis.evidence.is_from_files else 1], *unnamed]
 
 
 def _place(side: CycleSide) -> Location | None:

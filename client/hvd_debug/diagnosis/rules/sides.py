@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from hvd_debug_proto.report_pb2 import Frame
+from hvd_debug_proto.report_pb2 import Frame, RankReport
 
-from ...ranks import RankSet, named
+from ...ranks import RankSet, grouped, named
 from ...verdict import Location, Side
 from ...wording import some
 from ..analysis import Analysis
@@ -114,21 +115,20 @@ def every_side(analysis: Analysis, sides: Sequence[CycleSide]) -> list[CycleSide
         if waits[0].is_grouped:
             found += [side_of(analysis, ranks - shown, waits)] if ranks - shown else []
         else:
-            for line, alike in _by_line(analysis, ranks - shown).items():
+            by_line = grouped(ranks - shown, partial(main_location, analysis.evidence))
+            for line, alike in by_line.items():
                 wait = replace(waits[0], entry=waits[0].entry._replace(site=line))
-                found.append(side_of(analysis, RankSet(alike), (wait, *waits[1:])))
+                found.append(side_of(analysis, alike, (wait, *waits[1:])))
         shown |= ranks
     return found
 
 
-def _by_line(analysis: Analysis, ranks: RankSet) -> dict[Location | None, list[int]]:
-    lines: dict[Location | None, list[int]] = {}
-    for rank in ranks:
-        lines.setdefault(main_location(analysis.evidence, rank), []).append(rank)
-    return lines
-
-
-def describe_sides(sides: Sequence[CycleSide]) -> list[Side]:
+def describe_sides(
+    analysis: Analysis, sides: Sequence[CycleSide], *, with_history: bool = True
+) -> list[Side]:
+    shown = sides[:SIDES_SHOWN] if with_history else []
+    reports = [analysis.evidence.reports.get(side.ranks.first, RankReport()) for side in shown]
+    histories = since_last_shared([operations_up_to(r, s.waits[0]) for r, s in zip(reports, shown)])
     return [
         Side(
             list(side.ranks),
@@ -136,23 +136,11 @@ def describe_sides(sides: Sequence[CycleSide]) -> list[Side]:
             side.location,
             side.arguments | ({"group": title} if (title := side.waits[0].ledger.title) else {}),
             list(side.awaited) if len(side.awaited) <= _MAX_AWAITED and side.is_sure else [],
-            caller=side.caller.name if side.caller else "",
+            histories[index] if index < len(histories) else [],
+            side.caller.name if side.caller else "",
         )
-        for side in sides
+        for index, side in enumerate(sides)
     ]
-
-
-def describe_with_history(analysis: Analysis, sides: Sequence[CycleSide]) -> list[Side]:
-    reports, described = analysis.evidence.reports, describe_sides(sides)
-    histories = [
-        operations_up_to(reports[side.ranks.first], side.waits[0])
-        if side.ranks.first in reports
-        else []
-        for side in sides[:SIDES_SHOWN]
-    ]
-    for index, history in enumerate(since_last_shared(histories)):
-        described[index] = replace(described[index], history=history)
-    return described
 
 
 def side_in_words(side: Side) -> str:

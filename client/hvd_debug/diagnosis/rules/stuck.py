@@ -9,13 +9,13 @@ from hvd_debug_proto.frames import file_and_function
 from hvd_debug_proto.report_pb2 import StackCall, Step
 from hvd_debug_proto.snapshot_pb2 import Absence
 
-from ...ranks import RankSet, named, verb
+from ...ranks import RankSet, grouped, named, verb
 from ...verdict import Finding, Location
-from .. import advice
+from ..advice import advise
 from ..analysis import Analysis
 from ..chains import FILES, Chain
 from ..evidence import Evidence
-from ..ranks.doing import doing
+from ..ranks.doing import advice_on, doing
 from ..ranks.states import State
 from ..ranks.threads import ThreadView, threads_of
 from ..servers import server_of
@@ -23,10 +23,6 @@ from ..thresholds import BUSY_PROCESS_PERCENT, PATIENCE
 from ..wording import hosts_of, who
 
 _LIKE_A_SERVER = (Step.SIGNAL, Step.THREAD, Step.TASK)  # the waits of one that is idle
-_AT_EXIT = (
-    "Python exits only when all threads but daemons have ended. Stop this one when the work is "
-    "done, or start it with daemon=True."
-)
 
 
 def stuck(analysis: Analysis) -> Iterator[Finding]:
@@ -39,14 +35,12 @@ def stuck(analysis: Analysis) -> Iterator[Finding]:
     if any(_may_work(analysis, rank, chain, bool(ended)) for rank, chain in chains.items()):
         return
     # Only a few ranks have been followed. Those with the same stacks are taken to be alike.
-    places: dict[tuple[str, ...], Location | None] = {}
-    alike: dict[Location | None, list[int]] = {}
-    for rank, chain in chains.items():
-        stacks = tuple(thread.stack for thread in evidence.reports[rank].process.threads)
-        place = places.setdefault(stacks, chain.thread.location if chain.thread else None)
-        alike.setdefault(place, []).append(rank)
-    for ranks in alike.values():
-        yield _finding(evidence, RankSet(ranks), chains[ranks[0]], ended - RankSet(chains))
+    places: dict[int, Location | None] = {}
+    for alike in evidence.alike.values():
+        threads = (chains[rank].thread for rank in alike if rank in chains)
+        places.update(dict.fromkeys(alike, next((t.location for t in threads if t), None)))
+    for ranks in grouped(chains, places.get).values():
+        yield _finding(analysis, ranks, chains[ranks.first], ended - RankSet(chains))
 
 
 def still_s(analysis: Analysis) -> float:
@@ -75,8 +69,7 @@ def left_to_watch_s(analysis: Analysis, watched_s: float) -> float | None:
 
 
 def ended_ranks(evidence: Evidence) -> RankSet:
-    absent = (rank for rank, one in evidence.absences.items() if one.cause == Absence.GONE)
-    return evidence.gone | evidence.finished | RankSet(absent)
+    return evidence.gone | evidence.finished | evidence.absent(Absence.GONE)
 
 
 def _running(evidence: Evidence) -> RankSet:
@@ -127,8 +120,8 @@ def _may_work(analysis: Analysis, rank: int, chain: Chain, has_any_ended: bool) 
     return server is not None and (server.is_idle or not is_explained)
 
 
-def _finding(evidence: Evidence, ranks: RankSet, chain: Chain, ended: RankSet) -> Finding:
-    thread, subject = chain.thread, who(evidence, ranks)
+def _finding(analysis: Analysis, ranks: RankSet, chain: Chain, ended: RankSet) -> Finding:
+    evidence, thread, subject = analysis.evidence, chain.thread, who(analysis.evidence, ranks)
     has, is_exiting = verb(ranks, "has", "have"), _is_exiting(evidence, ranks.first)
     summary = f"{subject} {has} stood still, and no rank waits for another"
     if len(evidence.world) == 1:
@@ -138,19 +131,10 @@ def _finding(evidence: Evidence, ranks: RankSet, chain: Chain, ended: RankSet) -
         summary = (
             f"{subject} {has} {what}, though {named(ended)} {verb(ended, 'has', 'have')} ended"
         )
-    hosts = hosts_of(evidence, ranks)
-    finding = chain.added_to(
-        Finding(
-            kind="stuck",
-            ranks=list(ranks),
-            waiting_ranks=[],
-            operations=[],
-            confidence="likely" if ended else "possible",
-            summary=summary,
-            activity="blocked",
-            location=thread.location if thread else None,
-            doing=doing(thread, "blocked") if thread else "",
-            advice=advice.for_late("stuck", thread, "blocked", hosts, [], evidence),
-        )
-    )
-    return replace(finding, advice=[_AT_EXIT]) if is_exiting else finding
+    finding = analysis.finding("stuck", ranks, [], "likely" if ended else "possible", summary)
+    if thread:
+        advice = advice_on(evidence, thread, "blocked", hosts_of(evidence, ranks))
+        state = doing(thread, "blocked")
+        finding = replace(finding, location=thread.location, doing=state, advice=advice)
+    finding = chain.added_to(replace(finding, activity="blocked"))
+    return replace(finding, advice=advise(evidence, "at_exit")) if is_exiting else finding

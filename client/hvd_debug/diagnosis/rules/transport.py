@@ -13,7 +13,7 @@ from ...verdict import Finding
 from ...wording import some
 from .. import advice, confidence
 from ..analysis import Analysis
-from ..graph import Wait
+from ..graph import Wait, ranks_of
 from ..kinds import KINDS
 from ..ledger import Stage
 from ..ranks.states import GPU
@@ -29,7 +29,7 @@ _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 def transport(analysis: Analysis) -> Iterator[Finding]:
     evidence, graph = analysis.evidence, analysis.graph
     waits = [w for w in graph.waits if w in analysis.stalled and not w.awaited]
-    stuck = RankSet.union(wait.ranks for wait in waits) | analysis.stuck_on_gpu
+    stuck = ranks_of(waits) | analysis.stuck_on_gpu
     if not (waits or stuck):
         return
     waiting = stuck | graph.held_up_by(stuck)
@@ -41,9 +41,9 @@ def transport(analysis: Analysis) -> Iterator[Finding]:
     what = f"{verb(waiting, 'is', 'are')} in {some(operations) or 'an operation'}"
     if not in_calls:
         what = f"{verb(waiting, 'waits', 'wait')} for work on the GPU"
-    hosts = sorted({evidence.host(rank) for rank in waiting} - {""})
+    hosts = evidence.hosts_of(waiting)
     has_groups = any(wait.is_grouped for wait in waits) or bool(
-        waiting & evidence.where(lambda r: r.recording.groups or r.HasField("horovod"))
+        evidence.where(lambda r: r.recording.groups or r.HasField("horovod"), waiting)
     )
     libraries = {wait.ledger.library for wait in waits}
     suspects = _with_a_stuck_gpu(analysis, waits, waiting)
@@ -173,7 +173,7 @@ def _unstarted(analysis: Analysis, waits: list[Wait]) -> RankSet:
         for wait in waits
         if len(wait.further) > len(wait.ranks) and not wait.unsure
         if all(o.entry.stage is Stage.STARTED for o in graph.on(wait.ranks))
-        and wait.further <= RankSet.union(other.ranks for other in graph.on(wait.ranks))
+        and wait.further <= ranks_of(graph.on(wait.ranks))
         and all(is_noted(other, wait.ledger.group) for other in wait.further)
         for rank in wait.ranks
         if (call := analysis.threads.of(rank).call) and call.name.endswith("Synchronize")
@@ -182,8 +182,6 @@ def _unstarted(analysis: Analysis, waits: list[Wait]) -> RankSet:
 
 def _with_a_stuck_gpu(analysis: Analysis, waits: list[Wait], waiting: RankSet) -> RankSet:
     """Return the few ranks whose GPUs are behind all others', or alone report errors."""
-    behind = RankSet.union(wait.ranks for wait in waits if len(wait.further) >= len(wait.ranks))
-    faulty = waiting & analysis.evidence.where(
-        lambda report: any(gpu.errors for gpu in report.surroundings.gpus)
-    )
+    behind = ranks_of(wait for wait in waits if len(wait.further) >= len(wait.ranks))
+    faulty = analysis.evidence.with_gpu_errors(waiting)
     return analysis.stuck_on_gpu | behind or (faulty if faulty != waiting else RankSet())

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from hvd_debug_proto.output_pb2 import Stall
 from hvd_debug_proto.report_pb2 import STARTUP
 
 from ...ranks import RankSet, named
-from ...verdict import Finding
-from ...wording import in_order, some
+from ...verdict import Finding, Kind
+from ...wording import in_order
 from .. import confidence
 from ..advice import advise
 from ..analysis import Analysis
 from ..error_kinds import peer_in
-from ..graph import Wait
+from ..graph import Wait, ranks_of
 from ..timeline import HOROVOD_WARNINGS
+from ..wording import goal_of
 
 _ANY_TIME_OUT = ("silent_rank", "raise_timeout")
 _ADVICE = {
@@ -34,8 +36,7 @@ def unnamed(analysis: Analysis) -> Iterator[Finding]:
         return
     is_start_up = waits[0].entry.kind == STARTUP
     operations = in_order({name for wait in waits for name in wait.operations or stall.operations})
-    goal = some(operations, most=1 if len(operations) > 2 else 2)
-    goal = goal or ("start-up's rendezvous" if is_start_up else "an operation")
+    goal = goal_of(operations) or ("start-up's rendezvous" if is_start_up else "an operation")
     unsure = RankSet.union(wait.unsure for wait in waits)
     if stall.source in HOROVOD_WARNINGS:
         summary = _of_a_warning(waits, goal)
@@ -43,20 +44,11 @@ def unnamed(analysis: Analysis) -> Iterator[Finding]:
     else:
         silent = _silent(waits, analysis.evidence.snapshot.output.world_size)
         summary, topics = _of_a_timeout(waits[0], stall, goal, silent), _topics(stall)
-    yield Finding(
-        kind="never_joined" if is_start_up else "lagging",
-        ranks=[],
-        waiting_ranks=list(analysis.graph.waiting),
-        operations=operations,
-        confidence=confidence.of_unnamed_ranks(waits),
-        summary=summary,
-        advice=advise(
-            analysis.evidence,
-            *topics,
-            ranks=named(unsure) if unsure else "each rank",
-            operation=goal,
-        ),
-    )
+    kind: Kind = "never_joined" if is_start_up else "lagging"
+    finding = analysis.finding(kind, RankSet(), [], confidence.of_unnamed_ranks(waits), summary)
+    whom = named(unsure) if unsure else "each rank"
+    advice = advise(analysis.evidence, *topics, ranks=whom, operation=goal)
+    yield replace(finding, operations=operations, advice=advice)
 
 
 def _topics(stall: Stall) -> tuple[str, ...]:
@@ -78,7 +70,7 @@ def _of_a_warning(waits: list[Wait], goal: str) -> str:
 
 def _silent(waits: list[Wait], size: int) -> RankSet:
     """The few ranks that printed no time-out. Many are likelier to be missing from the output."""
-    waiting = RankSet.union(wait.ranks for wait in waits)
+    waiting = ranks_of(waits)
     if waits[0].ledger.is_whole:
         silent = waits[0].unsure - waiting
     else:

@@ -19,13 +19,9 @@ from ..ranks.states import ThreadStates
 
 def ledgers(states: ThreadStates, explained: RankSet) -> Iterator[Ledger]:
     evidence = states.evidence
-    stacks = evidence.snapshot.parts.stacks
-    roles = {key: role for key in stacks if (role := pool_role(evidence.stack(key)))}
-    if not roles:
-        return
 
     def having(role: str) -> RankSet:
-        return evidence.where(lambda r: any(roles.get(t.stack) == role for t in r.process.threads))
+        return evidence.where_stacks(lambda stacks: any(pool_role(one) == role for one in stacks))
 
     def ledger(ranks: RankSet, name: str, age_s: float, awaited: RankSet) -> Ledger:
         rows = [Row(ranks, [Entry(name, age_s, kind=RECEIVE)]), Row(awaited)]

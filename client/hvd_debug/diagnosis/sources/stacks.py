@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 from hvd_debug_proto.report_pb2 import STARTUP, RankReport, StackCall
@@ -18,12 +17,11 @@ from ..ranks.threads import main_location, main_stack
 def ledgers(states: ThreadStates, explained: RankSet) -> Iterator[Ledger]:
     """One ledger for each call that ranks are in."""
     evidence = states.evidence
-    # A call on a second thread is only a heartbeat, unless no rank shows one on its main thread.
-    on_main = evidence.where(lambda r: r.stack_call.library and not r.stack_call.background)
     alike: dict[tuple[object, ...], dict[int, StackCall]] = {}
     for rank in evidence.reported - explained:
         call = states.stack_call(rank)
-        if call is None or call.kind == STARTUP or (call.background and on_main):
+        # A second thread's call is only a heartbeat, unless no rank shows one on its main thread.
+        if call is None or call.kind == STARTUP or (call.background and evidence.in_a_call):
             continue
         # With no NCCL call unfinished, the rank waits for its own kernel or for a graph's replay.
         is_own_work = call.step == StackCall.DEVICE_SYNC and follows_nccl(evidence.reports[rank])
@@ -47,7 +45,8 @@ def _ledger(states: ThreadStates, calls: dict[int, StackCall], is_own_work: bool
     members, may_be_work = evidence.world, is_own_work or (is_native and not is_still)
     if may_be_work:  # such as a loop of short calls, beside which other ranks may well be moving
         members -= evidence.moving | (NOBODY if is_still else evidence.where(evidence.runs_python))
-    if not is_still and _polls(evidence, rank):  # it may serve any rank that has run lately
+    polls = any(frame.polls for frame in main_stack(evidence, rank))
+    if polls and not is_still:  # it may serve any rank that has run lately
         may_be_work, members = True, members - evidence.where(partial(_has_run, evidence))
     # A library's MPI call, and any collective read or write, may only be slow.
     may_be_slow = is_native or is_guessed or call.name.startswith("MPI_File")
@@ -59,18 +58,16 @@ def _ledger(states: ThreadStates, calls: dict[int, StackCall], is_own_work: bool
         kind=call.kind,
         site=main_location(evidence, rank),
     )
-    ledger = Ledger(
-        "stacks", Order.UNGROUPED, call.library, members, [Row(RankSet(calls), [entry])]
+    is_sure = is_still and entry.stage is Stage.RUNNING and not is_guessed
+    return Ledger(
+        "stacks",
+        Order.UNGROUPED,
+        call.library,
+        members,
+        [Row(RankSet(calls), [entry])],
+        limit="likely" if is_sure and not evidence.is_from_files else "possible",
+        on_gpu=call.step == StackCall.DEVICE_SYNC,
     )
-    is_sure = (
-        is_still and entry.stage is Stage.RUNNING and not (is_guessed or evidence.is_from_files)
-    )
-    on_gpu = call.step == StackCall.DEVICE_SYNC
-    return replace(ledger, limit="likely" if is_sure else "possible", on_gpu=on_gpu)
-
-
-def _polls(evidence: Evidence, rank: int) -> bool:
-    return any(frame.polls for frame in main_stack(evidence, rank))
 
 
 def _has_run(evidence: Evidence, report: RankReport) -> bool:

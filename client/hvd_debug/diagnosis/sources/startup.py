@@ -25,18 +25,11 @@ def ledgers(states: ThreadStates) -> Iterator[Ledger]:
     arrived = RankSet(rank for found in ages.values() for rank in found)
     for (library, name), found in ages.items():
         done = evidence.where(lambda report: _has_started(report, library))  # noqa: B023
-        known = evidence.with_stacks | evidence.where(
-            lambda report: report.HasField("horovod") or report.HasField("recording")
-        )
+        known = evidence.with_stacks | evidence.having("horovod") | evidence.having("recording")
         late = known - arrived - done
         entry = Entry(name, max(found.values()), kind=STARTUP)
-        rows = [
-            Row(RankSet(found), [entry]),
-            Row(
-                (arrived | done) - RankSet(found), [entry._replace(stage=Stage.DONE, blocks=False)]
-            ),
-            Row(late),
-        ]
+        here, passed = RankSet(found), entry._replace(stage=Stage.DONE, blocks=False)
+        rows = [Row(here, [entry]), Row((arrived | done) - here, [passed]), Row(late)]
         is_unclear = name == "init_process_group" and _may_have_passed(evidence, arrived, late)
         limit: Confidence = "possible" if is_unclear else "certain"
         yield Ledger("startup", Order.BY_NAME, library, evidence.world, rows, limit=limit)
@@ -51,13 +44,13 @@ def _may_have_passed(evidence: Evidence, arrived: RankSet, awaited: RankSet) -> 
         return False
     first = evidence.reports[0]
     may_use_nccl = first.surroundings.gpus or "libcudart" in evidence.variables(first.versions)
-    return bool(may_use_nccl and awaited - evidence.where(lambda r: r.HasField("recording")))
+    return bool(may_use_nccl and awaited - evidence.having("recording"))
 
 
 def _starting(evidence: Evidence, report: RankReport) -> tuple[str, str, float] | None:
     if report.horovod.phase == Horovod.STARTING:
         return "horovod", "hvd.init", report.horovod.phase_s
-    for call in waited_on(evidence, report) if report.HasField("recording") else ():
+    for call in waited_on(evidence, report) if report.recording.open else ():
         if call.kind == STARTUP:
             return call.library, call.name, call.age_s
     if report.stack_call.kind == STARTUP:

@@ -8,17 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from hvd_debug_proto.frames import below_own_code
 from hvd_debug_proto.report_pb2 import Call, RankReport
 from hvd_debug_proto.threads import hands_over
 
 from ...ranks import RankSet
 from ..evidence import Evidence, location_of
-from ..graph import Wait
+from ..graph import Wait, ranks_of
 from ..ledger import JOIN
 from ..thresholds import SKEW_S, THREAD_BUSY
 from .calls import waited_on
-from .threads import is_in_horovod, loop_thread, main_stack
+from .threads import calling_thread, is_in_horovod, main_stack
 
 _Origin = tuple[str, ...]  # of a call: its group, or its function in the user's code
 
@@ -30,7 +29,7 @@ def only_seem_to_work(evidence: Evidence, stuck: RankSet) -> RankSet:
     """
     heartbeats: set[_Origin] = set()
     idle = []
-    for rank in stuck & evidence.reported:
+    for rank in stuck & evidence.having("recording"):
         report = evidence.reports[rank]
         waited = [c for c in waited_on(evidence, report) if c.age_s >= evidence.threshold_s]
         threads = {call.thread for call in waited} or {0}
@@ -43,9 +42,8 @@ def only_seem_to_work(evidence: Evidence, stuck: RankSet) -> RankSet:
         # Its stacks change as it polls, which looks like one operation after another.
         if any(not call.blocking for call in waited) and not _just_completed(evidence, report):
             idle.append(rank)
-    if not heartbeats:
-        return RankSet(idle)
-    return RankSet(idle) | evidence.where(lambda report: _only_beats(evidence, report, heartbeats))
+    busy = evidence.lately_busy if heartbeats else RankSet()
+    return RankSet(idle) | evidence.where(lambda r: _only_beats(evidence, r, heartbeats), busy)
 
 
 def beat_unrecorded(evidence: Evidence, waits: Iterable[Wait]) -> RankSet:
@@ -57,67 +55,40 @@ def beat_unrecorded(evidence: Evidence, waits: Iterable[Wait]) -> RankSet:
 
     def has_completed_during(wait: Wait, rank: int) -> bool:
         report = evidence.reports[rank]
-        progress, call = report.progress, report.stack_call
+        if wait.is_tentative or evidence.has_moved(report) or not report.progress.seen:
+            return False
+        if report.progress.idle_s + report.progress.slack_s + SKEW_S >= wait.age_s:
+            return False
         # Horovod's queue also holds what nobody waits on yet, so there the stack must agree.
-        is_in_a_call = call.library and not call.background
-        is_in_a_call = is_in_a_call or is_in_horovod(main_stack(evidence, rank))
-        is_blocked = wait.ledger.library != "horovod" or is_in_a_call
-        is_in_it = is_blocked and not (wait.is_tentative or evidence.has_moved(report))
-        return bool(
-            is_in_it and progress.seen and progress.idle_s + progress.slack_s + SKEW_S < wait.age_s
-        )
+        if wait.ledger.library != "horovod" or rank in evidence.in_a_call:
+            return True
+        return is_in_horovod(main_stack(evidence, rank))
 
-    stuck = RankSet.union(
-        wait.ranks
+    stuck = ranks_of(
+        wait
         for wait in waits
-        if wait.is_grouped and JOIN not in wait.operations and wait.ranks <= evidence.reported
+        if JOIN not in wait.operations and wait.ranks <= evidence.reported
         if all(has_completed_during(wait, rank) for rank in wait.ranks)
     )
     if not stuck:
         return stuck
-    in_a_call = evidence.where(lambda r: r.stack_call.library and not r.stack_call.background)
     has_threads = evidence.where(lambda r: len(r.process.threads) > 1 and not r.recording.groups)
-    return has_threads - evidence.moving - (in_a_call - stuck)
+    return has_threads - evidence.moving - (evidence.in_a_call - stuck)
 
 
-def may_talk_unseen(evidence: Evidence, outside: RankSet, passing: RankSet) -> bool:
-    """Whether a rank `outside` mostly sleeps and keeps waking, as if to exchange short messages.
+def may_be_heartbeats(evidence: Evidence, waits: Iterable[Wait]) -> bool:
+    """Whether it is too soon to tell that: ranks have slept in a call through what they completed.
 
-    Its peer would do the same, or be one of the `passing`, which were caught in such a call.
-    """
-    measured = evidence.where(lambda r: any(t.burst.wakeups > 1 for t in r.process.threads))
-    measured -= evidence.where(lambda report: report.HasField("work"))
-    loops = filter(None, (loop_thread(evidence, rank) for rank in outside & measured))
-    bursts = (one.thread.burst for one in loops)
-    waking = sum(burst.runnable < THREAD_BUSY and burst.wakeups > 1 for burst in bursts)
-    caught = (evidence.reports[rank].stack_call for rank in passing)
-    return waking > 1 or (waking == 1 and any(c.library and not c.frozen for c in caught))
-
-
-def caught_in_passing(evidence: Evidence, waiting: RankSet) -> RankSet:
-    """The `waiting` ranks that were elsewhere a moment ago.
-
-    Native frames are read after Python's. If only the last look found MPI's, and Python still runs,
-    the rank may have gone on from its line to that call between the two reads.
+    Stacks date a wait only from our first look at it, so it may be much older than it seems.
     """
 
-    def is_new(report: RankReport) -> bool:
-        call = report.stack_call
-        if call.library != "mpi" or call.age_s or not evidence.runs_python(report):
-            return False
-        return any(frame.file.endswith(".py") for frame in evidence.main_stack(report))
+    def has_slept_through(report: RankReport) -> bool:
+        busy = [t for t in report.process.threads if location_of(evidence.stack(t.stack))]
+        has_slept = calling_thread(report).still_s > report.progress.idle_s
+        return len(busy) > 1 and has_slept and not report.recording.groups
 
-    return waiting & (evidence.moving | evidence.where(is_new))
-
-
-def is_importing(evidence: Evidence, report: RankReport) -> bool:
-    """Whether it is still loading libraries, which can take minutes, and is not stuck in that."""
-    frames, threads = evidence.main_stack(report), report.process.threads
-    if not any("importlib._bootstrap" in frame.file for frame in below_own_code(frames)):
-        return False
-    progress = report.progress
-    still_s = progress.moved_s if progress.HasField("moved_s") else progress.idle_s
-    return threads[0].state == "R" or still_s < evidence.threshold_s
+    seen_briefly = (w for w in waits if not w.is_grouped and w.age_s < evidence.threshold_s)
+    return bool(evidence.where(has_slept_through, ranks_of(seen_briefly) & evidence.progressing))
 
 
 def _only_beats(evidence: Evidence, report: RankReport, heartbeats: set[_Origin]) -> bool:
