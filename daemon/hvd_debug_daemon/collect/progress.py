@@ -24,6 +24,10 @@ class ProgressHistory:
         self.completed_at = max(moment, self.completed_at)
 
     @property
+    def has_counted(self) -> bool:
+        return self.counted_at > self._watched_since
+
+    @property
     def needs_longest_sleep(self) -> bool:
         """True if the rank was idle before we watched, so a suspension may have gone unseen."""
         return self.completed_at < self._watched_since and self._unsuspended_since is None

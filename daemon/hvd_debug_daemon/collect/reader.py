@@ -42,6 +42,7 @@ from .suspensions import Suspensions
 
 _TICK_S = 1.0
 _WORKING_TICK_S = 2.0
+_UNCOUNTED_TICK_S = 5.0  # with no counter to read, most ticks only look for a suspension
 _LATE_TICK_S = 1.0  # a tick that is this late means that we were suspended
 _IDLE_PERIOD_S = 15.0
 _JUST_NOW_S = 1.0
@@ -81,7 +82,10 @@ class RankReader:
 
     def tick_period_s(self, stall_after_s: float) -> float:
         """When to tick next. A wait is noticed within two ticks, and most carry their own start."""
-        return min(_WORKING_TICK_S if self.is_working else _TICK_S, stall_after_s / 8)
+        period_s = _WORKING_TICK_S if self.is_working else _TICK_S
+        if not (self._folder or self._progress.has_counted or self._waiting_s()):
+            period_s = _UNCOUNTED_TICK_S
+        return min(period_s, stall_after_s / 8)
 
     def tick(self, stall_after_s: float) -> float:
         """Takes a cheap look at the rank, and returns the age of its oldest wait."""
@@ -227,7 +231,8 @@ class RankReader:
     def _count_progress(self, moment: float, slack_s: float) -> None:
         self._progress.count(moment, slack_s)
         if moment >= (self._history.read_at or 0.0):
-            self._history.forget_call()
+            if not self._history.has_slept_through():
+                self._history.forget_call()
             self._doings.work_meter.forget()
             native.forbid_pauses(self.pid)
 

@@ -14,7 +14,7 @@ from hvd_debug_proto.threads import depends_on, hands_over
 
 from .. import frameworks
 from ..frameworks import horovod, mpi
-from ..probes import steps, syscalls
+from ..probes import process, steps, syscalls
 from ..probes.threads import Sample
 from .polling_loop import PollingLoop
 
@@ -22,6 +22,8 @@ Place = tuple[tuple[str, int], ...]  # the file and line of each frame in the us
 
 _NOT_A_STEP = (StackCall.NO_STEP, StackCall.DEVICE_SYNC)
 _MAX_TIMEOUTS_PER_S = 2
+_NAPS = {*syscalls.SLEEPS, "select", "pselect"}  # the last two are time.sleep before Python 3.11
+_MAX_LONG_NAPS_PER_S = 20
 
 
 class StackHistory:
@@ -31,11 +33,12 @@ class StackHistory:
         self.step_thread: Sample | None = None
         self.read_at: float | None = None
         self.place: Place = ()
-        self.has_run = False  # between the last two reads
+        self.has_run = False  # between the last two reads, and not only within one call
         self._main: Sample | None = None
         self._moved_at: float | None = None
         self._call: StackCall | None = None
         self._caller: Sample | None = None
+        self._has_other_work = False  # more than one thread is in the user's code
         self._call_since = self._frozen_since = 0.0
         self._digest: int | None = None
 
@@ -66,7 +69,8 @@ class StackHistory:
         has_moved = is_elsewhere or (returned and is_no_progress)
         if self.read_at is not None and (has_moved or (ran and self._was_released(main, now))):
             self._moved_at = now
-        self.has_run = ran or returned
+        has_woken = self._main is not None and main.asleep_since == now
+        self.has_run = returned or (call is None and has_woken)
         if returned or self._call is None:
             self._call_since = now
         elif call and caller:
@@ -74,11 +78,12 @@ class StackHistory:
             still_s = now - min(self._frozen_since, caller.asleep_since)
             call.frozen = still_s >= (now - self._call_since) / 2
         self._call, self._caller, self._digest = call, caller, digest
+        self._has_other_work = sum(bool(_place(thread)) for thread in threads) > 1
         self._main, self.place, self.read_at = main, place, now
         return returned and not is_no_progress
 
     def may_be_in_compiled_mpi(
-        self, main: Sample, loaded: list[ModuleType], files: Collection[str]
+        self, main: Sample, loaded: list[ModuleType], files: Collection[str], now: float
     ) -> bool:
         """Whether to read a native stack: the main thread stays busy on one unrecognised line.
 
@@ -86,8 +91,18 @@ class StackHistory:
         """
         if mpi not in loaded or horovod in loaded or main.asleep_since <= (self.read_at or 0.0):
             return False
-        is_in_place = self._main is not None and _place(self._main) == _place(main)
-        return is_in_place and not frameworks.recognise(main, loaded, steps.uses_a_gpu(files))
+        if self._main is None or _place(self._main) != _place(main):
+            return False
+        if not self.is_in_compiled_call and self._takes_long_naps(main, now):
+            return False
+        return not frameworks.recognise(main, loaded, steps.uses_a_gpu(files))
+
+    def has_slept_through(self) -> bool:
+        """Whether the caller has not woken since, so that what has completed is another's."""
+        caller = self._caller
+        if not (self._has_other_work and caller and caller.usage and caller.usage.state == "S"):
+            return False
+        return process.thread_usage(self._pid, caller.tid) == caller.usage
 
     def forget_call(self) -> None:
         """Drops the call that was seen, because an operation has completed since."""
@@ -160,6 +175,13 @@ class StackHistory:
         # Python code ran. It was this thread's if there is no other, or if this one woke up.
         woke = caller.call_name == "futex" and caller.asleep_since > self._caller.asleep_since
         return ran and (alone or woke)
+
+    def _takes_long_naps(self, main: Sample, now: float) -> bool:
+        """MPI waits by spinning, or with naps of a millisecond at most."""
+        before = self._main and self._main.usage
+        if not (before and main.usage and main.call_name in _NAPS) or self.read_at is None:
+            return False
+        return main.usage.wakeups - before.wakeups < _MAX_LONG_NAPS_PER_S * (now - self.read_at)
 
     def _was_released(self, main: Sample, now: float) -> bool:
         """True if the main thread got what it waits for on a lock or queue, and is back for more.

@@ -101,7 +101,7 @@ class Stacks:
         self.threads = samples
         if self.is_compiled:
             loaded = [mpi]  # even if it is linked statically, and so is not seen to be loaded
-        elif self.history.may_be_in_compiled_mpi(main, loaded, files):
+        elif self.history.may_be_in_compiled_mpi(main, loaded, files, now):
             self._probe("MPI call", lambda: compiled.add_mpi_call(pid, main), SLOW_S)
             if "MPI call" in self._probe.gaps and self.history.is_in_compiled_call:
                 return  # a failed read does not show that the call has returned
