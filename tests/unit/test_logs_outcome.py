@@ -26,6 +26,12 @@ STORE_GONE = (
     "[rank4]:[W506 07:00:08.1 TCPStore.cpp:9] [c10d] recvValue failed on SocketImpl(fd=4, "
     "addr=[n2]:5, remote=[head]:29500): Connection was likely closed.\n"
 )
+DONE = "Training complete.\n"
+KILLED = "run.sh: line 9: 4411 Killed  ./monitor\n"
+PREEMPTED = (
+    "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2031-05-06T07:30:00 DUE TO PREEMPTION ***\n"
+    "srun: error: n1: task 1: Killed\n"
+)
 
 
 def each_step(text):
@@ -62,6 +68,8 @@ OUTLIVED = {
     "settings": "ProcessGroupNCCL options: TIMEOUT(ms): 600000, size: 4\n" * 9,
     "an upload": "ERROR upload timed out\n" * 9,
     "the store closes at the end": "step 60/60 loss 0.1\n" + STORE_GONE,
+    "a helper is killed after the work": steps(1, 9) + DONE + KILLED,
+    "a short rerun after a preemption": steps(1, 9) + PREEMPTED + steps(5, 12) + DONE,
     "ranks that end well": "rank 3 exited with code 0\nRank 2 on node n1 exiting\n",
     "a pid or a local rank": "Process 4121 exited with code 1\nlocal rank 2 died\n",
 }
@@ -85,6 +93,22 @@ def test_no_finding(case):
 )
 def test_the_failure_that_ended_the_job_is_still_named(output, ranks):
     assert answer(output) == ("failed", "crashed", ranks)
+
+
+@pytest.mark.parametrize(
+    ("output", "status"),
+    [
+        (steps(1, 9) + KILLED, "failed"),
+        ("Map: 100% 50/50 [00:01, 9it/s]\n" + KILLED, "failed"),
+        (DONE + steps(1, 9) + KILLED, "failed"),
+        (DONE + "srun: error: n1: task 1: Killed\n", "failed"),
+        (steps(1, 9) + PREEMPTED + steps(9, 30), "failed"),
+        (steps(1, 9) + PREEMPTED + "Job finished\n", "failed"),
+        (watchdog(1) + PREEMPTED + steps(1, 9) + DONE, "hung"),
+    ],
+)
+def test_only_the_end_of_the_work_excuses_a_kill_or_a_preemption(output, status):
+    assert answer(output)[0] == status
 
 
 @pytest.mark.parametrize(
@@ -120,6 +144,12 @@ def test_the_size_comes_from_an_all_gather_and_not_from_the_highest_rank(out, is
     output = "".join(watchdog(r, "ALLGATHER") + work_counts(r, 12, 11) for r in (0, 1, 3))
     summary = verdict_of(output.replace("NumelOut=4", f"NumelOut={out}")).summary
     assert ("rank 2 printed no time-out" in summary) == is_told
+
+
+def test_torchruns_root_cause_is_found_in_a_log_that_has_lost_its_line_ends():
+    entry = "rank : {} (local_rank: 0) exitcode : {} (pid: 9) "
+    output = entry.format(0, -6) + "Root Cause (first observed failure): " + entry.format(2, 1)
+    assert answer(output) == ("failed", "crashed", [2])
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvd_debug.logs import LogReader
-from hvd_debug.logs.journal import MAX_STALLS
 from hvd_debug.logs.reader import CUES, MAX_LINE
+from hvd_debug.logs.stalls import MAX_STALLS
 from hvd_debug.ranks import MAX_RANKS
 from tests.job_output import (
     GRADIENTS,

@@ -58,7 +58,7 @@ _WORDINGS = {
     ),
     Error.CANNOT_CONNECT: (
         r"^(?:RuntimeError: )?HTTP request failed\.$|RendezvousConnectionError"
-        r"|client socket has failed to connect"
+        r"|client socket has failed to connect|Connect timeout \["
     ),
     Error.TIMED_OUT: (
         r"Watchdog caught collective operation timeout|(?:pass|reached|in) monitoredBarrier"
@@ -93,23 +93,18 @@ _NAMED_PEER = re.compile(
     r"(?:::ffff:)?(?P<host>(?!unknown)\w[\w.-]{0,80}\w)"
 )
 # Wordings that a download or a database has too. They count only within communication.
-_WORDINGS_IN_COMMUNICATION = {
-    Error.TIMED_OUT: TIME_OUT.pattern,
-    Error.PEER_LOST: (
-        r"(?i)connection (?:was likely )?(?:closed|reset)|broken ?pipe|has been shut down"
-        r"|socket (?:unexpectedly )?closed|process fail|failed to recv|unavailable"
-        r"|AbortedError|CancelledError"
-    ),
-    Error.CANNOT_CONNECT: (
-        r"(?i)failed to connect|connectFullMesh|connect timeout|no route to host"
-        r"|connection refused|network is unreachable|no socket interface found"
-    ),
-    Error.NCCL_SYSTEM: (
-        r"unhandled (?:system|cuda) error|internal error|nccl(?:System|Internal|UnhandledCuda)Error"
-    ),
-}
-# The libraries' catch-all errors, which a rank most often gets when a peer has gone.
-_CATCH_ALL = re.compile(r"HorovodInternalError|Dist(?:Network|Store)Error|MPI_\w+ failed")
+_IN_COMMUNICATION = (
+    (Error.TIMED_OUT, TIME_OUT.pattern),
+    (Error.PEER_LOST, r"(?i)connection (?:was likely )?(?:closed|reset)|broken ?pipe|unavailable"),
+    (Error.PEER_LOST, r"(?i)has been shut down|socket (?:unexpectedly )?closed|process fail"),
+    (Error.PEER_LOST, r"(?i)failed to recv|AbortedError|CancelledError"),
+    (Error.CANNOT_CONNECT, r"(?i)failed to connect|connectFullMesh|connect timeout|no route to"),
+    (Error.CANNOT_CONNECT, r"(?i)connection refused|network is unreachable|no socket interface"),
+    (Error.NCCL_SYSTEM, r"unhandled (?:system|cuda) error|internal error"),
+    (Error.NCCL_SYSTEM, r"nccl(?:System|Internal|UnhandledCuda)Error"),
+    # The libraries' catch-all errors, which a rank most often gets when a peer has gone.
+    (Error.PEER_LOST, r"HorovodInternalError|Dist(?:Network|Store)Error|MPI_\w+ failed"),
+)
 _NAMES_A_LIBRARY = re.compile(
     r"(?i:gloo|nccl|c10d|horovod|coordination ?service)|\bP?MPI|Dist\w+Error|/job:|TCPStore"
     r"|Collective(?:Reduce|Gather|Bcast|AllToAll)"
@@ -126,20 +121,16 @@ _PREAMBLE = re.compile(
 # A frame and its source line, quoted within a message.
 _QUOTED_FRAME = re.compile(r'^( +)File "[^\n]*\n(?:\1 +\S[^\n]*\n)?', re.MULTILINE)
 
-_CERTAIN = [(kind, re.compile(pattern)) for kind, pattern in _WORDINGS.items()]
-_IN_COMMUNICATION = [(kind, re.compile(text)) for kind, text in _WORDINGS_IN_COMMUNICATION.items()]
-
 
 def classify(text: str, library_files: Collection[str] = ()) -> Error.Kind.ValueType:
     """`text` is `Type: message`; `library_files` are the frames below the user's own code."""
     text = _QUOTED_FRAME.sub("", text)
-    if found := [kind for kind, wording in _CERTAIN if wording.search(text)]:
-        return found[0]
-    if _NAMES_A_LIBRARY.search(text) or any(map(_LIBRARY_FILE.search, library_files)):
-        if found := [kind for kind, wording in _IN_COMMUNICATION if wording.search(text)]:
-            return found[0]
-        if _CATCH_ALL.search(text):
-            return Error.PEER_LOST
+    is_communication = _NAMES_A_LIBRARY.search(text) or any(
+        map(_LIBRARY_FILE.search, library_files)
+    )
+    for kind, wording in (*_WORDINGS.items(), *(_IN_COMMUNICATION if is_communication else ())):
+        if re.search(wording, text):
+            return kind
     is_outside = any(map(OUTSIDE_THE_JOB.search, (text, *library_files)))
     if (TIME_OUT.search(text) or PEER.search(text)) and not is_outside:
         return Error.OWN if text.startswith("ValueError") else Error.MAY_HAVE_WAITED

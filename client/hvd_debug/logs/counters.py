@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from hvd_debug_proto.output_pb2 import RisingCounter
 
 from .lines import split_line
+from .progress import remember
 
 # Output can come faster than it can be parsed, so only the end of each moment's output is kept.
 _MOMENT_S = 0.5
@@ -25,7 +26,6 @@ _LONGEST_LINE = 200
 _MISSED_STEPS = 3  # a counter has stopped once it is this many of its own steps overdue
 
 _LINE_END = re.compile(rb"[\r\n]")
-_ESCAPE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 # The alternatives without a name consume numbers that count nothing.
 _TOKEN = re.compile(
     r"""\d+(?::\d\d)+(?:[.,]\d+)?                     # a time of day, or 01:30 elapsed
@@ -118,16 +118,11 @@ class RisingCounters:
 
     def _parse(self, at: float, data: bytes) -> None:
         for raw in data.split(b"\n"):
-            for line in split_line(raw, 0, None, unfinished=False):
-                text = _ESCAPE.sub("", line.text[len(line.label) :]).strip()
+            for line in split_line(raw, 0, None):
+                text = line.body.strip()
                 if len(text) > _LONGEST_LINE:  # at a space: half a secret would escape redaction
                     text = text[:_LONGEST_LINE].rpartition(" ")[0]
                 for place, number in _numbers(text):
-                    self._note((line.printer, place), text, number, at)
-
-    def _note(self, key: tuple[int | None, _Place], line: str, number: float, at: float) -> None:
-        series = self._series.pop(key, None) or _Series(line, number, at)
-        series.extend(line, number, at)
-        self._series[key] = series
-        if len(self._series) > _MAX_SERIES:
-            del self._series[next(iter(self._series))]
+                    series = self._series.get((line.printer, place)) or _Series(text, number, at)
+                    series.extend(text, number, at)
+                    remember(self._series, (line.printer, place), series, _MAX_SERIES)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import json
-import logging
 import re
 import sys
 from collections import deque
@@ -22,29 +20,18 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 from ..bundle.layout import MANIFEST, VERDICT
 from ..errors import HvdDebugError
 from . import archives
-from .dumps import plain_pickle
-from .dumps.reports import Dumps
+from .dumps.reports import MAX_DUMP_BYTES, Dumps, is_dump
 from .dumps.stacks import read_stacks
 from .lines import as_rank
 from .reader import MAX_LINE, LogReader
-from .wrappers import plain
 
 STANDARD_INPUT = Path("-")
 MAX_FILES = 100_000
 MAX_UNPACKED_BYTES = 8 << 30  # written to a temporary folder, for all archives together
 MAX_NESTING = 3
-MAX_DUMP_BYTES = 16 << 20
 MAX_STACKS_BYTES = 4 << 20  # only this much of a file's end is searched for stacks
 
 _AGAIN = "Copy it again."
-_log = logging.getLogger(__name__)
-_PICKLED_DICT = re.compile(rb"\x80[\x02-\x05](?:\x95.{8})?\}", re.DOTALL)
-# How Flight Recorder's JSON or NCCL's RAS report begins, perhaps after a prompt or a code fence.
-_JSON_DUMP = re.compile(
-    r"\s*(?:[^{\n]{0,99}[$#>] [^{\n]{1,200}\n)?(?:```\w*\s*)?\{\s*"
-    r'(?:"(?:comm_lib_)?version": ?"[^"]*",\s*){0,2}'
-    r'"(?:entries|pg_config|pg_status|nccl_comm_state|nccl_version)"'
-)
 _NUMBER = re.compile(r"\d+")
 
 # As in `rank.3/stderr` from `--output-filename`, or `train_rank3.log`.
@@ -82,21 +69,21 @@ def read_logs(files: list[Path], on_read: Callable[[int], None]) -> Snapshot:
     with TemporaryDirectory(prefix="hvd-debug-") as folder:
         reading = _Reading(Path(folder), on_read)
         reading.read_files([_File(path, path) for path in files])
-    problems = reading.problems
-    if not reading.has_read:
-        raise problems[0]
-    for skipped in problems[:10]:
-        reading.reader.note_gap(str(skipped))
-    if len(problems) > 10:
-        reading.reader.note_gap(f"{len(problems) - 10} more files could not be read.")
+    if reading.problems and not reading.has_read:
+        raise reading.problems[0]
+    gaps = list(map(str, reading.problems))
+    if len(gaps) > 10:
+        gaps[10:] = [f"{len(gaps) - 10} more files could not be read."]
     snapshot = reading.dumps.snapshot()
     snapshot.output.MergeFrom(reading.reader.evidence())
+    snapshot.output.gaps.extend(gaps)
     return snapshot
 
 
 class _Reading:
     def __init__(self, folder: Path, on_read: Callable[[int], None]) -> None:
-        self.reader, self.dumps = LogReader(), Dumps()
+        self.reader = LogReader()
+        self.dumps = Dumps(self.reader.journal)
         self.problems: list[HvdDebugError] = []
         self.has_read = False
         self._folder, self._on_read = folder, on_read
@@ -112,11 +99,10 @@ class _Reading:
             try:
                 self._read(parts, is_one_of_many or len(logs) > 1)
             except HvdDebugError as problem:
-                _log.info("skipped: %s", problem)
                 self.problems.append(problem)
 
     def _read(self, parts: list[_File], is_one_of_many: bool) -> None:
-        name, chunks = parts[-1].name, self._joined(parts)
+        name, chunks = parts[-1].name, self._chunks(parts)
         first = next(chunks, b"")
         chunks = chain([first], chunks)
         if archives.is_archive(first):
@@ -127,23 +113,19 @@ class _Reading:
         if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             chunks = map(str.encode, codecs.iterdecode(chunks, "utf-16", "replace"))
             first = first.decode("utf-16", "replace").encode()
-        if _PICKLED_DICT.match(first) or _JSON_DUMP.match(_text(first[:999])):
+        if is_dump(first):
             self._read_dump(name, chunks)
         elif len(_CONTROL.findall(first[:4096])) > 16 + len(first[:4096]) // 32:
             raise HvdDebugError(f"{_name(name)} is not text.", "Give the job's output, or a dump.")
         else:
             self._read_log(chunks, rank)
-        self.has_read = True
+        self.has_read |= bool(first)
 
     def _read_log(self, chunks: Iterator[bytes], rank: int | None) -> None:
-        tail: deque[bytes] = deque()
-        size = 0
+        tail: deque[bytes] = deque(maxlen=MAX_STACKS_BYTES // MAX_LINE)
         for chunk in chunks:
             self.reader.feed(chunk)
             tail.append(chunk)
-            size += len(chunk)
-            while size > MAX_STACKS_BYTES:
-                size -= len(tail.popleft())
         # A saved file far more often lacks its last line end than ends within a number.
         if tail and not tail[-1].endswith(b"\n"):
             self.reader.feed(b"\n")
@@ -179,68 +161,48 @@ class _Reading:
         return path
 
     def _read_dump(self, path: Path, chunks: Iterator[bytes]) -> None:
-        data = bytearray()
+        data = b"".join(islice(chunks, MAX_DUMP_BYTES // MAX_LINE))
         try:
-            for chunk in chunks:
-                data += chunk
-                if len(data) > MAX_DUMP_BYTES:
-                    raise ValueError(f"it is larger than {MAX_DUMP_BYTES >> 20} MiB")
-            if data[0] == 0x80:
-                dump = plain_pickle.load(bytes(data))
-            else:
-                text = _text(bytes(data))
-                dump = json.loads(text[text.index("{") : text.rfind("}") + 1])
-            if "communicators" in dump:
-                self.reader.read_ras_report(dump)
-            elif not {"entries", "pg_config"} & dump.keys():
-                raise ValueError("it is not from Flight Recorder")
-            elif (rank := _rank_of_dump(path)) is None:
-                raise ValueError("its name does not end in its rank, as `trace_3` does")
-            else:
-                self.dumps.add_flight_recorder(dump, rank, self._sizes[_NUMBER.sub("0", path.name)])
+            if any(chunks):
+                raise ValueError(f"it is larger than {MAX_DUMP_BYTES >> 20} MiB")
+            self.dumps.add_file(data, _rank_of_dump(path), self._sizes[_NUMBER.sub("0", path.name)])
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
             why = error if type(error) is ValueError else "it is damaged, or of an unknown layout"
-            raise HvdDebugError(
-                f"Cannot read {_name(path)} as a dump: {why}.",
-                "Give the files as PyTorch or NCCL wrote them.",
-            ) from None
+            remedy = "Give the files as PyTorch or NCCL wrote them."
+            raise HvdDebugError(f"Cannot read {_name(path)} as a dump: {why}.", remedy) from None
 
-    def _joined(self, parts: list[_File]) -> Iterator[bytes]:
-        """A log's rotated parts as one. An old part that cannot be read does not cost the rest."""
-        for part in parts[:-1]:
-            try:
-                yield from self._chunks(part)
-            except HvdDebugError as problem:
-                self.problems.append(problem)
-        yield from self._chunks(parts[-1])
+    def _chunks(self, parts: list[_File]) -> Iterator[bytes]:
+        """A log's rotated parts as one. Only the last chunk is short, even from a pipe."""
+        chunk = b""
+        for data in chain.from_iterable(map(self._contents, parts)):
+            if len(chunk := chunk + data) >= MAX_LINE:
+                yield chunk[:MAX_LINE]
+                chunk = chunk[MAX_LINE:]
+        yield from filter(None, [chunk])
 
-    def _chunks(self, part: _File) -> Iterator[bytes]:
-        name, done, held = _name(part.name), 0, b""
+    def _contents(self, part: _File) -> Iterator[bytes]:
+        """As much as can be read. A bad part does not cost the rest of its log."""
+        name, done = _name(part.name), 0
         try:
             stdin = nullcontext(cast(BufferedReader, sys.stdin.buffer))
-            opened = stdin if part.path == STANDARD_INPUT else part.path.open("rb")
-        except OSError as error:
-            remedy = "Check its name and its permissions."
-            raise HvdDebugError(f"Cannot read {name}: {error.strerror}.", remedy) from None
-        with opened as file:
-            try:
-                source = archives.decompressed(file)
+            with stdin if part.path == STANDARD_INPUT else part.path.open("rb") as file:
                 # read1 hands over what a cut-off file still holds, where read would drop it.
-                while chunk := source.read1(MAX_LINE):
-                    chunk, held = held + chunk, b""
-                    if not done and len(chunk) < 4096:  # too little to tell what it is
-                        held = chunk
-                        continue
-                    yield chunk
-                    position = file.tell() if file.seekable() else done + len(chunk)
+                for data in iter(partial(archives.decompressed(file).read1, MAX_LINE), b""):
+                    yield data
+                    position = file.tell() if file.seekable() else done + len(data)
                     self._on_read(0 if part.nesting else position - done)
                     done = position
-            except archives.DAMAGE:
-                if not (done or held):
-                    raise HvdDebugError(f"{name} is damaged or cut off.", _AGAIN) from None
-                self.reader.note_gap(f"{name} is damaged or cut off. It was read up to there.")
-        if held:
-            yield held
+        except archives.DAMAGE as error:
+            problem = (
+                f"{name} is damaged or cut off.",
+                "It was read up to there." if done else _AGAIN,
+            )
+            if isinstance(error, OSError) and error.strerror:
+                problem = (
+                    f"Cannot read {name}: {error.strerror}.",
+                    "Check its name and its permissions.",
+                )
+            self.problems.append(HvdDebugError(*problem))
 
 
 def _rotations(files: list[_File]) -> list[list[_File]]:
@@ -254,10 +216,6 @@ def _rotations(files: list[_File]) -> list[list[_File]]:
         else:
             logs.setdefault(str(file.name), []).append((0, "", file))
     return [[file for *_, file in sorted(parts)] for parts in logs.values()]
-
-
-def _text(data: bytes) -> str:
-    return plain(data.decode(errors="replace"))
 
 
 def _name(path: Path) -> str:

@@ -1,40 +1,34 @@
-"""Collects stalls and failures within fixed limits, and folds their repeats."""
+"""Collects what the output says, within fixed limits, and notes what the job has outlived."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from hvd_debug_proto.output_pb2 import Error, LoggedFailure, LogPlace, OutputEvidence, Stall
 
 from ..diagnosis.error_kinds import DISAGREEMENTS, NETWORK, TIME_OUT, VICTIMS, classify
 from ..diagnosis.timeline import is_before
-from .attempts import Attempts
 from .lines import Line, times_in
-from .progress import MAX_BUFFERED, MAX_PROCESSES, SIGNS_NEEDED, Progress
+from .progress import MAX_BUFFERED, MAX_PROCESSES, SIGNS_NEEDED, Progress, remember
+from .stalls import Stalls
 from .work import WorkTable
 
-MAX_STALLS = 100
-MAX_STALL_BYTES = 8 << 20
-MAX_FAILURES = 20_000
-# Past MAX_FAILURES there is still room for this many of each kind, so that a flood of victims'
-# errors cannot hide the cause.
-RESERVED_FAILURES = 100
-MAX_FAILED_RANKS = 1 << 21
-MAX_TIMED_OUT_OPERATIONS = 64
-MAX_QUOTE = 300
+MAX_FAILURES = 20_000  # of each kind, so that a flood of victims' errors cannot hide the cause
 MAX_TRACEBACKS = 200
+MAX_ATTEMPTS = 1000
+MAX_QUOTE = 300
 ERROR_LINES_KEPT = 3
 
 # A job can go on after these: an exception may be caught, and an exit may be a helper step's.
-_MAY_BE_SURVIVED = (LoggedFailure.RAISED, LoggedFailure.NETWORK, LoggedFailure.NETWORK_WARNING)
+_ERRORS = (LoggedFailure.RAISED, LoggedFailure.NETWORK, LoggedFailure.NETWORK_WARNING)
 _EXITS = (LoggedFailure.EXITED, LoggedFailure.KILLED)
 _DURATION = re.compile(r"(?<![\w.])(\d{1,12}) ?(ms|milli|s\b|sec)")
 
 # Any other kind of error is the rank's own: RAISED.
-_KIND_OF_ERROR = {
+_KIND_OF_ERROR: dict[int, LoggedFailure.Kind.ValueType] = {
     **dict.fromkeys((*VICTIMS, Error.MAY_HAVE_WAITED), LoggedFailure.NOTICED),
     **dict.fromkeys(DISAGREEMENTS, LoggedFailure.MISMATCHED),
     **dict.fromkeys(NETWORK, LoggedFailure.NETWORK),
@@ -55,41 +49,38 @@ _SIGN_OF_LIBRARY = {
     "mpich": r"MPICH|BAD TERMINATION|Fatal error in P?MPI",
 }
 
-# Its kind, ranks and message, and the attempt that it is in.
-FailureKey = tuple[int, tuple[int, ...], str, int]
+
+class FailureKey(NamedTuple):
+    """What the repeats of a failure share."""
+
+    kind: int
+    message: str
+    ranks_hash: int
+    attempt: int
+    by_task: bool  # its ranks are the numbers of Slurm's tasks
 
 
 class Journal:
-    """The stalls and failures that have been read so far."""
-
     def __init__(self) -> None:
         self.alarms = 0
+        self.entries = 0  # how often anything has been recorded
         self.file = 0
         self.log_name = ""
-        self.attempts = Attempts()
-        self.stalls: list[Stall] = []
-        self.gaps: list[str] = []
-        self.progress = Progress()
-        self.work = WorkTable()
+        self.attempt = 0  # the offset at which it began; repeats are not folded across that
         self.world_size = 0
         self.libraries: set[str] = set()
-        # With another launcher under srun, one Slurm task is many ranks.
-        self.tasks_are_ranks = True
-        self.entries = 0  # how often anything has been recorded
+        self.gaps: list[str] = []
+        self.stalls, self.work, self.progress = Stalls(), WorkTable(), Progress()
+        self.tasks_are_ranks = True  # with another launcher under srun, one task is many ranks
         self.last_failure: LoggedFailure | None = None
-        self._unread_error = ""
-        self._error_lines: dict[int | None, list[str]] = {}
-        self._other_stall: Stall | None = None  # in words that no rule knows
-        # This file's failures, each with the number of steps that would show it outlived.
+        self._failures: defaultdict[int, dict[FailureKey, LoggedFailure]] = defaultdict(dict)
+        # This attempt's failures in this file, each with the steps that would show it outlived.
         self._in_doubt: dict[FailureKey, int] = {}
-        self._endings: set[FailureKey] = set()  # after these, steps may come from buffers
-        # By an error's gist: how often it came again after a new step, and the steps until then.
-        self._recurrences: dict[str, tuple[int, int]] = {}
-        self._tracebacks = 0
-        self._failures: dict[FailureKey, LoggedFailure] = {}
-        self._named_by_task: set[FailureKey] = set()
-        self._failures_of_kind: Counter[int] = Counter()
-        self._failed_ranks = 0
+        self._final: set[FailureKey] = set()  # those after which steps may come from buffers
+        # Each attempt's end is watched like a stall: if it passes, it was a restart.
+        self._ends: list[tuple[object, Stall]] = []
+        self._error_lines: dict[int | None, list[str]] = {}
+        self._unread_error = ""
 
     def place(self, line: Line) -> LogPlace:
         times = times_in(line.lead + line.text[:80])
@@ -99,35 +90,22 @@ class Journal:
         unseen = _SIGN_OF_LIBRARY.keys() - self.libraries
         self.libraries.update(name for name in unseen if re.search(_SIGN_OF_LIBRARY[name], text))
 
-    def add_stall(self, stall: Stall) -> None:
-        self.stalls.append(stall)
-        while len(self.stalls) > MAX_STALLS or (
-            len(self.stalls) > 1 and sum(kept.ByteSize() for kept in self.stalls) > MAX_STALL_BYTES
-        ):
-            del self.stalls[0]
-            self.note_gap("The output has too many stalls to keep: the earliest are left out.")
+    def note_error_line(self, line: Line, is_sure: bool) -> None:
+        """Keep a line that looks like an error, to quote beside its process's exit."""
+        text = quote(line.body)
+        self._unread_error = self._unread_error or (text if is_sure else "")
+        kept = [*(one for one in self._error_lines.get(line.printer, []) if one != text), text]
+        remember(self._error_lines, line.printer, kept[-ERROR_LINES_KEPT:], MAX_PROCESSES)
 
-    def wait(
-        self, source: Stall.Source.ValueType, line: Line, message: str, **details: Any
-    ) -> Stall:
+    def note_gap(self, sentence: str) -> None:
+        if sentence not in self.gaps:
+            self.gaps.append(sentence)
+
+    def wait(self, source: Stall.Source.ValueType, line: Line, text: str, **details: Any) -> Stall:
         """Record that a rank is waiting, or with `fatal` that it has given up."""
-        self.entries += 1
-        self.note_libraries(line.lead + line.text[:MAX_QUOTE])
-        place = self.place(line)
-        stall = Stall(
-            source=source, message=quote(message), count=1, first=place, last=place, **details
-        )
-        before = self._other_stall if source == Stall.OTHER else next(reversed(self.stalls), None)
-        if before and before.last.offset >= self.attempts.last_end and _repeats(before, stall):
-            stall = _fold(before, stall)
-        elif source == Stall.OTHER:
-            self._other_stall = stall
-        else:
-            self.add_stall(stall)
-        if line.rank is not None:
-            stall.waiting_ranks.append(line.rank)
-            if stall.count % 4096 == 0:  # now and then, as there may be very many
-                stall.waiting_ranks[:] = sorted(set(stall.waiting_ranks))
+        place, ranks = self._enter(line), [] if line.rank is None else [line.rank]
+        details.update(message=quote(text), first=place, last=place, waiting_ranks=ranks)
+        stall = self.stalls.add_wait(Stall(source=source, count=1, **details), self.attempt)
         if stall.fatal and source != Stall.OTHER:
             self._note_ending(line)
         self.progress.watch(stall, line)
@@ -140,96 +118,75 @@ class Journal:
         seconds = int(found[1]) / (1000 if found[2][0] == "m" else 1) if found else 0
         self.wait(Stall.OTHER, line, text, fatal=True, seconds=seconds)
 
-    def note_error_line(self, line: Line, is_sure: bool) -> None:
-        """Keep a line that looks like an error, to quote beside its process's exit."""
-        text = quote(line.text[len(line.label) :])
-        self._unread_error = self._unread_error or (text if is_sure else "")
-        if line.printer in self._error_lines or len(self._error_lines) < MAX_PROCESSES:
-            kept = [one for one in self._error_lines.get(line.printer, []) if one != text]
-            self._error_lines[line.printer] = [*kept, text][-ERROR_LINES_KEPT:]
-
-    def mark_passed(self, source: Stall.Source.ValueType, operation: str | None = None) -> None:
-        """Mark this source's recent warnings as over; with `operation`, only those about it."""
-        for stall in self.stalls[-8:]:
-            if stall.source == source and (not operation or operation in stall.operations):
-                stall.passed |= not stall.fatal
-
     def error(
-        self,
-        line: Line,
-        text: str,
-        library_files: Collection[str] = (),
-        whole: str = "",
-        is_caught: bool = False,
-        **details: Any,
+        self, line: Line, text: str, kind: int | None = None, is_caught: bool = False, **more: Any
     ) -> FailureKey:
-        """Record an error by its kind. `whole` is its first line, if `text` shortens that."""
-        error_kind = classify(f"{whole}\n{text}".strip(), library_files)
-        kind = _KIND_OF_ERROR.get(error_kind, LoggedFailure.RAISED)
-        self.tasks_are_ranks &= error_kind != Error.LAUNCHER
-        if error_kind in (Error.LAUNCHER, Error.INTERRUPTED):
-            details = {"ranks": []}
-        key = self.fail(kind, line, text, error_kind=error_kind, **details)
-        may_wait = error_kind == Error.MAY_HAVE_WAITED
-        if may_wait and self._is_routine(key) and self._other_stall:
-            self._other_stall.passed = True
-        elif may_wait and not is_caught and TIME_OUT.search(text):
-            self.give_up(line, text)
-        elif error_kind == Error.TIMED_OUT:
+        """Record an error by its kind, which is read from `text` if it is not given."""
+        kind = classify(text.strip()) if kind is None else kind
+        self.tasks_are_ranks &= kind != Error.LAUNCHER
+        if kind in (Error.LAUNCHER, Error.INTERRUPTED):
+            more = {"ranks": []}
+        more["error_kind"] = kind
+        key = self.fail(_KIND_OF_ERROR.get(kind, LoggedFailure.RAISED), line, text, **more)
+        if kind == Error.TIMED_OUT:
             self.give_up(line, text)
             self._note_ending(line)
+        elif kind == Error.MAY_HAVE_WAITED:
+            if self.stalls.other and self.progress.is_routine(key.message):
+                self.stalls.other.passed = True
+            elif not is_caught and TIME_OUT.search(text):
+                self.give_up(line, text)
         return key
 
     def fail(
         self,
         kind: LoggedFailure.Kind.ValueType,
         line: Line,
-        message: str,
+        text: str,
         ranks: Iterable[int | None] | None = None,
         by_task: bool = False,
         steps_needed: int = SIGNS_NEEDED,
         **details: Any,
     ) -> FailureKey:
         """Record a failure of `ranks`, or else of the rank that printed the line."""
-        self.entries += 1
-        self.note_libraries(line.lead + line.text[:MAX_QUOTE])
         if ranks is None:
             ranks, by_task = [line.printer], line.rank is None
         known = tuple(rank for rank in ranks if rank is not None)
-        key = (kind, known, quote(message), self.attempts.last_end)
-        is_error = kind in _MAY_BE_SURVIVED or details.get("error_kind") == Error.MAY_HAVE_WAITED
-        if is_error:
-            self._count_recurrence(gist_of(key[2]))
-        if key in self._failures and self._judged(key).progress_followed:
-            self.retract(key)
-        if is_error or kind in _EXITS:
-            self.progress.note_failure(line, is_ending=kind in _EXITS)
-        else:
+        key = FailureKey(kind, quote(text), hash(known), self.attempt, by_task and bool(known))
+        failure = LoggedFailure(kind=kind, ranks=known, place=self._enter(line), **details)
+        failure.message, failure.log_name = key.message, line.source or self.log_name
+        is_error = kind in _ERRORS or failure.error_kind == Error.MAY_HAVE_WAITED
+        self.progress.note_failure(failure, is_error)
+        if self._keep(key, failure):
+            self._in_doubt[key] = steps_needed if is_error or kind in _EXITS else MAX_BUFFERED + 1
+        if not is_error and kind not in _EXITS:
             self._note_ending(line)
-        if key not in self._failures and self._make_room(key):
-            if kind in _EXITS:
-                details["context"] = self._error_lines.get(known[0] if known else None)
-                details["context"] = details["context"] or self._error_lines.get(None)
-            if self._tracebacks >= MAX_TRACEBACKS or kind != LoggedFailure.RAISED:
-                details.pop("traceback", None)
-            self._tracebacks += bool(details.get("traceback"))
-            self._failures[key] = LoggedFailure(
-                kind=kind,
-                ranks=known,
-                message=key[2],
-                place=self.place(line),
-                log_name=line.source or self.log_name,
-                **details,
-            )
-            if by_task:
-                self._named_by_task.add(key)
-            if is_error or kind in _EXITS:
-                self._in_doubt[key] = steps_needed
-            else:
-                self._endings.add(key)
-            if kind != LoggedFailure.NETWORK_WARNING:
-                self.last_failure = self._failures[key]
         return key
+
+    def retract(self, key: FailureKey) -> None:
+        self._failures[key.kind].pop(key, None)
+        self._in_doubt.pop(key, None)
+        self._final.discard(key)
+
+    def end_attempt(self, line: Line, agent: str) -> None:
+        """Record that a launcher has ended its ranks. `agent` is its pid, if known.
+
+        It does not say that it restarts them. It has if training goes on, or it ends them again.
+        """
+        self._judge_all()  # what follows is another attempt's progress
+        who = agent and (self.file, line.source, line.printer, agent)
+        for earlier, end in self._ends:
+            end.passed |= bool(who) and earlier == who
+        end = Stall(first=self.place(line.at(1)))
+        self._ends.append((who, end))
+        del self._ends[1 : 1 - MAX_ATTEMPTS]  # the first and the latest matter
+        self.attempt = end.first.offset
+        self.progress.watch(end, line)
+
+    def confirm_restart(self, line: Line) -> None:
+        if not self._ends or self._ends[-1][1].passed:
+            self.end_attempt(line, "")
+        self._ends[-1][1].passed = True
 
     def end_file(self) -> None:
         """Judge the file's failures. What another file shows may have come before them."""
@@ -237,153 +194,88 @@ class Journal:
         self._error_lines.pop(None, None)
         self.progress, self.last_failure = Progress(), None
 
-    def end_attempt(self, line: Line, agent: str) -> None:
-        """Record that a launcher has ended its ranks. `agent` is its pid, if known."""
-        who = agent and (self.file, line.source, line.printer, agent)
-        self._judge_all()  # what follows is another attempt's progress
-        self.progress.watch(self.attempts.end(self.place(line.at(1)), who), line)
-
-    def retract(self, key: FailureKey) -> None:
-        if (failure := self._failures.pop(key, None)) is not None:
-            self._tracebacks -= bool(failure.traceback)
-            self._in_doubt.pop(key, None)
-            self._endings.discard(key)
-            self._named_by_task.discard(key)
-            self._failures_of_kind[key[0]] -= 1
-            self._failed_ranks -= len(key[1])
-
-    def note_gap(self, sentence: str) -> None:
-        if sentence not in self.gaps:
-            self.gaps.append(sentence)
-
     def evidence(self) -> OutputEvidence:
+        """Nothing can be recorded afterwards."""
+        if self.stalls.is_cut:
+            self.note_gap("The output has too many stalls to keep: the earliest are left out.")
         if self.work.is_cut:
             self.note_gap("The output has too many watchdog counts to keep: none is used.")
-        restarts = self.attempts.restarts
+        restarts = [end.first for _, end in self._ends if end.passed]
         since = max((place.offset for place in restarts), default=0)
-        evidence = OutputEvidence(
+        stalls = self.stalls.in_order(since)
+        for stall in stalls:
+            stall.waiting_ranks[:] = sorted(set(stall.waiting_ranks))
+            stall.passed |= any(is_before(stall.last, place) for place in restarts)
+        failures = {key: one for alike in self._failures.values() for key, one in alike.items()}
+        for key, failure in failures.items():
+            if key.by_task and not self.tasks_are_ranks:
+                del failure.ranks[:]
+            elif failure.kind in _EXITS and failure.ranks and not failure.context:
+                # The rank's own file may have been read after the launcher's.
+                failure.context.extend(self._error_lines.get(failure.ranks[0], ()))
+        return OutputEvidence(
+            stalls=stalls,
+            failures=sorted(failures.values(), key=lambda failure: failure.place.offset),
             restarts=restarts,
             gaps=self.gaps,
             unread_error=self._unread_error,
             libraries=sorted(self.libraries),
             world_size=self.world_size,
-            work=[] if self.work.is_cut else self.work.records(since),
+            work=self.work.records(since),
         )
-        # A rule's own reading of a stall says more than its words alone.
-        is_known = any(not one.passed and one.last.offset >= since for one in self.stalls)
-        other = [self._other_stall] if self._other_stall and not is_known else []
-        # A message of several lines is recorded late, perhaps after the time-out that follows it.
-        for stall in sorted([*self.stalls, *other], key=lambda stall: stall.first.offset):
-            before = evidence.stalls[-1] if evidence.stalls else None
-            if before and before.last.offset < since < stall.first.offset:
-                before = None
-            if before and (
-                _adds_nothing(before, stall) or (before.message and _repeats(before, stall))
-            ):
-                _fold(before, stall).waiting_ranks.extend(stall.waiting_ranks)
-            else:
-                evidence.stalls.append(stall)
-        for stall in evidence.stalls:
-            stall.waiting_ranks[:] = sorted(set(stall.waiting_ranks))
-            stall.passed |= any(is_before(stall.last, place) for place in restarts)
-        for key, failure in sorted(self._failures.items(), key=lambda item: item[1].place.offset):
-            evidence.failures.append(failure)
-            if key in self._named_by_task and not self.tasks_are_ranks:
-                del evidence.failures[-1].ranks[:]
-            elif failure.kind in _EXITS and failure.ranks and not failure.context:
-                # The rank's own file may have been read after the launcher's.
-                evidence.failures[-1].context.extend(self._error_lines.get(failure.ranks[0], ()))
-        return evidence
 
-    def _judge_all(self) -> None:
-        for key in (*self._in_doubt, *self._endings):
-            self._judged(key)
-        self._in_doubt, self._endings, self._recurrences = {}, set(), {}
+    def _enter(self, line: Line) -> LogPlace:
+        self.entries += 1
+        self.note_libraries(line.lead + line.text[:MAX_QUOTE])
+        return self.place(line)
 
-    def _judged(self, key: FailureKey) -> LoggedFailure:
-        failure = self._failures[key]
-        if key in self._in_doubt:
-            self.progress.judge(failure, 0 if self._is_routine(key) else self._in_doubt[key])
-        elif key in self._endings:
-            self.progress.judge(failure, MAX_BUFFERED + 1)
-        return failure
-
-    def _is_routine(self, key: FailureKey) -> bool:
-        """Whether the job has met this error and gone on, twice."""
-        return self._recurrences.get(gist_of(key[2]), (0, 0))[0] >= 2
-
-    def _note_ending(self, line: Line) -> None:
-        for key in self._in_doubt:
-            self._judged(key)
-        self._endings.update(self._in_doubt)
-        self._in_doubt.clear()
-        self.progress.note_failure(line, is_ending=True)
-
-    def _count_recurrence(self, gist: str) -> None:
-        steps = self.progress.new_steps
-        count, steps_then = self._recurrences.get(gist, (0, steps))
-        if count or len(self._recurrences) < MAX_FAILURES:
-            self._recurrences[gist] = (count + (steps > steps_then), steps)
-
-    def _make_room(self, key: FailureKey) -> bool:
-        kind, ranks, *_ = key
-        if len(self._failures) >= MAX_FAILURES:
-            oldest = next(iter(self._failures))
-            if self._judged(oldest).progress_followed:
-                self.retract(oldest)
-        is_reserve_used = self._failures_of_kind[kind] >= RESERVED_FAILURES
-        is_full = len(self._failures) >= MAX_FAILURES and is_reserve_used
-        if is_full or self._failed_ranks + len(ranks) > MAX_FAILED_RANKS:
+    def _keep(self, key: FailureKey, failure: LoggedFailure) -> bool:
+        """An outlived failure gives way to its repeat, and the oldest does so for lack of room."""
+        alike = self._failures[key.kind]
+        is_full = len(alike) >= MAX_FAILURES
+        if self._judge(old := next(iter(alike)) if is_full and key not in alike else key):
+            self.retract(old)
+        elif key in alike:
+            return False
+        elif is_full:
             self.note_gap("The output has too many errors to keep: the latest are left out.")
             return False
-        self._failures_of_kind[kind] += 1
-        self._failed_ranks += len(ranks)
+        if failure.kind in _EXITS:
+            own_lines = self._error_lines.get(failure.ranks[0] if failure.ranks else None)
+            failure.context.extend(own_lines or self._error_lines.get(None, []))
+        if len(alike) >= MAX_TRACEBACKS or failure.kind != failure.RAISED:
+            del failure.traceback[:]
+        if failure.kind != failure.NETWORK_WARNING:
+            self.last_failure = failure
+        alike[key] = failure
         return True
+
+    def _note_ending(self, line: Line) -> None:
+        self._end_doubts()
+        self.progress.note_ending(line.offset)
+
+    def _end_doubts(self) -> None:
+        """From here on, a few more steps do not show that an earlier failure was outlived."""
+        for key in self._in_doubt:
+            self._judge(key)
+        self._final.update(self._in_doubt)
+        self._in_doubt.clear()
+
+    def _judge_all(self) -> None:
+        self._end_doubts()
+        for key in self._final:
+            self._judge(key)
+        self._final.clear()
+
+    def _judge(self, key: FailureKey) -> bool:
+        """Notes in the failure what has followed it so far. Returns whether any progress has."""
+        failure = self._failures[key.kind].get(key)
+        if failure and (key in self._in_doubt or key in self._final):
+            self.progress.judge(failure, self._in_doubt.get(key, MAX_BUFFERED + 1))
+        return bool(failure and failure.progress_followed)
 
 
 def quote(text: str) -> str:
     """A message on one line, short enough to show."""
     words = " ".join(text[: 4 * MAX_QUOTE].split())
     return words if len(words) <= MAX_QUOTE else words[: MAX_QUOTE - 1] + "…"
-
-
-def gist_of(text: str) -> str:
-    """What the copies of a message have in common."""
-    return re.sub(r"\d+", "0", text[:MAX_QUOTE])
-
-
-def _repeats(before: Stall, stall: Stall) -> bool:
-    """Whether it is the same stall again, as each waiting rank reports it."""
-    if before.passed or before.source != stall.source:
-        return False
-    if before.missing_ranks and stall.missing_ranks and stall.source != Stall.MONITORED_BARRIER:
-        return before.missing_ranks == stall.missing_ranks
-    if not before.fatal and before.operations and stall.operations:
-        return before.operations == stall.operations
-    return True
-
-
-def _adds_nothing(before: Stall, stall: Stall) -> bool:
-    """Whether `stall` is only a lower layer, such as Gloo, timing out in the stall before."""
-    says_more = stall.operations or stall.missing_ranks or stall.expected
-    return stall.fatal and not says_more and not before.passed
-
-
-def _fold(before: Stall, stall: Stall) -> Stall:
-    if stall.missing_ranks and not before.missing_ranks:
-        before.message = stall.message
-    if stall.missing_ranks:
-        before.missing_ranks.extend(set(stall.missing_ranks) - set(before.missing_ranks))
-        before.missing_ranks.sort()
-    for name in stall.operations:
-        if name not in before.operations and len(before.operations) < MAX_TIMED_OUT_OPERATIONS:
-            before.operations.append(name)
-    if stall.expected:
-        before.arrived, before.expected = stall.arrived, stall.expected
-    before.fatal |= stall.fatal
-    before.truncated |= stall.truncated
-    before.seconds = before.seconds or stall.seconds
-    if before.source == stall.source:
-        before.count += stall.count
-        before.last.MergeFrom(stall.last)
-    return before

@@ -10,50 +10,45 @@ from typing import Any, NamedTuple
 from hvd_debug_proto.output_pb2 import LoggedFailure, Stall
 from hvd_debug_proto.surroundings_pb2 import NcclCommunicator
 
-from ..ranks import named
+from ..ranks import MAX_RANKS, named
 from .journal import Journal
 from .lines import Line, as_rank
-from .messages import LogMatch, message
+from .messages import LogMatch, failure, message
 
 _LAUNCHED = r"(?:launched up to operation (\d{1,18})|not launched any)"
 _COUNT_OR_RANK = re.compile(
     rf"(\d{{1,7}}) ranks have {_LAUNCHED}|Rank (\d{{1,7}}) (?:has {_LAUNCHED}|--)"
 )
 
+dead_processes = failure(
+    LoggedFailure.LOST,
+    ["considered dead"],
+    r"\d{1,7} job process(?:es are| is) considered dead",
+    r"Process (?P<process>\d{1,9} on node [\w.:-]{1,80})",
+    defaults={"process": "(not shown)"},
+    more_lines=1,
+    says="by NCCL's report, {opening}, such as process {process}",
+    ranks=[],
+)
+
 
 @message(
-    ") MISMATCH",
-    opening=r"#(\d{1,9})-(\d{1,9}) \([0-9a-f]{1,16}\) MISMATCH",
-    more_lines=200,
-    until=r"\n\s*\n|\n#",
+    [") MISMATCH"], r"#(\d+-\d+) \([0-9a-f]{1,16}\) MISMATCH", more_lines=200, until=r"\n\s*\n|\n#"
 )
-def counts_differ(match: LogMatch, journal: Journal) -> None:
+def counts_differ(match: LogMatch) -> None:
     """Communicators are listed from the largest down, so `#0-0` is taken for the whole job."""
     parts = re.split(r"ranks have different (\w{1,40}) operation counts", match.text)
-    for operation, listing in list(zip(parts[1::2], parts[2::2]))[:1]:
-        sizes: dict[int, int] = {}
-        counts: dict[int, int] = {}
-        count = 0
-        for found in _COUNT_OR_RANK.finditer(listing):
-            size, shared, rank, own = found.groups()
-            if not found[0].endswith("--"):
-                count = int(shared or own or 0)
-                sizes[count] = int(size or 1)
-            if (number := as_rank(rank)) is not None:
-                counts[number] = count
-        is_whole_job = match.opening.groups() == ("0", "0")
-        _record(journal, match.line, operation, sizes, counts if is_whole_job else {})
-
-
-@message(
-    "considered dead",
-    opening=r"\d{1,7} job process(?:es are| is) considered dead",
-    more_lines=1,
-)
-def dead_processes(match: LogMatch, journal: Journal) -> None:
-    process = match.find(r"(Process \d{1,9} on node [\w.:-]{1,80})")
-    sentence = match.opening[0] + (f", such as {process.lower()}" if process else "")
-    journal.fail(LoggedFailure.LOST, match.line, f"by NCCL's report, {sentence}", [])
+    sizes: dict[int, int] = {}
+    counts: dict[int, int] = {}
+    count = 0
+    for found in _COUNT_OR_RANK.finditer("".join(parts[2:3])):  # of the first operation
+        size, shared, rank, own = found.groups()
+        if not found[0].endswith("--"):
+            count = int(shared or own or 0)
+            sizes[count] = int(size or 1)
+        if (number := as_rank(rank)) is not None and match.opening[1] == "0-0":
+            counts[number] = count
+    _record(match.journal, match.line, "".join(parts[1:2]), sizes, counts)
 
 
 class Member(NamedTuple):
@@ -88,7 +83,7 @@ def read_json(report: Mapping[str, Any], journal: Journal) -> None:
                 journal.fail(LoggedFailure.LOST, line, sentence, [])
     communicators: dict[str, list[Member]] = {}
     for member in sorted(members_in(report), key=lambda member: -member.size):
-        if as_rank(str(member.rank)) is not None and member.rank >= 0:
+        if 0 <= member.rank < MAX_RANKS:
             communicators.setdefault(member.communicator, []).append(member)
     for index, members in enumerate(communicators.values()):
         for operation in sorted({kind for member in members for kind in member.launched}):

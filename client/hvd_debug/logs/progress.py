@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import deque
 from collections.abc import Hashable, Iterator, Set
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import TypeVar
 
 from hvd_debug_proto.output_pb2 import LoggedFailure, Stall
 
@@ -43,19 +45,27 @@ _SIDE_WORK = re.compile(rf"{_EVALUATION.pattern}|load|sav(?:e|ing)|checkpoint")
 _FRACTION = re.compile(r"(?<![\d/])(\d{1,9}) ?/ ?(\d{1,9})(?![\d/])")
 _DONE = re.compile(r"\b(?:training|run|job|simulation) (?:is |has )?(?:complete|finished|done)")
 
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+_Signs = dict[Hashable, int]  # the latest different signs of life, each with its offset
 
-class _Signs(dict[Hashable, int]):
-    """The latest different signs of life, each with its offset, oldest first."""
 
-    def add(self, sign: Hashable, offset: int, most: int) -> None:
-        self.pop(sign, None)
-        self[sign] = offset
-        if len(self) > most:
-            del self[next(iter(self))]
+def remember(table: dict[_Key, _Value], key: _Key, value: _Value, most: int) -> None:
+    """Make this the table's last entry, and forget its first if it then has too many."""
+    table.pop(key, None)
+    table[key] = value
+    if len(table) > most:
+        del table[next(iter(table))]
 
-    def follow(self, offset: int, count: int) -> bool:
-        """Whether at least `count` of them come after this offset."""
-        return not count or next(islice(reversed(self.values()), count - 1, None), 0) > offset
+
+def gist_of(text: str) -> str:
+    """What the copies of a message have in common."""
+    return re.sub(r"\d+", "0", text[:300])
+
+
+def _follow(signs: _Signs, offset: int, count: int) -> bool:
+    """Whether at least `count` of the signs come after this offset."""
+    return next(islice(reversed(signs.values()), count - 1, None), 0) > offset
 
 
 @dataclass
@@ -87,13 +97,17 @@ class Progress:
     """Follows one file's steps, and each process's last signs of life."""
 
     def __init__(self) -> None:
-        self.new_steps = 0
         self.last_step = -1  # its offset
-        self.is_finished = False  # the last word on progress was that the work is done
+        self.is_done = False  # since the last step, the job has said that its work is done
+        self.is_finished = False  # that, or the last step's counters have reached their totals
         self._watches: list[_Watch] = []
-        self._steps = _Signs()
+        self._steps: _Signs = {}
+        self._new_steps = 0
         self._lives: dict[int | str, _Signs] = {}
+        # By an error's gist: how often it came again after a new step, and the steps until then.
+        self._recurrences: dict[str, tuple[int, int]] = {}
         self._doubt: int | None = None  # the offset of the latest failure, until it is outlived
+        self._evicted_at = math.inf  # the offset at which a scheduler first ended the job
 
     @property
     def watching(self) -> bool:
@@ -108,20 +122,40 @@ class Progress:
     def forget(self, stall: Stall) -> None:
         self._watches = [watch for watch in self._watches if watch.stall is not stall]
 
-    def note_failure(self, line: Line, is_ending: bool) -> None:
+    def note_failure(self, failure: LoggedFailure, is_error: bool) -> None:
+        """Any failure but an error may be the job's end."""
+        self._doubt, gist = failure.place.offset, gist_of(failure.message)
+        if failure.kind == failure.EVICTED:
+            self._evicted_at = min(self._evicted_at, self._doubt)
+        if is_error:
+            count, steps_then = self._recurrences.get(gist, (0, self._new_steps))
+            count += 1 if self._new_steps > steps_then else 0
+            remember(self._recurrences, gist, (count, self._new_steps), MAX_PROCESSES)
+        else:
+            self.note_ending(self._doubt)
+
+    def note_ending(self, offset: int) -> None:
         """Once a job is ending, a few more steps may only come from flushed buffers."""
-        self._doubt = line.offset
+        self._doubt = offset
         for watch in self._watches:
-            watch.is_ending |= is_ending
+            watch.is_ending = True
+
+    def is_routine(self, text: str) -> bool:
+        """Whether the job has met this error and gone on, twice."""
+        return self._recurrences.get(gist_of(text), (0, 0))[0] >= 2
 
     def judge(self, failure: LoggedFailure, steps_needed: int) -> None:
         """Note what has followed the failure so far."""
         offset = failure.place.offset
-        failure.survived |= self._steps.follow(offset, MAX_BUFFERED + 1)
+        # A job that a scheduler has ended cannot finish its work, so a later run has.
+        was_rerun = self.is_done and offset >= self._evicted_at
+        proof = SIGNS_NEEDED if was_rerun else MAX_BUFFERED + 1
+        failure.survived |= _follow(self._steps, offset, proof)
         if steps_needed <= SIGNS_NEEDED:
             process = failure.ranks[0] if failure.ranks else failure.log_name
-            failure.survived |= self._lives.get(process, _Signs()).follow(offset, SIGNS_NEEDED)
-            failure.progress_followed |= self._steps.follow(offset, steps_needed)
+            failure.survived |= _follow(self._lives.get(process, {}), offset, SIGNS_NEEDED)
+            failure.progress_followed |= _follow(self._steps, offset, steps_needed)
+            failure.progress_followed |= self.is_routine(failure.message)
         failure.progress_followed |= failure.survived
 
     def read(self, line: Line, is_ordinary: bool) -> None:
@@ -130,6 +164,7 @@ class Progress:
         for offset, step in _steps(text, line.offset):
             if step:
                 self._note_step(step, offset)
+                self.is_done = False
                 self.is_finished = {a == b for a, b in _FRACTION.findall(text[:400])} == {True}
             elif self._doubt is not None and line.printer is None:
                 self._note_evaluation(text, offset)
@@ -138,13 +173,14 @@ class Progress:
             for watch in self._watches:
                 if offset > watch.offset:
                     watch.read(line, step)
-        self.is_finished |= bool(_DONE.search(text))
+        if _DONE.search(text):
+            self.is_done = self.is_finished = True
         self._watches = [watch for watch in self._watches if not watch.stall.passed]
 
     def _note_step(self, step: tuple[str, ...], offset: int) -> None:
-        self.new_steps += step not in self._steps
+        self._new_steps += step not in self._steps
         self.last_step = offset
-        self._steps.add(step, offset, MAX_BUFFERED + 1)
+        remember(self._steps, step, offset, MAX_BUFFERED + 1)
         is_full = len(self._steps) > MAX_BUFFERED
         if self._doubt is not None and is_full and next(iter(self._steps.values())) > self._doubt:
             self._doubt = None
@@ -152,13 +188,13 @@ class Progress:
     def _note_evaluation(self, text: str, offset: int) -> None:
         """With no rank on it, it may come from the very process that printed the error."""
         if counters := step_in(_EVALUATION.sub("", text[:LONGEST_PROGRESS_LINE])):
-            self._steps.add(counters, offset, MAX_BUFFERED + 1)
+            remember(self._steps, counters, offset, MAX_BUFFERED + 1)
 
     def _note_life(self, line: Line, sign: Hashable, offset: int) -> None:
         # A pod may hold many processes, and is started again under the same name.
         process = line.source if line.printer is None and "pid=" in line.source else line.printer
         if process is not None and (process in self._lives or len(self._lives) < MAX_PROCESSES):
-            self._lives.setdefault(process, _Signs()).add(sign, offset, SIGNS_NEEDED)
+            remember(self._lives.setdefault(process, {}), sign, offset, SIGNS_NEEDED)
 
 
 def _steps(text: str, offset: int) -> Iterator[tuple[int, tuple[str, ...]]]:

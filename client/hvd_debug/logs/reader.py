@@ -3,33 +3,17 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Mapping
 from copy import deepcopy
-from typing import Any
 
 from hvd_debug_proto.output_pb2 import OutputEvidence
 
-from . import (
-    coordination,
-    exits,
-    gpus,
-    horovod,
-    launchers,
-    nccl_ras,
-    nccl_watchdog,
-    network,
-    progress,
-    pytorch,
-    schedulers,
-    serving,
-    stall_inspector,
-    torchrun,
-    tracebacks,
-    unknown,
-)
+from . import exits, frameworks, nccl_ras, nccl_watchdog, network, progress
 from .journal import Journal
 from .lines import Line, split_line
-from .messages import OpenMatches, messages_of
+from .messages import Message, OpenMatches
+from .stall_warning import WARNING_CUES, StallWarnings
+from .tracebacks import TRACEBACK_CUES, Tracebacks
+from .unknown import UNKNOWN_CUES, UnknownLines
 from .word_search import WordSearch
 
 # A longer line is read in pieces.
@@ -37,20 +21,15 @@ MAX_LINE = 256 << 10
 # This many bytes before each cue, and before a file's end, are read too.
 TAIL = 8 << 10
 
-MESSAGES = messages_of(
-    *(horovod, pytorch, nccl_watchdog, nccl_ras, coordination, serving),
-    *(network, gpus, exits, launchers, torchrun, schedulers),
-)
-CUES = sorted(
-    {*stall_inspector.CUES, *tracebacks.CUES, *(cue for kind in MESSAGES for cue in kind.cues)}
-)
+_FAMILIES = (frameworks, nccl_watchdog, nccl_ras, network, exits)
+MESSAGES = [
+    one for family in _FAMILIES for one in vars(family).values() if isinstance(one, Message)
+]
+CUES = sorted({*WARNING_CUES, *TRACEBACK_CUES, *(cue for kind in MESSAGES for cue in kind.cues)})
 _CUE_SEARCH = WordSearch(CUES)
 # Healthy jobs may print these on every line, so their lines are read within an allowance.
-_COMMON_CUES = (*unknown.CUES, *nccl_watchdog.SIZE_CUES)
+_COMMON_CUES = (*UNKNOWN_CUES, *nccl_watchdog.SIZE_CUES)
 _COMMON_SEARCH = {False: WordSearch(_COMMON_CUES), True: WordSearch(_COMMON_CUES + progress.CUES)}
-_MESSAGES_OF_CUE = {
-    cue: [index for index, kind in enumerate(MESSAGES) if cue in kind.cues] for cue in CUES
-}
 
 
 class _Allowance:
@@ -72,11 +51,11 @@ class LogReader:
     """Reads a job's output, in chunks of any size and in bounded memory."""
 
     def __init__(self) -> None:
-        self._journal = Journal()
-        self._matches = OpenMatches(self._journal)
-        self._warnings = stall_inspector.StallInspector(self._journal)
-        self._tracebacks = tracebacks.Tracebacks(self._journal)
-        self._unknown = unknown.UnknownLines(self._journal)
+        self.journal = Journal()
+        self._matches = OpenMatches(self.journal)
+        self._warnings = StallWarnings(self.journal)
+        self._tracebacks = Tracebacks(self.journal)
+        self._unknown = UnknownLines(self.journal)
         self._common_lines = _Allowance(5000, 128 << 10)
         self._looks_back = _Allowance(30, 64 << 20)
         self._looks_for_tables = _Allowance(10, 64 << 20)
@@ -89,7 +68,7 @@ class LogReader:
     @property
     def alarms(self) -> int:
         """How many stall warnings and time-outs have been seen, with their repeats."""
-        return self._journal.alarms
+        return self.journal.alarms
 
     def feed(self, data: bytes) -> None:
         for start in range(0, len(data), MAX_LINE):
@@ -107,27 +86,15 @@ class LogReader:
     def begin_file(self, rank: int | None = None, name: str = "") -> None:
         """Start another file. Its untagged lines are taken as those of `rank`."""
         self._finish_file()
-        self._journal.file += 1
-        self._journal.log_name = name
+        self.journal.file += 1
+        self.journal.log_name = name
         self._file_rank = rank
-
-    def read_ras_report(self, report: Mapping[str, Any]) -> None:
-        nccl_ras.read_json(report, self._journal)
-
-    def note_gap(self, sentence: str) -> None:
-        """Say that a part of the output could not be read."""
-        self._journal.note_gap(sentence)
 
     def evidence(self) -> OutputEvidence:
         """What the output says if it ends here. Feeding may go on afterwards."""
         ended = deepcopy(self)
         ended._finish_file()
-        return ended._journal.evidence()
-
-    @property
-    def _listening(self) -> bool:
-        """Whether the next line matters even without a cue."""
-        return self._warnings.listening or self._matches.listening or self._tracebacks.listening
+        return ended.journal.evidence()
 
     def _take_piece(self) -> bytes:
         """The start of an overlong line, up to where a lost line end is likeliest."""
@@ -143,14 +110,13 @@ class LogReader:
         cued = [*_CUE_SEARCH.offsets(lines), len(lines)]
         start = 0
         while start < len(lines):
-            if not self._listening:
+            if not (self._warnings.open or self._matches.open or self._tracebacks.listening):
                 start = self._skip(lines, start, cued[bisect_left(cued, start)])
                 if start == len(lines):
                     break
             end = lines.find(b"\n", start) + 1 or len(lines)
-            for line in split_line(
-                lines[start:end], self._offset + start, self._file_rank, unfinished
-            ):
+            raw = lines[start:end]
+            for line in split_line(raw, self._offset + start, self._file_rank, unfinished):
                 self._read(line)
             start = end
             self._read_until = self._offset + end
@@ -162,11 +128,11 @@ class LogReader:
         end = cue if cue == len(lines) else max(start, lines.rfind(b"\n", start, cue) + 1)
         allowed = self._common_lines.next_offset - self._offset
         at = start if allowed <= start else lines.find(b"\n", allowed - 1) + 1 or end
-        if not self._unknown.listening:
-            at = _COMMON_SEARCH[self._journal.progress.watching].first(lines, at, end)
+        if not self._unknown.waiting:
+            at = _COMMON_SEARCH[self.journal.progress.watching].first(lines, at, end)
         if at < end:
             at = max(start, lines.rfind(b"\n", start, at) + 1)
-            has_skipped = self._journal.progress.watching and self._offset + at > self._read_until
+            has_skipped = self.journal.progress.watching and self._offset + at > self._read_until
             if has_skipped and self._looks_for_tables.take(self._offset + at):
                 self._look_back(lines, at)  # a table of steps has no cue
             # A long line may hold many, as a progress bar's does.
@@ -178,33 +144,34 @@ class LogReader:
         return end
 
     def _read(self, line: Line) -> None:
-        cues, entries = _CUE_SEARCH.words_in(line.text), self._journal.entries
-        is_warning = not cues.isdisjoint(stall_inspector.CUES)
+        text, entries = line.text, self.journal.entries
+        cues = {cue for cue in CUES if cue in text} if _CUE_SEARCH.offsets(text.encode()) else set()
+        is_warning = not cues.isdisjoint(WARNING_CUES)
         is_known = self._matches.extend(line) or is_warning
         self._warnings.read(line, is_warning)
-        is_known |= self._tracebacks.read(line, not cues.isdisjoint(tracebacks.CUES))
-        for index in sorted({index for cue in cues for index in _MESSAGES_OF_CUE[cue]}):
-            is_known |= self._matches.begin(MESSAGES[index], line)
-        self._read_rest(line, is_known or entries != self._journal.entries, bool(cues))
+        is_known |= self._tracebacks.read(line, not cues.isdisjoint(TRACEBACK_CUES))
+        for kind in MESSAGES if cues else ():
+            is_known |= not cues.isdisjoint(kind.cues) and self._matches.begin(kind, line)
+        self._read_rest(line, is_known or entries != self.journal.entries, bool(cues))
 
     def _read_rest(self, line: Line, is_known: bool = False, is_cued: bool = False) -> None:
-        nccl_watchdog.read_size(line, self._journal)
+        nccl_watchdog.read_size(line, self.journal)
         is_ordinary = not is_known and self._unknown.read(line)
-        self._journal.progress.read(line, is_ordinary and not is_cued)
+        self.journal.progress.read(line, is_ordinary and not is_cued)
         self._unknown.settle()
 
     def _look_back(self, lines: bytes, end: int) -> None:
         """Read the last of the lines that were skipped."""
         offset = self._offset + end
         skipped = min(offset - self._read_until, TAIL)
-        is_needed = self._journal.progress.watching or self._unknown.listening
+        is_needed = self.journal.progress.watching or self._unknown.waiting
         if not skipped or not (is_needed or self._looks_back.take(offset)):
             return
         recent = (self._tail + lines[max(end - TAIL, 0) : end])[-skipped:]
         offset -= skipped
         for index, raw in enumerate(recent.split(b"\n")[:-1]):
             if index or skipped < TAIL:  # otherwise it has lost its start
-                for line in split_line(raw, offset, self._file_rank, unfinished=False):
+                for line in split_line(raw, offset, self._file_rank):
                     self._read_rest(line)
             offset += len(raw) + 1
 
@@ -213,8 +180,8 @@ class LogReader:
         self._matches.finish()
         self._look_back(b"", 0)
         self._warnings.finish()
-        self._tracebacks.finish()
+        self._tracebacks = Tracebacks(self.journal)
         self._unknown.finish()
-        self._journal.end_file()
+        self.journal.end_file()
         self._pending.clear()
         self._read_until = self._offset

@@ -12,9 +12,9 @@ from hvd_debug_proto.output_pb2 import Error, LoggedFailure
 from ..diagnosis.error_kinds import PEER, TIME_OUT, classify, states_the_error
 from .journal import MAX_QUOTE, FailureKey, Journal
 from .lines import Line
-from .progress import SIGNS_NEEDED
+from .progress import MAX_PROCESSES, SIGNS_NEEDED, remember
 
-CUES = (
+TRACEBACK_CUES = (
     "Traceback (",
     "Error: ",
     "Error (see",
@@ -24,7 +24,6 @@ CUES = (
     "Logging error",
     "Error in atexit",
 )
-MAX_PRINTERS = 4096
 # A traceback is given up after this many lines, anybody's, that hold no frame.
 MAX_STRAY_LINES = 200
 LINES_KEPT = 40
@@ -37,8 +36,7 @@ _LANDMARK = re.compile(
     r"Traceback \((?P<start>most recent call last)\)"
     r'|File "(?P<file>[^"]{1,500})", line (?P<line>\d{1,9}), in (?P<function>[\w<>.]{1,200})'
     r"|above exception(?P<chained>, another| was the direct)"
-    r"|Exception (?P<ignored>ignored |in thread)|Logging (?P<unlogged>error ---)"
-    r"|Error in (?P<at_exit>atexit)"
+    r"|Exception ignored |Exception in thread|Logging error ---|Error in atexit"
     r"|what\(\):(?P<native> +)"
     rf"|Error{_NAME_END}|Exception{_NAME_END}|KeyboardInterrupt{_NAME_END}"
 )
@@ -63,196 +61,158 @@ _Printer = tuple[Optional[int], str]
 
 @dataclass
 class _Traceback:
-    """What one rank has printed of its latest traceback."""
+    """What one process has printed of a traceback."""
 
-    expires: int = 0  # the count of lines at which it is given up
+    lines: list[str] = field(default_factory=list)
+    is_ignored: bool = False  # Python only prints it
+    handled: FailureKey | None = None  # the exception during which this one was raised
+    is_logged: bool = False  # a logger printed it, so somebody has caught it
+    has_frames: bool = False
     frame: tuple[str, int, str] = ("", 0, "")
     library_files: set[str] = field(default_factory=set)  # below that frame
-    has_frames: bool = False
-    ignored: bool = False
-    wrapper: str = ""  # the type of an exception whose real message is still to come
-    recorded: FailureKey | None = None
-    caught: FailureKey | None = None
-    handling_victim_error: bool = False
-    is_logged: bool = False  # a logger printed it, so somebody has caught it
-    lines: list[str] = field(default_factory=list)
-    message: _Message | None = None
+    expires: int = 0  # the count of lines at which it is given up
+
+    def add(self, text: str) -> None:
+        self.lines = [*self.lines[1 - LINES_KEPT :], text if len(text) <= MAX_QUOTE else "…"]
 
 
 @dataclass
-class _Message:
+class _Raised:
     """An error that has been recorded by its first line, and whose reason may yet follow."""
 
+    key: FailureKey
     text: str
     line: Line
-    library_files: set[str]
-    details: dict[str, Any]
-    expires: int
-    last: str
+    trace: _Traceback
+    last_line: str
+    is_wrapper: bool  # TensorFlow quotes a whole stack between the type and the real message
 
 
 class Tracebacks:
-    """Follows each rank's traceback to its last line."""
+    """Follows each process's traceback to its last line."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._by_printer: dict[_Printer, _Traceback] = {}
-        self._open: set[_Printer] = set()
-        self._lines = 0
-        self._last_sign = 0
-        self._messages_expire = 0
+        self._open: dict[_Printer, _Traceback] = {}
+        self._raised: dict[_Printer, _Raised] = {}
+        self._lines = self._frames_expire = self._reasons_expire = 0
 
     @property
     def listening(self) -> bool:
-        is_open = bool(self._open) and self._lines < self._last_sign + MAX_STRAY_LINES
-        return is_open or self._lines < self._messages_expire
+        return self._lines < max(self._reasons_expire, self._frames_expire if self._open else 0)
 
     def read(self, line: Line, cued: bool) -> bool:
         """Returns whether the line is a part of a traceback."""
         self._lines += line.weight
-        printer, text = _printer(line), line.text[len(line.label) :]
-        known = self._by_printer.get(printer)
-        if known and known.message and self._read_message(text, known, known.message):
+        printer = line.printer, line.source
+        raised, trace = self._raised.get(printer), self._open.get(printer)
+        if raised and self._lines <= raised.trace.expires and self._read_reason(line, raised):
             return True
-        if not cued and printer not in self._open:
-            return False
-        if printer not in self._by_printer and len(self._by_printer) >= MAX_PRINTERS:
-            self._open.discard(oldest := next(iter(self._by_printer)))
-            del self._by_printer[oldest]
-        trace = self._by_printer.setdefault(printer, _Traceback())
-        if printer in self._open and self._lines > trace.expires:
-            self._close(printer, trace)
-        if "Traceback (" in text:
-            trace.lines = []
-        trace.lines = [*trace.lines[1 - LINES_KEPT :], text if len(text) <= MAX_QUOTE else "…"]
-        if trace.wrapper and "Traceback (" not in text:
-            self._read_wrapped(text, line, trace)
-            return True
+        if trace and self._lines <= trace.expires:
+            trace.add(line.body)
+        else:
+            self._open.pop(printer, None)
         end = 0
-        for mark in _LANDMARK.finditer(line.text):
+        for mark in _LANDMARK.finditer(line.text) if cued or printer in self._open else ():
             if mark.start() >= end:
-                end = self._read_landmark(mark, line, trace)
+                is_name = mark[0] in ("Error", "Exception", "KeyboardInterrupt") or mark["native"]
+                read = self._read_exception if is_name else self._read_landmark
+                end = read(mark, line, printer)
+        has_frames = printer in self._open and self._open[printer].has_frames
         # Not every exception is named ...Error, but source lines are indented and it is not.
-        if not end and trace.has_frames and _BARE_EXCEPTION.fullmatch(text):
-            self._record(text, line, trace)
-        return printer in self._open and trace.has_frames
+        if has_frames and not end and _BARE_EXCEPTION.fullmatch(line.body):
+            self._raise(line.body, line, self._open.pop(printer))
+        return has_frames
 
-    def finish(self) -> None:
-        self._by_printer.clear()
-        self._open.clear()
-
-    def _read_landmark(self, mark: re.Match[str], line: Line, trace: _Traceback) -> int:
+    def _read_landmark(self, mark: re.Match[str], line: Line, printer: _Printer) -> int:
         """Returns how far the line has been read."""
-        if mark["start"] or mark["file"]:
-            self._open.add(_printer(line))
-            self._last_sign = self._lines
-            trace.expires = self._lines + MAX_STRAY_LINES
-            trace.has_frames = bool(mark["file"])
-            trace.ignored |= mark["function"] == "_run_finalizers"  # multiprocessing only prints it
-            if mark["start"]:
-                trace.wrapper, trace.message = "", None
-                trace.is_logged = bool(_LOG_LEVEL.search(line.text, 0, min(mark.start(), 200)))
-                trace.frame, trace.library_files = ("", 0, ""), set()
-            elif not LIBRARY_FILE.search(mark["file"]):
-                trace.frame = (mark["file"], int(mark["line"]), mark["function"])
+        trace = self._open.get(printer) or _Traceback()
+        if mark["start"]:
+            is_logged = bool(_LOG_LEVEL.search(line.text, 0, min(mark.start(), 200)))
+            trace = _Traceback([], trace.is_ignored, trace.handled, is_logged)
+        elif file := mark["file"]:
+            trace.has_frames = True
+            trace.is_ignored |= mark["function"] == "_run_finalizers"  # of multiprocessing
+            if not LIBRARY_FILE.search(file):
+                trace.frame = (file, int(mark["line"]), mark["function"])
                 trace.library_files = set()
             elif len(trace.library_files) < MAX_STRAY_LINES:
-                trace.library_files.add(mark["file"])
-                self._journal.note_libraries(mark["file"])
-        elif mark["ignored"] or mark["unlogged"] or mark["at_exit"]:
-            trace.ignored = True
-            self._open.add(_printer(line))
-            trace.expires = self._lines + MAX_STRAY_LINES
+                trace.library_files.add(file)
+                self._journal.note_libraries(file)
         elif mark["chained"]:
-            self._chain(trace)
+            trace.handled = self._raised[printer].key if printer in self._raised else None
         else:
-            return self._read_exception(mark, line, trace)
+            trace.is_ignored = True
+        if not trace.lines:
+            trace.add(line.body)
+        trace.expires = self._frames_expire = self._lines + MAX_STRAY_LINES
+        remember(self._open, printer, trace, MAX_PROCESSES)
         return mark.end()
 
-    def _read_exception(self, mark: re.Match[str], line: Line, trace: _Traceback) -> int:
+    def _read_exception(self, mark: re.Match[str], line: Line, printer: _Printer) -> int:
         start = mark.end() if mark["native"] else _start_of_name(mark)
         if start is None:
             return mark.end()
         text = _NEXT_LINE.split(line.text[start : start + 1000], maxsplit=1)[0]
-        if mark["native"] or _printer(line) in self._open or _stands_alone(line, start, text):
-            self._record(text, line.at(start), trace)
+        if mark["native"] or printer in self._open or _stands_alone(line, start, text):
+            self._raise(text, line.at(start), self._open.pop(printer, _Traceback()))
             return max(start + len(text), mark.end())
         return mark.end()
 
-    def _read_wrapped(self, text: str, line: Line, trace: _Traceback) -> None:
-        """TensorFlow quotes a whole stack between an exception's type and its real message."""
-        if text.startswith("  File "):
-            self._last_sign, trace.expires = self._lines, self._lines + MAX_STRAY_LINES
-        if states_the_error(text):
-            trace.caught = trace.recorded
-            self._record(f"{trace.wrapper}: {text.strip()}", line, trace)
-
-    def _read_message(self, text: str, trace: _Traceback, message: _Message) -> bool:
+    def _read_reason(self, line: Line, raised: _Raised) -> bool:
         """Record the error again if this line is its reason, as after NCCL's `Last error:`."""
-        reason = text.strip()
-        if self._lines > message.expires or not reason or "most recent call" in reason:
-            trace.message = None
+        text, reason, trace = line.body, line.body.strip(), raised.trace
+        if raised.is_wrapper and "Traceback (" not in text:
+            trace.add(text)
+            if text.startswith("  File "):
+                self._await_reason(trace, MAX_STRAY_LINES)
+            if states_the_error(text):
+                self._journal.retract(raised.key)
+                self._raise(f"{raised.text.partition(':')[0]}: {reason}", line, trace)
+            return True
+        if not reason or "most recent call" in reason:
+            trace.expires = 0
             return False
-        is_announced, message.last = _ANNOUNCES.search(message.last[-MAX_QUOTE:]), reason
-        is_telling = _VAGUE.search(message.text) and (TIME_OUT.search(text) or PEER.search(text))
-        if not (is_announced or is_telling) or reason.endswith(":") or not trace.recorded:
+        is_announced, raised.last_line = _ANNOUNCES.search(raised.last_line[-MAX_QUOTE:]), reason
+        is_telling = _VAGUE.search(raised.text) and (TIME_OUT.search(text) or PEER.search(text))
+        if not (is_announced or is_telling) or reason.endswith(":"):
             return False
-        self._journal.retract(trace.recorded)
+        self._journal.retract(raised.key)
         # The first line is cut at a space, as half a secret would escape redaction.
-        head = message.text if len(message.text) < 140 else message.text[:140].rpartition(" ")[0]
-        details = message.details
-        details["traceback"] = [*details["traceback"], text if len(text) <= MAX_QUOTE else "…"]
-        trace.recorded = self._journal.error(
-            message.line, f"{head} … {reason}", message.library_files, message.text, **details
-        )
-        trace.message = None
+        head = raised.text if len(raised.text) < 140 else raised.text[:140].rpartition(" ")[0]
+        trace.add(text)
+        trace.expires = 0
+        raised.key = self._record(f"{head} … {reason}", raised.line, trace, raised.text)
         return True
 
-    def _chain(self, trace: _Traceback) -> None:
-        """Note that the last exception was caught. If it was a victim's, so is the next one."""
-        if trace.recorded is None:
-            return
-        trace.handling_victim_error = trace.recorded[0] == LoggedFailure.NOTICED
-        if trace.recorded[0] == LoggedFailure.RAISED:
-            trace.caught = trace.recorded
-
-    def _record(self, text: str, line: Line, trace: _Traceback) -> None:
+    def _raise(self, text: str, line: Line, trace: _Traceback) -> None:
+        self._raised.pop(printer := (line.printer, line.source), None)
         # nccl_watchdog.py reads the watchdog's errors, with the rank in them.
-        if trace.ignored or "watchdog thread terminated" in text:
-            trace.recorded = None
-        else:
-            if trace.caught:
-                self._journal.retract(trace.caught)
-            where: dict[str, Any] = dict(zip(("file", "line_number", "function"), trace.frame))
-            where["traceback"] = trace.lines if trace.has_frames else []
-            # With neither a traceback nor a rank, it may be any text that the job has printed.
-            is_bare = not trace.has_frames and line.printer is None and "what():" not in line.text
-            where["steps_needed"] = 1 if trace.is_logged or is_bare else SIGNS_NEEDED
-            if trace.handling_victim_error:
-                trace.recorded = self._journal.fail(LoggedFailure.NOTICED, line, text, **where)
-            else:
-                where["is_caught"] = trace.is_logged
-                trace.recorded = self._journal.error(line, text, trace.library_files, **where)
-            if _TENSORFLOW_WRAPPER.search(text) and classify(text) == Error.WRAPPER:
-                trace.wrapper = text.partition(":")[0]
-                self._open.add(_printer(line))
-                self._last_sign, trace.expires = self._lines, self._lines + MAX_STRAY_LINES
-                return
-            if not trace.handling_victim_error:
-                expires = self._messages_expire = self._lines + MESSAGE_LINES
-                files = trace.library_files
-                trace.message = _Message(text, line, files, where, expires, text.rstrip())
-        self._close(_printer(line), trace)
+        if trace.is_ignored or "watchdog thread terminated" in text:
+            return
+        if trace.handled and trace.handled.kind == LoggedFailure.RAISED:
+            self._journal.retract(trace.handled)
+        is_wrapper = bool(_TENSORFLOW_WRAPPER.search(text)) and classify(text) == Error.WRAPPER
+        key = self._record(text, line, trace)
+        raised = _Raised(key, text, line, trace, text.rstrip(), is_wrapper)
+        remember(self._raised, printer, raised, MAX_PROCESSES)
+        self._await_reason(trace, MAX_STRAY_LINES if is_wrapper else MESSAGE_LINES)
 
-    def _close(self, printer: _Printer, trace: _Traceback) -> None:
-        self._open.discard(printer)
-        trace.frame, trace.library_files, trace.caught = ("", 0, ""), set(), None
-        trace.wrapper, trace.lines = "", []
-        trace.has_frames = trace.ignored = trace.is_logged = trace.handling_victim_error = False
+    def _await_reason(self, trace: _Traceback, lines: int) -> None:
+        trace.expires = self._lines + lines
+        self._reasons_expire = max(self._reasons_expire, trace.expires)
 
-
-def _printer(line: Line) -> _Printer:
-    return line.printer, line.source
+    def _record(self, text: str, line: Line, trace: _Traceback, whole: str = "") -> FailureKey:
+        """`whole` is the error's first line, if `text` shortens that."""
+        details: dict[str, Any] = dict(zip(("file", "line_number", "function"), trace.frame))
+        details["traceback"] = trace.lines if trace.has_frames else []
+        # With neither a traceback nor a rank, it may be any text that the job has printed.
+        is_bare = not trace.has_frames and line.printer is None and "what():" not in line.text
+        details["steps_needed"] = 1 if trace.is_logged or is_bare else SIGNS_NEEDED
+        if trace.handled and trace.handled.kind == LoggedFailure.NOTICED:  # a victim cleans up
+            return self._journal.fail(LoggedFailure.NOTICED, line, text, **details)
+        kind = classify(f"{whole}\n{text}".strip(), trace.library_files)
+        return self._journal.error(line, text, kind, trace.is_logged, **details)
 
 
 def _start_of_name(ending: re.Match[str]) -> int | None:

@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 from hvd_debug_proto.output_pb2 import Error, LoggedFailure, Stall
 
 from ..diagnosis.error_kinds import OUTSIDE_THE_JOB, PEER, TIME_OUT, classify
-from .journal import Journal, gist_of
+from .journal import Journal
 from .lines import Line
+from .progress import gist_of
 
-CUES = (
+UNKNOWN_CUES = (
     *("ERROR", "FATAL", "CRITICAL", "rror", "atal ", "ailed", " fault", "severe", "ssertion"),
     *("Abort", "panic", "annot ", "nable to", "of memory"),
     *("imeout", "imed out", "imes out", "ime-out", "TIMEOUT", "aiting", "peer", "remote"),
@@ -55,24 +56,15 @@ class _Waiting:
     repeats: Counter[tuple[int | None, str]] = field(default_factory=Counter)
     lines_after: int = 0
 
-    @property
-    def is_repeated(self) -> bool:
-        counts = self.repeats.values()
-        return (sum(counts) if self.has_timed_out else max(counts)) >= REPEATS_NEEDED
-
 
 class UnknownLines:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._waiting: _Waiting | None = None
-
-    @property
-    def listening(self) -> bool:
-        return self._waiting is not None
+        self.waiting: _Waiting | None = None
 
     def read(self, line: Line) -> bool:
         """Returns whether it is an ordinary line."""
-        text = line.text[len(line.label) :]
+        text = line.body
         is_harmless = _HARMLESS.search(text)
         is_error = not is_harmless and bool(line.is_error or _ERROR.search(text))
         if is_error or (not is_harmless and _TROUBLE.search(text)):
@@ -87,31 +79,31 @@ class UnknownLines:
             self._note_wait(line, text, gave_up, is_error)
             return False
         is_ordinary = bool(text[:2].strip()) and not is_error
-        if (waiting := self._waiting) and is_ordinary:
+        if (waiting := self.waiting) and is_ordinary:
             waiting.lines_after += 1
             if not waiting.has_timed_out or waiting.lines_after > MAX_LINES_AFTER:
-                self._waiting = None
+                self.waiting = None
         return is_ordinary
 
     def settle(self) -> None:
         """Decide on the waiting, if a step or a failure has come after it."""
-        waiting, failure = self._waiting, self._journal.last_failure
+        waiting, failure = self.waiting, self._journal.last_failure
         if waiting is None:
             return
         if failure and failure.place.offset > waiting.last.offset:
-            self._end(_explains(waiting, failure))
+            self._end(waiting, _explains(waiting, failure))
         elif self._journal.progress.last_step > waiting.last.offset + len(waiting.last.text):
-            self._end(False)
+            self.waiting = None
 
     def finish(self) -> None:
         """With no ending shown, it is a stall only if it is just about the file's last word."""
         self.settle()
-        if waiting := self._waiting:
+        if waiting := self.waiting:
             is_last = 4 * waiting.lines_after < sum(waiting.repeats.values())
-            self._end(is_last and not self._journal.progress.is_finished)
+            self._end(waiting, is_last and not self._journal.progress.is_finished)
 
     def _note_wait(self, line: Line, text: str, has_timed_out: bool, is_error: bool) -> None:
-        waiting = self._waiting = self._waiting or _Waiting(line, line)
+        waiting = self.waiting = self.waiting or _Waiting(line, line)
         if has_timed_out and not waiting.has_timed_out:
             waiting.first = line
         waiting.has_timed_out |= has_timed_out
@@ -120,13 +112,13 @@ class UnknownLines:
         if len(waiting.repeats) < MAX_WAITERS:
             waiting.repeats[line.printer, gist_of(text)] += 1
 
-    def _end(self, has_lasted: bool) -> None:
-        waiting, self._waiting = self._waiting, None
-        if waiting and has_lasted and (waiting.is_repeated or waiting.is_error):
+    def _end(self, waiting: _Waiting, has_lasted: bool) -> None:
+        self.waiting, counts = None, waiting.repeats.values()
+        is_repeated = (sum(counts) if waiting.has_timed_out else max(counts)) >= REPEATS_NEEDED
+        if has_lasted and (is_repeated or waiting.is_error):
             stall = self._journal.wait(Stall.OTHER, waiting.first, waiting.first.text)
-            stall.count += sum(waiting.repeats.values()) - 1
-            ranks = {rank for rank, _ in waiting.repeats if rank is not None}
-            stall.waiting_ranks[:] = sorted({*stall.waiting_ranks, *ranks})
+            stall.count += sum(counts) - 1
+            stall.waiting_ranks.extend({rank for rank, _ in waiting.repeats if rank is not None})
 
 
 def _explains(waiting: _Waiting, failure: LoggedFailure) -> bool:

@@ -34,6 +34,8 @@ class WorkTable:
 
     def records(self, first_attempt: int) -> list[LoggedWork]:
         """The records from this attempt on, without time-outs that a rank repeated as it ended."""
+        if self.is_cut:
+            return []
         placed = {(key[0], work.sequence) for key, work in self._records.items() if work.group}
         return [
             work

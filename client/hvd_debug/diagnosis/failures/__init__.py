@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ...ranks import RankSet
 from ..evidence import Evidence
 from ..graph import Wait
-from .endings import ending_failures, timed_out
+from .endings import ended_with, ending_failures, timed_out
 from .failure import Failure
 from .output import explaining_failure
 
@@ -20,18 +20,15 @@ def first_failures(evidence: Evidence, waits: Sequence[Wait], gave_up: RankSet) 
     ended = ending_failures(evidence, waits, gave_up)
     errors = RankSet.union(failure.ranks for failure in ended if failure.is_error)
     # A rank that met a CUDA error is aborted just as one that waited too long.
-    aborted = evidence.where(lambda r: r.ending.signal == signal.SIGABRT and not r.ending.exception)
+    aborted = ended_with(evidence, lambda one: one.signal == signal.SIGABRT and not one.exception)
     if not (evidence.is_from_files or evidence.has_failed or aborted):
         return ended
     told = explaining_failure(evidence.snapshot.output)
     if told is None or evidence.is_from_files:
         return [told] if told else ended
     is_sure = told.confidence != "possible"
-    if (
-        is_sure
-        and errors <= aborted
-        and (told.ranks & aborted or (errors and told.kind != "crashed"))
-    ):
+    explains_aborts = told.ranks & aborted or (errors and told.kind != "crashed")
+    if is_sure and errors <= aborted and explains_aborts:
         return [told]
     has_waited = any(w.age_s >= evidence.threshold_s or w.ranks & gave_up for w in waits)
     is_explained = has_waited or any(failure.is_error or not is_sure for failure in ended)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from hvd_debug_proto.output_pb2 import Error
@@ -14,81 +14,75 @@ from hvd_debug_proto.snapshot_pb2 import Absence
 
 from ...ranks import RankSet
 from ...verdict import Confidence
+from ...wording import signal_name
 from ..error_kinds import DISAGREEMENTS, error_kind, headline, is_victims_error
 from ..evidence import Evidence, location_of
 from ..graph import Wait
 from ..ranks.states import ThreadStates
 from ..thresholds import CANCELLATION_SLACK_S, TIE_S
-from .failure import (
-    Event,
-    Failure,
-    Moment,
-    Role,
-    advice_for,
-    disagreement,
-    first_causes,
-    was_killed_by,
-)
+from .failure import Event, Failure, Moment, Role, advice_for, disagreement, first_causes
 
 _LAUNCHERS_SIGNALS = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _MAX_MESSAGE = 200
 _HOROVOD_FILE = re.compile(r"(?:^|-packages/)horovod/")
-
-_Endings = dict[int, Ending]
 
 
 def ending_failures(evidence: Evidence, waits: Sequence[Wait], gave_up: RankSet) -> list[Failure]:
     """The first errors, the ranks that left before any error, and those that are simply gone."""
     job = evidence.snapshot.job
     since_s = job.cancelled_ago_s + CANCELLATION_SLACK_S if job.HasField("cancelled_by") else -1
-    ended = evidence.where(lambda r: r.HasField("ending") and r.ending.age_s > since_s)
-    victims = (ended - gave_up) & evidence.where(is_victims_error)
+    ended = ended_with(evidence, lambda ending: ending.age_s > since_s)
+    victims = evidence.where(is_victims_error, ended - gave_up)
     victims |= _refused_by_horovod(evidence, ended - gave_up - victims)
-    endings = {rank: evidence.reports[rank].ending for rank in ended - victims}
-    waited = {rank: endings.pop(rank) for rank in ended & gave_up}
-    killed = {rank: one for rank, one in endings.items() if _was_killed(one)}
-    failed = {rank: one for rank, one in endings.items() if rank not in killed and _is_error(one)}
+    waited, rest = ended & gave_up, ended - gave_up - victims
+    killed = rest & ended_with(evidence, _was_killed)
+    errors = ended_with(evidence, lambda one: one.exception or one.exit_code or _crashed(one))
+    failed = (rest - killed) & errors
 
     # A rank that left with its side of a disagreement has done nothing wrong by leaving. One
     # whose Python has ended, and that waits in a compiled exit handler, has not left.
     blameless = RankSet.union(w.ranks for w in waits if w.moved_on or w.ledger.library == "mpi")
-    first_s = _age_of_first(waited, killed, failed)
-    left = [
-        _event(evidence, rank, Role.EXITED)
-        for rank in RankSet(endings.keys() - killed.keys() - failed.keys()) - blameless
-        if endings[rank].age_s >= first_s
-    ]
-    cut_off = {rank: evidence.reports[rank].ending for rank in (victims if left else ())}
+    first_s = _age_of_first(evidence, waited | killed | failed)
+    left = (rest - killed - failed - blameless) & ended_with(evidence, lambda e: e.age_s >= first_s)
+    explained_s = _age_of_first(evidence, waited | failed | victims if left else waited | failed)
     events = [
-        *(Event(Role.GAVE_UP, Moment(0, -one.age_s, -one.age_s)) for one in waited.values()),
+        *(_event(evidence, rank, Role.GAVE_UP) for rank in waited),
         *(_event(evidence, rank, Role.OWN) for rank in failed),
-        *_first_killed(evidence, killed, _age_of_first(waited, failed, cut_off), waits),
+        *_first_killed(evidence, killed, explained_s, waits),
     ]
-    failures, early = first_causes(events), first_causes(left)
+    failures = first_causes(events)
+    early = first_causes([_event(evidence, rank, Role.EXITED) for rank in left])
     if victims and not (failures or waits):  # Horovod's shutdown has emptied the queues
         level: Confidence = "likely" if len(left) < len(victims) else "possible"
         early = [replace(one, confidence=level, is_error=True, victims=victims) for one in early]
     failures += early
-    if gone := RankSet(r for r, a in evidence.absences.items() if a.cause == Absence.GONE):
+    if gone := evidence.absent(Absence.GONE):
         what = "is no longer running"
         failures.append(Failure(what, ("last_output",), "likely", ranks=gone, is_error=False))
     return failures
+
+
+def ended_with(evidence: Evidence, test: Callable[[Ending], object]) -> RankSet:
+    return evidence.where(lambda report: test(report.ending), evidence.having("ending"))
 
 
 def timed_out(states: ThreadStates, waits: Sequence[Wait]) -> RankSet:
     """Ranks that gave up waiting. Their waits count as stalled whatever their age."""
     evidence = states.evidence
     # NCCL's watchdog gives up by aborting the process.
-    aborted = evidence.where(lambda report: report.ending.signal == signal.SIGABRT)
+    aborted = ended_with(evidence, lambda ending: ending.signal == signal.SIGABRT)
     long = RankSet.union(wait.ranks for wait in waits if wait.age_s >= evidence.threshold_s)
     calls = {rank: states.stack_call(rank) for rank in aborted - long}
     long |= RankSet(r for r, call in calls.items() if call and call.age_s >= evidence.threshold_s)
-    return (long & aborted) | evidence.where(lambda r: error_kind(r) == Error.TIMED_OUT)
+    raised = evidence.where(lambda r: error_kind(r) == Error.TIMED_OUT, evidence.having("ending"))
+    return (long & aborted) | raised
 
 
 def _event(evidence: Evidence, rank: int, role: Role, confidence: Confidence = "certain") -> Event:
     report = evidence.reports[rank]
     ending, location = report.ending, location_of(report.ending.frames)
+    if role is Role.GAVE_UP:
+        return Event(role, Moment(0, -ending.age_s, -ending.age_s))
     # A handler for the launcher's SIGTERM may exit with any status, but seldom raises.
     slack_s = TIE_S if role is Role.OWN and (ending.exception or ending.signal) else 0
     # Nobody notices the error of a rank that lingers, as in MPI_Finalize.
@@ -98,34 +92,33 @@ def _event(evidence: Evidence, rank: int, role: Role, confidence: Confidence = "
         return Event(Role.DISAGREEMENT, moment, failure)
     if ending.exception and error == Error.MAY_HAVE_WAITED:
         confidence = "possible"
-    may_be_normal = role is Role.EXITED or (
-        role is Role.KILLED and _may_have_finished(evidence, rank)
-    )
+    # Without its exit status or a recording, a rank that is gone may have ended normally.
+    is_known = ending.signal or ending.exception or report.HasField("recording")
+    is_abnormal = bool(is_known or evidence.snapshot.job.exit_status)
+    is_error = role is Role.OWN or (role is Role.KILLED and is_abnormal)
     what = _describe(ending)
-    failure = Failure(
-        what, _advice(report), confidence, location=location, is_error=not may_be_normal
-    )
+    failure = Failure(what, _advice(report), confidence, location=location, is_error=is_error)
     return Event(role, moment, failure, [rank], (ending.exception or what, location))
 
 
 def _first_killed(
-    evidence: Evidence, killed: _Endings, explained_s: float, waits: Sequence[Wait]
+    evidence: Evidence, killed: RankSet, explained_s: float, waits: Sequence[Wait]
 ) -> Iterator[Event]:
     """The rank that was killed from outside, as opposed to those that its launcher then ended."""
-    first_s = _age_of_first(killed)
+    first_s = _age_of_first(evidence, killed)
     if explained_s >= 0 and first_s < explained_s + TIE_S:
         return
-    tied = RankSet(rank for rank, one in killed.items() if one.age_s + TIE_S >= first_s)
-    # Most launchers ask with SIGTERM first. MPICH's sends SIGKILL at once.
-    tied = RankSet(rank for rank in tied if _may_be_sigkill(killed[rank])) or tied
-    sinks = RankSet.union(w.awaited for w in waits) - RankSet.union(w.ranks for w in waits)
+    tied = killed & ended_with(evidence, lambda ending: ending.age_s + TIE_S >= first_s)
+    # Most launchers ask with SIGTERM first. MPICH's sends SIGKILL at once. An unknown signal may be
+    # that too, as the kernel forgets it once the launcher reaps the rank.
+    sigkilled = ended_with(evidence, lambda e: not e.exception and e.signal in (signal.SIGKILL, 0))
+    tied = tied & sigkilled or tied
+    late = tied & RankSet.union(w.awaited for w in waits) - RankSet.union(w.ranks for w in waits)
     if len(tied) == 1:
         yield _event(evidence, tied.first, Role.KILLED)
     # An awaited rank may only have been a moment late, so it must also be the first to have ended.
     # The pid that MPICH's launcher reports is no help: it is often that of a rank that it killed.
-    elif len(late := tied & sinks) == 1 and all(
-        killed[rank].age_s <= killed[late.first].age_s for rank in tied
-    ):
+    elif len(late) == 1 and _age_of_first(evidence, late) == _age_of_first(evidence, tied):
         yield _event(evidence, late.first, Role.KILLED, "likely")
 
 
@@ -134,51 +127,27 @@ def _refused_by_horovod(evidence: Evidence, ended: RankSet) -> RankSet:
 
     That exit shuts Horovod down on every rank. Any call then fails, and not always in those words.
     """
-    reports = {rank: evidence.reports[rank] for rank in ended}
-    raised = RankSet(
-        rank
-        for rank, report in reports.items()
-        if report.ending.exception
-        and any(_HOROVOD_FILE.search(frame.file) for frame in report.ending.frames[-1:])
+    raised = ended & ended_with(
+        evidence, lambda e: e.exception and e.frames and _HOROVOD_FILE.search(e.frames[-1].file)
     )
-    others = {rank: reports[rank].ending for rank in ended - raised}
-    exit_s = _age_of_first({rank: one for rank, one in others.items() if one.orderly})
-    later = (rank for rank in raised if reports[rank].ending.age_s < exit_s)
-    return RankSet(rank for rank in later if error_kind(reports[rank]) == Error.OWN)
+    exit_s = _age_of_first(evidence, evidence.where(lambda r: r.ending.orderly, ended - raised))
+    return evidence.where(lambda r: r.ending.age_s < exit_s and error_kind(r) == Error.OWN, raised)
 
 
-def _age_of_first(*groups: _Endings) -> float:
+def _age_of_first(evidence: Evidence, ended: RankSet) -> float:
     """-1 if there is no ending."""
-    return max((one.age_s for endings in groups for one in endings.values()), default=-1.0)
+    return max((evidence.reports[rank].ending.age_s for rank in ended), default=-1.0)
 
 
 def _was_killed(ending: Ending) -> bool:
     """Whether it ended by a signal that a launcher might send, and was not already exiting."""
     if ending.exception:
         return ending.exception == "KeyboardInterrupt"
-    if ending.orderly or ending.HasField("exit_code"):
-        return False
-    return not _crashed(ending)
+    return not (ending.orderly or ending.HasField("exit_code") or _crashed(ending))
 
 
 def _crashed(ending: Ending) -> bool:
     return ending.signal not in (0, *_LAUNCHERS_SIGNALS)
-
-
-def _is_error(ending: Ending) -> bool:
-    return bool(ending.exception or ending.exit_code or _crashed(ending))
-
-
-def _may_be_sigkill(ending: Ending) -> bool:
-    """True for an unknown signal too, as the kernel forgets it once the launcher reaps the rank."""
-    return not ending.exception and ending.signal in (signal.SIGKILL, 0)
-
-
-def _may_have_finished(evidence: Evidence, rank: int) -> bool:
-    """Whether it may have ended normally: we have neither its exit status nor a recording."""
-    report = evidence.reports[rank]
-    is_known = report.ending.signal or report.ending.exception or report.HasField("recording")
-    return not is_known and not evidence.snapshot.job.exit_status
 
 
 def _describe(ending: Ending) -> str:
@@ -186,7 +155,7 @@ def _describe(ending: Ending) -> str:
         message = headline(ending.message)[:_MAX_MESSAGE]
         return f"raised {ending.exception}" + (f": {message}" if message else "")
     if ending.signal and not (ending.orderly and ending.signal in _LAUNCHERS_SIGNALS):
-        return was_killed_by(ending.signal)
+        return f"was killed by {signal_name(ending.signal)}"
     if ending.HasField("exit_code"):
         return f"exited early with status {ending.exit_code}"
     return "exited early" if ending.orderly else "ended abruptly"

@@ -7,7 +7,7 @@ whoever is left. So an event counts only if nothing before it could have caused 
 from __future__ import annotations
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from typing import NamedTuple
@@ -16,7 +16,6 @@ from hvd_debug_proto.output_pb2 import Error
 
 from ...ranks import RankSet, named
 from ...verdict import Confidence, Kind, Location
-from ...wording import signal_name
 from ..ledger import NOBODY
 
 # The rows of advice for each kind of error. Any other error gets "own_error".
@@ -92,10 +91,10 @@ class Event(NamedTuple):
 
 def first_causes(events: Sequence[Event]) -> list[Failure]:
     """The failures in the strongest role among the events that nothing surely precedes."""
-    enders = _Earliest([event for event in events if event.role in _ENDS_A_JOB])
+    is_first = _not_after([e for e in events if e.role in _ENDS_A_JOB])
     # Whatever went wrong before a stall explains it.
-    signs = _Earliest([e for e in events if e.role not in (Role.OUTLIVED, Role.VICTIM)])
-    causes = [e for e in events if not (signs if e.role is Role.GAVE_UP else enders).precedes(e)]
+    is_first_sign = _not_after([e for e in events if e.role not in (Role.OUTLIVED, Role.VICTIM)])
+    causes = [e for e in events if (is_first_sign if e.role is Role.GAVE_UP else is_first)(e)]
     role = min((event.role for event in causes), default=None)
     firsts: dict[object, Event] = {}
     for event in causes:
@@ -109,19 +108,18 @@ def first_causes(events: Sequence[Event]) -> list[Failure]:
     return failures
 
 
-class _Earliest:
-    """The first of some events on each clock, and the first by its time."""
+def _not_after(events: Sequence[Event]) -> Callable[[Event], bool]:
+    """A test that none of these events is known to come before another."""
+    moments = sorted((event.moment for event in events), key=lambda moment: -moment.felt)
+    first_on_clock = {moment.clock: moment.felt for moment in moments}
+    timed = min((m for m in moments if m.time), key=lambda m: m.time, default=None)
 
-    def __init__(self, events: Sequence[Event]) -> None:
-        moments = sorted((event.moment for event in events), key=lambda moment: -moment.felt)
-        self._felt = {moment.clock: moment.felt for moment in moments}
-        self._timed = min((m for m in moments if m.time), key=lambda m: m.time, default=None)
+    def test(event: Event) -> bool:
+        clock, earliest, _, time = event.moment
+        is_later_by_time = timed and timed.clock != clock and timed.time < time
+        return not is_later_by_time and earliest <= first_on_clock.get(clock, earliest)
 
-    def precedes(self, event: Event) -> bool:
-        moment, timed = event.moment, self._timed
-        if timed and timed.clock != moment.clock and timed.time < moment.time:
-            return True
-        return self._felt.get(moment.clock, moment.earliest) < moment.earliest
+    return test
 
 
 def _with_copies(first: Event, events: Sequence[Event]) -> Failure:
@@ -148,7 +146,3 @@ def advice_for(error: Error.Kind.ValueType, killed_by: int = 0) -> tuple[str, ..
     if error in _ADVICE or not killed_by:
         return _ADVICE.get(error, ("own_error",))
     return ("sigkill",) if killed_by == signal.SIGKILL else ("native_crash",)
-
-
-def was_killed_by(number: int) -> str:
-    return f"was killed by {signal_name(number)}"

@@ -11,21 +11,12 @@ from hvd_debug_proto.output_pb2 import Error, LoggedFailure, LogPlace, OutputEvi
 
 from ...ranks import RankSet, named
 from ...verdict import Location
+from ...wording import signal_name
 from ..timeline import is_before, main_stall
-from .failure import (
-    Event,
-    Failure,
-    Moment,
-    Role,
-    advice_for,
-    disagreement,
-    first_causes,
-    was_killed_by,
-)
+from .failure import Event, Failure, Moment, Role, advice_for, disagreement, first_causes
 
 _DISAGREEMENTS = (LoggedFailure.MISMATCHED, LoggedFailure.DIVERGED)
 _OWN = (LoggedFailure.RAISED, LoggedFailure.KILLED)
-_KILLS_READ = 64
 _A_PEER_MAY_BE_DEAD = "a peer that has died gives the same error, but the output shows no death"
 _MAY_BE_A_VICTIM = "the first to exit can be a victim"
 _MAY_BE_BUFFERED = "progress lines follow it, but they may have been in other ranks' buffers"
@@ -34,13 +25,11 @@ _MAY_BE_BUFFERED = "progress lines follow it, but they may have been in other ra
 def explaining_failure(output: OutputEvidence) -> Failure | None:
     """The first failure, unless a stall shows that its ranks were still at work afterwards."""
     stall, failure = main_stall(output), logged_failure(output)
-    if stall and failure:
-        missing, waiting = RankSet(stall.missing_ranks), RankSet(stall.waiting_ranks)
-        if (missing and not failure.ranks & missing) or (
-            failure.ranks and failure.ranks <= waiting
-        ):
-            return None
-    return failure
+    if not (stall and failure):
+        return failure
+    missing, waiting = RankSet(stall.missing_ranks), RankSet(stall.waiting_ranks)
+    are_waiting = failure.ranks and failure.ranks <= waiting
+    return None if are_waiting or (missing and not failure.ranks & missing) else failure
 
 
 def logged_failure(output: OutputEvidence) -> Failure | None:
@@ -70,17 +59,15 @@ class _Log:
         self._victims = [f for f in self._all if f.kind in (f.NOTICED, *_DISAGREEMENTS)]
         self._divergence = next((f for f in self._victims if f.kind == f.DIVERGED), None)
         self._exits = [f for f in self._all if f.kind == f.EXITED]
-        self._killed: dict[int, list[LoggedFailure]] = {}  # the first few, by signal
-        for failure in (f for f in self._all if f.kind == f.KILLED):
-            self._killed.setdefault(failure.signal, [])[_KILLS_READ:] = [failure]
+        # Of the reports of one signal, the first that gives a rank and the first that gives a line.
+        killed = [f for f in reversed(self._all) if f.kind == f.KILLED]
+        self._named_in = {failure.signal: failure for failure in killed if failure.ranks}
+        self._located_in = {failure.signal: failure for failure in killed if failure.file}
+        self._has_crashed = any(failure.signal not in (0, signal.SIGKILL) for failure in killed)
         # NCCL prints the reason for a system error, such as a lack of memory, after the error.
-        cut_off = [
-            f for f in self._all if f.kind == f.NETWORK and f.error_kind != Error.NCCL_SYSTEM
-        ]
-        self._victim_since: dict[int | None, LogPlace] = {}
-        for victim in (*self._victims, *cut_off):
-            for rank in victim.ranks or [None]:
-                self._victim_since.setdefault(rank, victim.place)
+        lost = [f for f in self._all if f.kind == f.NETWORK and f.error_kind != Error.NCCL_SYSTEM]
+        cut_off = reversed([*self._victims, *lost])
+        self._victim_since = {rank: f.place for f in cut_off for rank in f.ranks or [None]}
         self._cut_off = RankSet(rank for rank in self._victim_since if rank is not None)
         # The first exit that a launcher reports, unless a victim can have exited before it.
         first = max((f for f in self._exits if f.ranks), key=lambda f: f.first_to_end, default=None)
@@ -93,18 +80,12 @@ class _Log:
         """Those that say more come first, as the first of a role is the one that is told."""
         if self._stall:
             yield Event(Role.GAVE_UP, _moment(self._stall.first))
-        for failure in sorted(self._all, key=self._says_less):
-            if event := self._event(failure):
-                yield event
-        exited = {rank for failure in self._exits[:1] for rank in failure.ranks}
-        is_cut_short = self._exits or any(f.kind == f.TERMINATED for f in self._all)
-        for failure in reversed(self._outlived if self._victims or is_cut_short else ()):
-            if not any(rank in self._victim_since for rank in failure.ranks):  # not heard of again
-                if self._victims or not (exited and failure.ranks) or exited & set(failure.ranks):
-                    crash = replace(_crash(failure), confidence="possible")
-                    crash = replace(crash, notes=(*crash.notes, _MAY_BE_BUFFERED))
-                    yield Event(Role.OUTLIVED, _moment(failure.place), crash, failure.ranks)
-                break
+        yield from filter(None, map(self._event, sorted(self._all, key=self._says_less)))
+        # The last error that the job seemed to outlive, of a rank that was not heard of again.
+        silent = (f for f in reversed(self._outlived) if not RankSet(f.ranks) & self._cut_off)
+        if (last := next(silent, None)) and (self._victims or self._may_have_ended(last)):
+            crash = replace(_crash(last, last, _MAY_BE_BUFFERED), confidence="possible")
+            yield Event(Role.OUTLIVED, _moment(last.place), crash, last.ranks)
 
     def completed(self, failure: Failure) -> Failure:
         """Add the victims, and the rank if only the launcher's report gives it."""
@@ -117,15 +98,19 @@ class _Log:
         others = (f for f in self._all if f.kind == f.RAISED and f.message not in failure.what)
         other = next((f for f in others if not RankSet(f.ranks) & (ranks | self._cut_off)), None)
         if other:
-            notes.append(
-                _quoted(
-                    f"{named(other.ranks) if other.ranks else 'a rank'} also failed with", other
-                )
-            )
+            who = named(other.ranks) if other.ranks else "a rank"
+            notes.append(_quoted(f"{who} also failed with", other))
         if victims := self._cut_off - ranks:
             notes.append(f"the errors of {named(victims)} only follow from another's")
         topics = tuple(topic for topic in topics if not (ranks and topic == "tag_ranks"))
         return replace(failure, ranks=ranks, victims=victims, notes=tuple(notes), topics=topics)
+
+    def _may_have_ended(self, error: LoggedFailure) -> bool:
+        """Whether the job was cut short, and no other rank is said to have exited first."""
+        if not self._exits:
+            return any(failure.kind == failure.TERMINATED for failure in self._all)
+        exited = set(self._exits[0].ranks)
+        return not (exited and error.ranks and exited.isdisjoint(error.ranks))
 
     def _says_less(self, failure: LoggedFailure) -> tuple[bool, ...]:
         return (
@@ -145,17 +130,14 @@ class _Log:
             failure = replace(failure, operations=tuple(logged.operations))
             return Event(Role.DISAGREEMENT, moment, failure, gist="a disagreement")
         if logged.kind == logged.LOST:
-            failure = Failure(message, ("lost_host",), "likely")
-            if not ranks:
-                what = f"a part of the job was lost: {message}"
-                failure = replace(failure, what=what, kind="unreachable")
+            what = message if ranks else f"a part of the job was lost: {message}"
+            failure = Failure(what, ("lost_host",), "likely", "crashed" if ranks else "unreachable")
             return Event(Role.LOST, moment, failure, ranks, "a loss")
         if logged.kind == logged.NETWORK:
+            what = f"ranks could not communicate: {message}"
             topics = advice_for(logged.error_kind or Error.CANNOT_CONNECT)
-            failure = Failure(
-                f"ranks could not communicate: {message}", topics, "possible", "transport"
-            )
-            return Event(Role.NETWORK, moment, replace(failure, notes=(_A_PEER_MAY_BE_DEAD,)))
+            failure = Failure(what, topics, "possible", "transport", notes=(_A_PEER_MAY_BE_DEAD,))
+            return Event(Role.NETWORK, moment, failure)
         if logged.kind == logged.NOTICED and not self._stall:
             what = f"failed, but the output shows only a victim's error: {message}".split(". ")[0]
             then = [f"then {f.message}, but that can be a victim too" for f in self._exits[:1]]
@@ -182,14 +164,13 @@ class _Log:
                 stall = self._stall.first
                 moment = Moment(stall.file, stall.offset - 1, stall.offset - 1)
             gist = re.sub(r"\d+", "0", logged.message[:80])[:50]  # sizes and devices differ
-            return Event(Role.OWN, moment, _crash(logged), logged.ranks, gist)
+            return Event(Role.OWN, moment, _crash(logged, logged), logged.ranks, gist)
         if logged.signal == signal.SIGKILL and logged.ranks and self._a_rank_exited_first:
             return None  # torchrun kills the ranks that outlast its SIGTERM
         # A launcher kills the rest as it cleans up, so only the first rank that is named counts.
-        alike = self._killed[logged.signal]
-        named_first = logged if logged.ranks else next((f for f in alike if f.ranks), logged)
-        failure = _crash(next((f for f in alike if f.file), logged), named_first)
-        if logged.signal == signal.SIGKILL and self._killed.keys() - {0, signal.SIGKILL}:
+        named_first = logged if logged.ranks else self._named_in.get(logged.signal, logged)
+        failure = _crash(self._located_in.get(logged.signal, logged), named_first)
+        if logged.signal == signal.SIGKILL and self._has_crashed:
             # A launcher may list the ranks that it killed before the one that crashed.
             failure = replace(failure, confidence="possible")
         role = Role.KILLED if logged.signal in (0, signal.SIGKILL) else Role.OWN
@@ -200,8 +181,8 @@ def _moment(place: LogPlace) -> Moment:
     return Moment(place.file, place.offset, place.offset, place.time)
 
 
-def _crash(logged: LoggedFailure, named_in: LoggedFailure | None = None) -> Failure:
-    """`named_in` is the message that gives its rank, if that is another."""
+def _crash(logged: LoggedFailure, named_in: LoggedFailure, *remarks: str) -> Failure:
+    """`named_in` is the message that gives its rank, which may be another."""
     is_raised = logged.kind == logged.RAISED
     topics = advice_for(logged.error_kind, 0 if is_raised else logged.signal)
     if is_raised:
@@ -211,17 +192,17 @@ def _crash(logged: LoggedFailure, named_in: LoggedFailure | None = None) -> Fail
     elif logged.error_kind == Error.GPU_FAULT:
         what = f"met a GPU fault: {logged.message}"
     elif logged.signal:
-        what = was_killed_by(logged.signal)
+        what = f"was killed by {signal_name(logged.signal)}"
         topics = ("native_crash_here",) if logged.file and topics == ("native_crash",) else topics
     else:
         what, topics = f"died: {logged.message}", ("last_output", "sigkill")
     notes = [_quoted("the first failure is", logged), *_lines_before(logged)]
-    if named_in and named_in != logged:
+    if named_in != logged:
         notes.append(_quoted("then came", named_in))
-    if logged.log_name and not (named_in or logged).ranks:
+    if logged.log_name and not named_in.ranks:
         what = f"in {logged.log_name} {what}"
     location = Location(logged.file, logged.line_number, logged.function) if logged.file else None
-    failure = Failure(what, topics, "likely", location=location, notes=tuple(notes))
+    failure = Failure(what, topics, "likely", location=location, notes=(*notes, *remarks))
     return replace(failure, traceback=tuple(logged.traceback))
 
 

@@ -9,7 +9,7 @@ from hvd_debug_proto.report_pb2 import Frame
 
 from ..lines import Line, as_rank, split_line
 from ..progress import SIGNS_NEEDED, step_in
-from .frames import python_frame
+from ..tracebacks import LIBRARY_FILE
 
 MAX_FRAMES = 1000
 MAX_THREADS = 1000
@@ -30,6 +30,15 @@ _PY_SPY_NATIVE = re.compile(r"(\S.{0,500}) \(([^() ]{1,300}?\.(?:so[.\d]*|[ch]\w
 _GDB_FRAME = re.compile(r"#(\d{1,4}) +(?:0x\w{1,16} in |(?=\S+ \())([^ (]{1,500})")
 _GDB_PLACE = re.compile(r" (?:at (\S{1,500}):(\d{1,9})|from (\S{1,500}))$")
 _SYSTEM_SOURCE = re.compile(r"^/usr/|\b(?:sysdeps|csu|nptl|Python|Objects|Modules|Include)/")
+# py-spy cuts a path down to its package. The rules know libraries by their whole paths.
+_PACKAGE = re.compile(
+    r"(?:torch|horovod|mpi4py|tensorflow|keras|jax|numpy|deepspeed|accelerate|transformers"
+    r"|(?:pytorch_)?lightning|ray|tqdm)/"
+)
+_STANDARD = re.compile(
+    r"(?:threading|queue|selectors|subprocess|socket|ssl|runpy|contextlib)\.py"
+    r"|(?:multiprocessing|concurrent|asyncio|http)/"
+)
 _MAIN_FUNCTIONS = ("<module>", "_run_module_as_main", "main", "MAIN__", "_start")
 
 
@@ -61,7 +70,7 @@ def read_stacks(data: bytes, file_rank: int | None) -> list[DumpedProcess]:
     parser = _Parser()
     # A process's heading and command line come before its first thread.
     for raw in data[max(min(cues) - 16_384, 0) :].splitlines():
-        for line in split_line(raw[:4096], 0, file_rank, unfinished=False):
+        for line in split_line(raw[:4096], 0, file_rank):
             parser.read(line)
     for process in parser.processes:
         process.threads = [thread for thread in process.threads if thread.python or thread.native]
@@ -77,29 +86,26 @@ class _Parser:
         self._steps: set[tuple[str, ...]] = set()
 
     def read(self, line: Line) -> None:
-        text = line.text[len(line.label) :].strip()
+        text = line.body.strip()
         process = self._open.get((line.printer, line.source))
+        last = process.threads[-1] if process and process.threads else None
         if start := _PROCESS.match(text):
             process = self._begin(line)
             process.pid, process.crashed = int(start[1] or 0), bool(start[2])
         elif thread := _THREAD.match(text):
             # faulthandler and gdb print the main thread last, and py-spy names each process.
-            if not process or self._is_over(process):
+            is_over = process and last and last.is_main and not process.pid
+            if not process or is_over or self._heading is not None:
                 process = self._begin(line)
             name = "MainThread" if thread["gdb"] == "1" else thread["name"] or ""
             process.threads[MAX_THREADS:] = [DumpedThread(name)]
         elif frame := _GDB_FRAME.match(text):
-            if frame[1] == "0" and not (process and process.threads and _awaits_frames(process)):
-                process = self._begin(line)
-                process.threads.append(DumpedThread("MainThread"))
-            if process and process.threads:
-                process.threads[-1].native[MAX_FRAMES:] = [_gdb_frame(frame[2], text)]
-        elif not (process and process.threads and _add_frame(process.threads[-1], text)):
+            if frame[1] == "0" and (not last or last.native):
+                self._begin(line).threads.append(last := DumpedThread("MainThread"))
+            if last:
+                last.native[MAX_FRAMES:] = [_gdb_frame(frame[2], text)]
+        elif not (last and _add_frame(last, text)):
             self._read_other(text)
-
-    def _is_over(self, process: DumpedProcess) -> bool:
-        has_main = any(thread.is_main for thread in process.threads[-1:])
-        return self._heading is not None or (has_main and not process.pid)
 
     def _begin(self, line: Line) -> DumpedProcess:
         process = DumpedProcess(line.printer if self._heading is None else self._heading)
@@ -120,8 +126,13 @@ class _Parser:
             self._heading = as_rank(heading[1])
 
 
-def _awaits_frames(process: DumpedProcess) -> bool:
-    return not process.threads[-1].native
+def python_frame(file: str, line: int, function: str) -> Frame:
+    """Tells the user's frames from a library's, where only the file's name is known."""
+    if _PACKAGE.match(file):
+        file = f"…/site-packages/{file}"
+    elif _STANDARD.match(file):
+        file = f"…/lib/python3/{file}"
+    return Frame(file=file, line=line, function=function, own=not LIBRARY_FILE.search(file))
 
 
 def _add_frame(thread: DumpedThread, text: str) -> bool:
