@@ -20,6 +20,7 @@ from hvd_debug import Diagnosis, take_snapshot
 from hvd_debug.controller.observe import Observation
 from hvd_debug.hosts.tls import reserve
 from hvd_debug.run.launched_job import LaunchedJob
+from hvd_debug.run.launcher_state import LauncherState
 from hvd_debug.run.output import Output
 from hvd_debug.run.settings import Settings
 from hvd_debug.run.supervisor_process import use_one_heap
@@ -44,8 +45,8 @@ def measure(folder, size):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     os.environ["HOME"], port = str(folder), reserve()
     use_one_heap()
-    job = LaunchedJob(Settings(["train"]), "0badc0de", port, Output([]))
-    job.serve(None)
+    job = LaunchedJob(Settings(["mpirun"]), "0badc0de", port, Output([]), LauncherState())
+    job.serve("", print)
     callers = -(-size // RANKS_EACH[size])
     silent = callers // 100 if size < 100_000 else 0
     env = {**os.environ, **port.environment(), "HVD_DEBUG_ADDRESSES": f"127.0.0.1:{port.number}"}
@@ -66,7 +67,7 @@ def measure(folder, size):
             others[1].send_signal(signal.SIGSTOP)
             one_round(job, size - silent * RANKS_EACH[size], folder / "bundle.zip", results)
             others[1].send_signal(signal.SIGCONT)
-            until(lambda: not job.silent_hosts(), "the silent hosts to speak")
+            until(lambda: not job.hosts.silent(), "the silent hosts to speak")
     finally:
         for process in others:
             process.kill()

@@ -1,15 +1,16 @@
-"""What `run` costs a healthy job: `overhead [start-up] [steps] [host]`."""
+"""What `run` costs a healthy job: `overhead [empty] [start-up] [steps] [host]`."""
 
 import os
 import signal
 import statistics
+import subprocess
 import sys
 import time
 
 import psutil
 
 from benchmarks.common import cpu_seconds, interleaved, launch, spread, started
-from tests.harness import HVD_DEBUG
+from tests.harness import HOROVOD, HVD_DEBUG, on_path
 
 RUN = [HVD_DEBUG, "run", "--"]
 CORES = len(os.sched_getaffinity(0))
@@ -18,6 +19,20 @@ RANKS = 2
 TURNS = 60
 TURN_S = 0.4
 WATCHED_S = 20
+
+
+def empty(code):
+    """The whole of a job that ends at once, from the command to its exit."""
+
+    def seconds(prefix):
+        command = [*prefix, "mpirun", "-np", str(RANKS), "python", "-c", code]
+        start = time.perf_counter()
+        subprocess.run(command, env=os.environ | on_path(HOROVOD), capture_output=True, check=True)
+        return time.perf_counter() - start
+
+    found = interleaved(STARTS, ours=lambda: seconds(RUN), plain=lambda: seconds([]))
+    more = [ours - plain for ours, plain in zip(found["ours"], found["plain"])]
+    print(f"{RANKS} ranks of `{code}`: {spread(more)} more than {spread(found['plain'])}")
 
 
 def seconds_to_start(prefix, ranks):
@@ -88,7 +103,9 @@ def host(ranks=8):
 
 
 if __name__ == "__main__":
-    chosen = sys.argv[1:] or ["start-up", "steps", "host"]
+    chosen = sys.argv[1:] or ["empty", "start-up", "steps", "host"]
+    for code in ("pass", "from mpi4py import MPI") if "empty" in chosen else ():
+        empty(code)
     for ranks in (max(CORES // 2, 1), CORES) if "start-up" in chosen else ():
         start_up(ranks)
     for framework in ("torch", "tensorflow") if "steps" in chosen else ():

@@ -50,21 +50,6 @@ def own_addresses() -> list[str]:
     return sorted(found, key=lambda address: ":" in address)
 
 
-def reserve_port() -> socket.socket:
-    """Holds a free port on every interface. Linux lets only the same user bind it as well."""
-    family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
-    bound = socket.socket(family)
-    try:
-        if family == socket.AF_INET6:
-            bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        bound.bind(("", 0))
-    except OSError:
-        bound.close()
-        raise
-    return bound
-
-
 def join(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 

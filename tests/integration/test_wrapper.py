@@ -295,8 +295,8 @@ def test_our_log_goes_to_standard_error_or_to_a_file_for_each_process(start, tmp
     assert "the launcher ended with status 3" in job.output
     logs = {file.name.partition("-")[0]: file.read_text() for file in job.folder.glob("logs/*")}
     assert "the launcher ended with status 3" in logs["command"]
-    assert "event: ended 3" in logs["supervisor"]
-    assert "event: ended" not in logs["command"]
+    assert "the job has ended with status 3" in logs["supervisor"]
+    assert "the job has ended" not in logs["command"]
 
 
 @pytest.mark.parametrize("prefix", [RUN, SIDECAR], ids=["run", "sidecar"])

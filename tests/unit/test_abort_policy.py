@@ -6,7 +6,7 @@ from hvd_debug.diagnosis.analysis import Analysis
 from hvd_debug.diagnosis.kinds import Outlook
 from hvd_debug.diagnosis.live import conclude
 from hvd_debug.diagnosis.outlook import outlook
-from hvd_debug.run.abort_policy import NEVER, abort_limit_s
+from hvd_debug.run.watchdog import NEVER, abort_limit_s
 from hvd_debug_daemon.probes.process import describe
 from hvd_debug_proto.parts import add_stack
 from hvd_debug_proto.report_pb2 import Frame, Work

@@ -9,8 +9,8 @@ from hvd_debug.controller import elastic
 from hvd_debug.hosts.tls import reserve
 from hvd_debug.run import openmpi
 from hvd_debug.run.launched_job import LaunchedJob
+from hvd_debug.run.launcher_state import LauncherState
 from hvd_debug.run.output import Output
-from hvd_debug.run.report_server import serve_reports
 from hvd_debug.run.settings import Settings
 from hvd_debug_daemon.inrank import rendezvous
 from hvd_debug_proto import parts
@@ -86,21 +86,22 @@ def test_ssh_is_called_only_on_the_launchers_own_hosts(command, asked, tmp_path,
     (tmp_path / "ssh").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.chdir(tmp_path)
-    job = LaunchedJob(Settings(command.split()), "job", None, Output([]))
+    job = LaunchedJob(Settings(command.split()), "job", None, Output([]), LauncherState())
     job._registry.joined_at -= 100
     job.refresh()
-    wait(job._missing._lacks_us.values())
+    wait(job.hosts._lacks_us.values())
     assert (tmp_path / "asked").read_text().split() == asked
 
 
 def test_a_server_that_cannot_start_says_so(tmp_path, capfd):
     (tmp_path / "grpc.sock").mkdir()
-    LaunchedJob(Settings(["train"]), "job", None, Output([])).serve(str(tmp_path))
+    LaunchedJob(Settings(["train"]), "job", None, Output([]), LauncherState()).serve(
+        str(tmp_path), print
+    )
     assert "cannot listen for sidecars" in capfd.readouterr().err
 
 
 def test_a_folder_that_the_job_has_removed_is_done_without(tmp_path, capfd):
-    job = LaunchedJob(Settings(["train"]), "job", None, Output([]))
-    job.serve(str(tmp_path / "gone"))
-    serve_reports(str(tmp_path / "gone"), "job", job.look)
+    job = LaunchedJob(Settings(["train"]), "job", None, Output([]), LauncherState())
+    job.serve(str(tmp_path / "gone"), print)
     assert not job.look(STACKS).reports and not capfd.readouterr().err

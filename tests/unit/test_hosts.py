@@ -6,20 +6,20 @@ from functools import partial
 import pytest
 
 from hvd_debug.controller.poll import poll
+from hvd_debug.hosts.collector import Collector
 from hvd_debug.hosts.dial import Caller
 from hvd_debug.hosts.link import HostLink
 from hvd_debug.hosts.registry import RankRegistry, is_complete
 from hvd_debug.hosts.relays import Relays
 from hvd_debug.hosts.server import serve_other_hosts
-from hvd_debug.hosts.speaker import HostSpeaker
 from hvd_debug.hosts.tls import reserve
 from hvd_debug.hosts.trust import JobKey
 from hvd_debug_daemon.rpc.speaker import LastReport, Member, Speaker
-from hvd_debug_daemon.sidecar.speaker import snapshot_of
+from hvd_debug_daemon.sidecar.watch import snapshot_of
 from hvd_debug_proto import parts
 from hvd_debug_proto.agent_pb2 import AgentMessage, News, Notice, Relay, Status
 from hvd_debug_proto.report_pb2 import Identity, RankReport
-from hvd_debug_proto.service_pb2 import STACKS, Hello
+from hvd_debug_proto.service_pb2 import NUMBERS, STACKS, Hello
 from hvd_debug_proto.snapshot_pb2 import Absence, Job
 from tests.harness import until
 
@@ -60,7 +60,7 @@ class MadeUpSidecar(Speaker):
         self.tell()
 
 
-class Collector(HostSpeaker):
+class NotingCollector(Collector):
     def __init__(self, registry, port):
         self.requests, caller = [], Caller(lambda: KEY)
         route = partial(caller.dial, [f"127.0.0.1:{port.number}"], port.certificate)
@@ -78,7 +78,7 @@ class Host:
             MadeUpSidecar(self.registry, Identity(rank=rank, world_size=size, host=f"node{number}"))
             for rank in range(number * RANKS_PER_HOST, (number + 1) * RANKS_PER_HOST)
         ]
-        self.collector = Collector(self.registry, port)
+        self.collector = NotingCollector(self.registry, port)
 
 
 class Root:
@@ -126,6 +126,13 @@ def test_known_parts_are_learnt_though_the_first_hosts_are_down(root):
     assert any(one.known_parts for host in hosts for one in host.collector.requests)
 
 
+def test_values_are_asked_only_of_the_hosts_of_the_ranks_that_are_wanted(root):
+    hosts = root.add_hosts(3)
+    snapshot = poll(root.registry.sources(root.registry.ranks()), Job(), NUMBERS, [5])
+    assert sorted(report.identity.rank for report in snapshot.reports) == list(range(12))
+    assert [len(host.collector.requests) for host in hosts] == [0, 1, 0]
+
+
 def test_waits_and_paces_arrive_folded(root):
     for host, share, operations in zip(root.add_hosts(2), (0.25, 0.5), (5, 7)):
         host.sidecars[0].says = Status(
@@ -148,7 +155,7 @@ def test_last_reports_outlive_their_collector_and_a_new_one_takes_over_the_rest(
     assert [(a.rank, a.host, a.cause) for a in snapshot.absences] == [
         (rank, "node0", Absence.SILENT) for rank in (0, 2, 3)
     ]
-    host.collector = Collector(host.registry, root.port)
+    host.collector = NotingCollector(host.registry, root.port)
     until(lambda: root.seen() == list(range(8)), "the new collector")
     assert len(root.registry.everyone()) == 8
 

@@ -6,15 +6,14 @@ import subprocess
 
 import pytest
 
-from hvd_debug.controller.matching import MultiHostJob, match
 from hvd_debug.controller.remote import RemoteJob
 from hvd_debug.discovery import Job, RankProcess
 from hvd_debug.errors import HvdDebugError
-from hvd_debug.hosts import wire
+from hvd_debug.hosts.agent import MARK, REACHED, agent_command, decode, encode
 from hvd_debug.hosts.agent_link import agents_on
 from hvd_debug.hosts.schedulers import allocation
-from hvd_debug.hosts.shares import describe
-from hvd_debug.hosts.shell import MAX_HOSTS, Host, agent_command, host_names
+from hvd_debug.hosts.shares import MultiHostJob, describe, match
+from hvd_debug.hosts.shell import MAX_HOSTS, Host, host_names
 from hvd_debug_proto.agent_pb2 import AgentRequest, JobShare
 from hvd_debug_proto.service_pb2 import STACKS
 from hvd_debug_proto.snapshot_pb2 import Absence
@@ -77,16 +76,16 @@ def test_a_kubernetes_jobs_pods_are_found_by_either_label(label, tmp_path, monke
 
 def test_messages_survive_noise_and_noise_is_no_message():
     request = AgentRequest(id=3, jobs=["a"])
-    line = wire.encode(request)
-    assert wire.decode(b"\x1b[0m\xff$ " + line.replace(b"\n", b"\r\n"), AgentRequest) == request
+    line = encode(request)
+    assert decode(b"\x1b[0m\xff$ " + line.replace(b"\n", b"\r\n"), AgentRequest) == request
     for noise in (
         b"",
         b"Welcome\n",
-        wire.REACHED.encode(),
+        REACHED.encode(),
         line[:-3],
-        wire.MARK.encode() + b"////",
+        MARK.encode() + b"////",
     ):
-        assert wire.decode(noise, AgentRequest) is None
+        assert decode(noise, AgentRequest) is None
 
 
 def opened(name, shell):
@@ -108,39 +107,39 @@ def test_a_login_shell_starts_the_agent_from_an_awkward_path(shell, tmp_path, mo
 
 
 def test_the_agent_ignores_junk_and_ends_with_its_input():
-    junk = b"\xff\n" + wire.MARK.encode() + b"!\n" + wire.encode(AgentRequest(id=1, jobs=["none"]))
+    junk = b"\xff\n" + MARK.encode() + b"!\n" + encode(AgentRequest(id=1, jobs=["none"]))
     done = subprocess.run(agent_command(), input=junk, capture_output=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, b"")
-    assert done.stdout.count(wire.MARK.encode()) >= 3  # reached, the shares, an acknowledgement
+    assert done.stdout.count(MARK.encode()) >= 3  # reached, the shares, an acknowledgement
 
 
-def host_job(host, ranks, keys=("k",), size=4, **more):
+def share(host, ranks, keys=("k",), size=4, **more):
     job = {"id": f"{host}{ranks}{more}{keys}", "world_size": size}
     return JobShare(job=job, host=host, ranks=ranks, keys=keys, **more)
 
 
 def hosts_and_ranks(shares):
-    return sorted(sorted((s.host, *s.ranks) for s in job.host_jobs) for job in match(shares))
+    return sorted(sorted((s.host, *s.ranks) for s in job.shares) for job in match(shares))
 
 
 def test_shares_without_a_key_stay_apart_and_a_host_with_two_names_counts_once():
-    shares = [host_job("a", [0], ()), host_job("a", [0], ()), host_job("b", [1], ())]
+    shares = [share("a", [0], ()), share("a", [0], ()), share("b", [1], ())]
     assert hosts_and_ranks(shares) == [[("a", 0)], [("b", 1)]]
 
 
 def test_masters_with_a_docker_address_in_common_stay_apart():
     masters = [
-        host_job("a", [0], ["a", "docker", "ip-a"]),
-        host_job("b", [0], ["b", "docker", "ip-b"]),
+        share("a", [0], ["a", "docker", "ip-a"]),
+        share("b", [0], ["b", "docker", "ip-b"]),
     ]
-    others = [host_job("c", [1], ["ip-a"]), host_job("d", [1], ["ip-b"])]
+    others = [share("c", [1], ["ip-a"]), share("d", [1], ["ip-b"])]
     assert hosts_and_ranks(masters + others) == [[("a", 0), ("c", 1)], [("b", 0), ("d", 1)]]
 
 
 def test_ranks_left_by_an_earlier_run_at_the_same_address_are_another_job():
     ages = [("a", 0, 60), ("b", 1, 9000), ("b", 1, 55)]
-    shares = [host_job(host, [rank], age_s=age, key_is_reusable=True) for host, rank, age in ages]
-    assert sorted([s.age_s for s in job.host_jobs] for job in match(shares)) == [[55, 60], [9000]]
+    shares = [share(host, [rank], age_s=age, key_is_reusable=True) for host, rank, age in ages]
+    assert sorted([s.age_s for s in job.shares] for job in match(shares)) == [[55, 60], [9000]]
 
 
 def keys_of(rank, variables):
@@ -185,6 +184,6 @@ def test_a_key_is_the_same_within_a_job_and_differs_between_jobs(variables):
     ],
 )
 def test_missing_ranks_are_placed_only_where_they_must_be(started, commands, cause, host):
-    job = MultiHostJob([host_job("a", [0, 1], started_ranks=started)])
+    job = MultiHostJob([share("a", [0, 1], started_ranks=started)])
     snapshot = RemoteJob(job, [opened(name, [word]) for name, word in commands.items()])(STACKS)
     assert [(a.cause, a.host) for a in snapshot.absences if a.rank == 3] == [(cause, host)]

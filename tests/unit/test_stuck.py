@@ -4,7 +4,7 @@ import pytest
 
 from hvd_debug.diagnosis import diagnose
 from hvd_debug.privacy import redact
-from hvd_debug.run.watchdog import Actions, Watchdog
+from hvd_debug.run.watchdog import Watchdog
 from hvd_debug_daemon.probes import polled_files, syntax
 from hvd_debug_proto.parts import add_stack
 from hvd_debug_proto.report_pb2 import Step
@@ -102,16 +102,17 @@ def test_when_a_stuck_job_is_reported_and_aborted(absence, abort_after_s, aborte
         job = still(max(clock.now - began, 0))
         return (job if absence is None else job.loses([2], absence)).snapshot
 
-    actions = Actions(
-        report=lambda _: reported.append(clock.now - began),
-        recovered=pytest.fail,
-        abort=lambda: aborted.append(clock.now - began),
+    watchdog = Watchdog(
+        look,
+        lambda _: reported.append(clock.now - began),
+        lambda: aborted.append(clock.now - began),
+        abort_after_s,
+        clock,
     )
-    watchdog = Watchdog(look, actions, abort_after_s, clock)
     while not aborted and clock.now < began + 300:
         clock.sleep(1)
         watchdog.step(5, 0, 0, printed=int(clock.now), operations=0)
-    assert reported == [pytest.approx(50, abs=2)]
+    assert reported == [pytest.approx(50, abs=2)] and watchdog.is_hung
     assert aborted == ([pytest.approx(aborted_at, abs=4)] if aborted_at else [])
 
 

@@ -126,19 +126,19 @@ def endpoint(monkeypatch, key_file):
 
 def a_run():
     registry = RankRegistry("job")
-    return leader.Peers(registry, handover.Handovers(registry, []), print)
+    return leader.Peers(registry, handover.Handovers(registry, []))
 
 
 def test_one_run_leads_and_is_followed_only_by_those_of_its_job_and_key(endpoint, key_file):
-    assert [a_run()._lead(endpoint) for _ in range(2)] == [True, False]
+    assert [a_run()._lead(endpoint, "") for _ in range(2)] == [True, False]
     ours, other_job, other_user = a_run(), a_run(), a_run()
-    ours._follow(endpoint)
-    other_job._follow(endpoint._replace(job_port=29501))
+    ours._follow(endpoint, print)
+    other_job._follow(endpoint._replace(job_port=29501), print)
     key_file.write_bytes(bytes(32))
-    other_user._follow(endpoint)
+    other_user._follow(endpoint, print)
     assert [one.has_leader for one in (ours, other_job, other_user)] == [True, False, False]
     assert "scp -p 127.0.0.1:~/.hvd-debug-key ~/.hvd-debug-key" in other_user.key_advice
-    ours._speaker.stream.close(0)
+    ours._collector.stream.close(0)
 
 
 def test_a_follower_reads_the_certificate_that_the_leader_proves(monkeypatch):
@@ -152,8 +152,8 @@ def test_something_else_on_the_leaders_port_is_not_followed(endpoint):
     with socket.create_server(("127.0.0.1", endpoint.port)) as listener:
         in_background(lambda: [listener.accept()[0].close() for _ in range(2)])
         run = a_run()
-        assert not run._lead(endpoint)
-        run._follow(endpoint)
+        assert not run._lead(endpoint, "")
+        run._follow(endpoint, print)
     assert not run.has_leader and "another rendezvous port" in run.key_advice
 
 

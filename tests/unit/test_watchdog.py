@@ -1,9 +1,11 @@
 """When `run` takes a snapshot, reports a hang and aborts the job."""
 
+import re
+
 import pytest
 
 from hvd_debug.diagnosis.thresholds import PATIENCE
-from hvd_debug.run.watchdog import Actions, Watchdog
+from hvd_debug.run.watchdog import Watchdog
 from tests.builders import ASLEEP, MOVING, SPINNING
 from tests.unit.scripted_job import THRESHOLD_S, ScriptedJob
 
@@ -11,14 +13,15 @@ from tests.unit.scripted_job import THRESHOLD_S, ScriptedJob
 class Watched(ScriptedJob):
     def __init__(self, *, abort_after_s=None, aborts=True):
         super().__init__()
-        self.reported, self.recovered, self.aborted = [], [], []  # each at which age of the hang
+        self.reported, self.aborted = [], []  # each at which age of the hang
         self.alarms, self.prints = 0, True
-        actions = Actions(
-            report=lambda _: self.reported.append(self.oldest_wait_s),
-            recovered=self.recovered.append,
-            abort=(lambda: self.aborted.append(self.oldest_wait_s)) if aborts else None,
+        self._watchdog = Watchdog(
+            self.look,
+            lambda _: self.reported.append(self.oldest_wait_s),
+            (lambda: self.aborted.append(self.oldest_wait_s)) if aborts else None,
+            abort_after_s,
+            self.clock,
         )
-        self._watchdog = Watchdog(self.look, actions, abort_after_s, self.clock)
 
     def run(self, seconds):
         for _ in range(seconds):
@@ -26,6 +29,11 @@ class Watched(ScriptedJob):
                 self.clock.sleep(1)
                 printed = int(self.clock.now) if self.prints else 0
                 self._watchdog.step(THRESHOLD_S, self.oldest_wait_s, self.alarms, printed, printed)
+
+
+def recoveries(capfd):
+    """The length of each hang that the user has been told is over."""
+    return list(map(int, re.findall(r"recovered, .* about (\d+) s", capfd.readouterr().err)))
 
 
 def test_a_healthy_job_that_prints_is_never_polled():
@@ -143,7 +151,7 @@ def test_a_suspension_uses_up_none_of_the_grace():
     assert (len(job.reported), job.aborted) == (1, [])
 
 
-def test_each_hang_is_reported_once_and_so_is_its_end():
+def test_each_hang_is_reported_once_and_so_is_its_end(capfd):
     job = Watched(abort_after_s=3600)
     for _ in range(2):
         job.hang()
@@ -151,7 +159,7 @@ def test_each_hang_is_reported_once_and_so_is_its_end():
         job.recover()
         job.run(10)
     assert job.reported == [THRESHOLD_S, THRESHOLD_S]
-    assert job.recovered == [pytest.approx(52, abs=3)] * 2
+    assert recoveries(capfd) == [pytest.approx(52, abs=3)] * 2
 
 
 def test_the_stall_inspector_brings_the_report_forward_but_not_the_abort():
@@ -166,7 +174,7 @@ def test_the_stall_inspector_brings_the_report_forward_but_not_the_abort():
 
 
 @pytest.mark.parametrize("aborts", [True, False])
-def test_a_hang_is_reported_once_more_when_an_unreachable_rank_comes_into_view(aborts):
+def test_a_hang_is_reported_once_more_when_an_unreachable_rank_comes_into_view(aborts, capfd):
     job = Watched(aborts=aborts)
     job.hang()
     for is_lost, reports in (True, 1), (False, 2), (True, 2), (False, 2):
@@ -174,7 +182,7 @@ def test_a_hang_is_reported_once_more_when_an_unreachable_rank_comes_into_view(a
         job.run(2 * THRESHOLD_S)
         assert len(job.reported) == reports
     job.run(200)
-    assert (len(job.reported), len(job.aborted), job.recovered) == (2, aborts, [])
+    assert (len(job.reported), len(job.aborted), recoveries(capfd)) == (2, aborts, [])
 
 
 def test_a_rank_that_shows_progress_gets_its_ten_thresholds_only_once_that_stops():

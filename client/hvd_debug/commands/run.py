@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from pathlib import Path
+from typing import Any
 
 import click
 
@@ -29,6 +29,7 @@ from .options import (
 )
 @click.option(
     "--abort-after",
+    "abort_after_s",
     type=Seconds(),
     help="How long a hang must last before --on-hang abort ends it.  A rank that is seen to "
     "work gets ten times --stall-after at least.  [default: --stall-after for a hang that cannot "
@@ -45,36 +46,13 @@ from .options import (
     help="Also record the MPI calls that compiled code makes. Needs the job's mpicc.",
 )
 @click.argument("words", metavar="-- LAUNCHER...", nargs=-1, required=True, type=click.UNPROCESSED)
-def command(
-    stall_after: float | None,
-    on_hang: str,
-    abort_after: float | None,
-    hook: list[str],
-    out: Path,
-    nccl_ras: bool,
-    values: str,
-    metrics: tuple[str, int] | None,
-    record_mpi: bool,
-    words: tuple[str, ...],
-) -> None:
+def command(words: tuple[str, ...], stall_after: float | None, on_hang: str, **others: Any) -> None:
     """Run a launch command unchanged, and diagnose the job when it hangs.
 
     \b
     hvd-debug run -- horovodrun -np 4 python train.py
     """
-    if abort_after and on_hang != "abort":
+    settings = Settings(list(words), stall_after, abort=on_hang == "abort", **others)
+    if settings.abort_after_s and not settings.abort:
         raise click.UsageError("--abort-after needs --on-hang abort.")
-    run(
-        Settings(
-            list(words),
-            stall_after,
-            on_hang == "abort",
-            abort_after,
-            hook,
-            out,
-            nccl_ras,
-            metrics,
-            record_mpi,
-            values=values,
-        )
-    )
+    run(settings)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hvd_debug_proto.agent_pb2 import JobShare
-from hvd_debug_proto.snapshot_pb2 import Absence, Snapshot
+from hvd_debug_proto.snapshot_pb2 import Absence
 
 from ..discovery import Job
 from ..hosts.sources import absent
@@ -20,17 +20,6 @@ ON_ANOTHER_HOST = absent(
 )
 
 
-def add_missing_ranks(snapshot: Snapshot, reason: Absence) -> None:
-    """Gives `reason` for every rank that the snapshot does not mention yet."""
-    # An elastic job's size is what its ranks say now.
-    sizes = [report.identity.world_size for report in snapshot.reports if not report.ending.gone]
-    snapshot.job.world_size = max(sizes, default=0) or snapshot.job.world_size
-    known = {r.identity.rank for r in snapshot.reports} | {a.rank for a in snapshot.absences}
-    for rank in range(snapshot.job.world_size):
-        if rank not in known:
-            snapshot.absences.add(rank=rank).MergeFrom(reason)
-
-
 def not_on_this_host(job: Job) -> Absence:
     if job.unnumbered:
         why = f"it has no number yet, and may be pid {' or '.join(map(str, job.unnumbered[:8]))}"
@@ -42,7 +31,7 @@ def not_on_these_hosts(
     found: Sequence[JobShare], failed: Sequence[Absence], world_size: int
 ) -> Absence:
     """A host names its ranks only when it answers, so this works by elimination."""
-    if sum(host_job.started_ranks for host_job in found) == world_size:
+    if sum(share.started_ranks for share in found) == world_size:
         return ENDED
     if not failed:
         why = "it was found on none of the hosts that were looked at"
@@ -51,7 +40,7 @@ def not_on_these_hosts(
     why = "; ".join(absence.gap.why for absence in failed[:_HOSTS_NAMED])
     if len(failed) > _HOSTS_NAMED:
         why += f"; and {len(failed) - _HOSTS_NAMED} more hosts"
-    lost_none = all(len(host_job.ranks) >= host_job.started_ranks for host_job in found)
+    lost_none = all(len(share.ranks) >= share.started_ranks for share in found)
     is_down = lost_none and all(absence.cause == Absence.SILENT for absence in failed)
     host = failed[0].host if lost_none and len(failed) == 1 else ""
     return absent(Absence.SILENT if is_down else Absence.ELSEWHERE, why, failed[0].gap.remedy, host)

@@ -19,7 +19,6 @@ from ..diagnosis.live import conclude
 from ..diagnosis.rules.stuck import left_to_watch_s
 from ..diagnosis.suspects import ranks_to_sample, ranks_to_unwind
 from ..verdict import Verdict
-from . import elastic
 from .connect import SnapshotSource
 
 _log = logging.getLogger(__name__)
@@ -39,7 +38,6 @@ class Observation:
     @classmethod
     def of(cls, snapshot: Snapshot, stall_after_s: float) -> Observation:
         snapshot.stall_after_s = stall_after_s
-        elastic.settle(snapshot)
         analysis = Analysis(snapshot)
         verdict = conclude(analysis)
         _log.debug("%d reports: %s", len(snapshot.reports), verdict.status)

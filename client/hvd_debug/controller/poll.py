@@ -11,7 +11,7 @@ from hvd_debug_proto.snapshot_pb2 import Absence, Job, Snapshot
 
 from ..hosts.gather import gather
 from ..hosts.sources import Source
-from . import absences
+from . import absences, elastic
 
 
 def poll(
@@ -27,5 +27,12 @@ def poll(
     snapshot = gather(sources, AgentRequest(look=SnapshotRequest(depth=depth, suspects=suspects)))
     snapshot.job.CopyFrom(job)
     snapshot.taken_at = taken_at
-    absences.add_missing_ranks(snapshot, missing)
+    # An elastic job's size is what its ranks say now.
+    sizes = [report.identity.world_size for report in snapshot.reports if not report.ending.gone]
+    snapshot.job.world_size = max(sizes, default=0) or snapshot.job.world_size
+    known = {r.identity.rank for r in snapshot.reports} | {a.rank for a in snapshot.absences}
+    for rank in range(snapshot.job.world_size):
+        if rank not in known:
+            snapshot.absences.add(rank=rank).MergeFrom(missing)
+    elastic.settle(snapshot)
     return snapshot

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager
 
-from hvd_debug_proto.agent_pb2 import AgentRequest, JobShare
+from hvd_debug_proto.agent_pb2 import JobShare
 from hvd_debug_proto.service_pb2 import Depth
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
@@ -14,11 +13,10 @@ from ..discovery import listing
 from ..errors import HvdDebugError
 from ..hosts.agent_link import AgentLink, agents_on
 from ..hosts.schedulers import Allocation
+from ..hosts.shares import MultiHostJob, match
 from ..hosts.shell import host_names, over_ssh, this_host
-from ..hosts.sources import Source
 from ..network import is_this_host
 from .absences import not_on_these_hosts
-from .matching import MultiHostJob, match
 from .poll import poll
 
 _HOSTS_SHOWN = 8
@@ -26,38 +24,17 @@ _HOSTS_SHOWN = 8
 
 class RemoteJob:
     def __init__(self, job: MultiHostJob, agents: Sequence[AgentLink]) -> None:
-        chosen = set(map(id, job.host_jobs))
-        held = {agent: [one for one in agent.shares or () if id(one) in chosen] for agent in agents}
-        self._sources = [_AgentsRanks(agent, shares) for agent, shares in held.items() if shares]
+        chosen = set(map(id, job.shares))
+        self._sources = [one for one in agents if one.choose(lambda share: id(share) in chosen)]
         failures = [agent.failure for agent in agents if agent.failure]
         self._job = job.job
-        self._missing = not_on_these_hosts(job.host_jobs, failures, self._job.world_size)
+        self._missing = not_on_these_hosts(job.shares, failures, self._job.world_size)
 
     def __call__(self, depth: Depth.ValueType, suspects: Collection[int] = ()) -> Snapshot:
         snapshot = poll(self._sources, self._job, depth, suspects, missing=self._missing)
         for report in snapshot.reports:
             report.identity.job = snapshot.job.id
         return snapshot
-
-
-class _AgentsRanks(Source):
-    is_remote, ack_s, patience_s = True, AgentLink.ack_s, AgentLink.patience_s
-
-    def __init__(self, agent: AgentLink, shares: list[JobShare]) -> None:
-        self._agent, self._shares = agent, shares
-        self.size = sum(len(share.ranks) for share in shares)
-
-    def look(self, request: AgentRequest) -> Future[Snapshot]:
-        request.jobs.extend(share.job.id for share in self._shares)
-        return self._agent.ask(request)
-
-    def complete(self, answer: Snapshot, why: str) -> None:
-        if why:
-            self._agent.give_up()
-            gap = self._agent.absence().gap
-            for share in self._shares:
-                for rank in share.ranks:
-                    answer.absences.add(rank=rank, host=share.host, gap=gap)
 
 
 @contextmanager
@@ -84,7 +61,7 @@ def in_allocation(allocation: Allocation) -> Iterator[RemoteJob]:
 def _jobs_on(listed: Sequence[AgentLink], jobs: list[MultiHostJob]) -> list[MultiHostJob]:
     """The jobs on the listed hosts, or else those that may be on one that did not answer."""
     places = {(share.host, share.job.id) for share in _shares(listed)}
-    seen = [job for job in jobs if any((s.host, s.job.id) in places for s in job.host_jobs)]
+    seen = [job for job in jobs if any((s.host, s.job.id) in places for s in job.shares)]
     return seen or [job for job in jobs if len(job.ranks) < job.job.world_size]
 
 
@@ -128,9 +105,9 @@ def _choose(
 def _lines(jobs: list[MultiHostJob], prefix: str) -> list[str]:
     rows = [["JOB", "USER", "RANKS FOUND", "HOSTS", "COMMAND"]]
     for found_job in jobs:
-        job, hosts = found_job.job, sorted({host_job.host for host_job in found_job.host_jobs})
+        job, hosts = found_job.job, sorted({share.host for share in found_job.shares})
         found = f"{len(found_job.ranks)} of {job.world_size}"
         where = ",".join(hosts) if len(hosts) <= 2 else f"{hosts[0]} and {len(hosts) - 1} more"
         command = listing.shortened(listing.redacted(job.command))
-        rows.append([prefix + job.id, found_job.host_jobs[0].user, found, where, command])
+        rows.append([prefix + job.id, found_job.shares[0].user, found, where, command])
     return listing.table(rows)

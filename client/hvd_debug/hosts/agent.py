@@ -1,14 +1,19 @@
 """The agent: lists this host's jobs, then speaks for them on its standard streams until they end.
 
-It opens no port and needs no key: whoever may start it could read the ranks anyway.
+It opens no port and needs no key: whoever may start it could read the ranks anyway. Each message
+is a marked line of text, so that login banners can be skipped.
 """
 
 from __future__ import annotations
 
+import binascii
 import os
 import threading
+from base64 import b64decode, b64encode
 from collections.abc import Iterable
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
+
+from google.protobuf.message import DecodeError, Message
 
 from hvd_debug_daemon.inrank import launchers
 from hvd_debug_daemon.rpc.speaker import Speaker
@@ -16,11 +21,43 @@ from hvd_debug_proto.agent_pb2 import AgentMessage, AgentRequest, JobShares
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..discovery import Job, find_jobs
+from ..own_command import own_command
 from ..privacy import for_another_host
-from . import wire
 from .gather import gather
 from .shares import describe
 from .sources import LocalRank
+
+MARK = "@hvd-debug-1:"
+# Printed by the remote shell, in place of a message.
+REACHED = f"{MARK}?reached"
+NOT_INSTALLED = f"{MARK}?absent"
+# One line with no quote, backslash or `!` that a login shell such as csh or fish would read.
+_START_AGENT = (
+    f'echo "{REACHED}"; '
+    'for c in "$0" hvd-debug "$HOME/.local/bin/hvd-debug"; do '
+    'command -v "$c" >/dev/null && exec "$c" agent; done; '
+    f'echo "{NOT_INSTALLED}"'
+)
+
+M = TypeVar("M", bound=Message)
+
+
+def agent_command() -> list[str]:
+    """A remote shell has activated no environment, so our own path is tried before its PATH."""
+    return ["/bin/sh", "-c", _START_AGENT, own_command()]
+
+
+def encode(message: Message) -> bytes:
+    return MARK.encode() + b64encode(message.SerializeToString()) + b"\n"
+
+
+def decode(line: bytes, kind: type[M]) -> M | None:
+    """None for noise. The mark may follow some that had no line break of its own."""
+    _, marked, text = line.partition(MARK.encode())
+    try:
+        return kind.FromString(b64decode(text.strip(), validate=True)) if marked else None
+    except (binascii.Error, DecodeError):
+        return None
 
 
 class _Agent(Speaker):
@@ -44,7 +81,7 @@ def serve(requests: Iterable[bytes], answers: BinaryIO) -> None:
     def send(message: AgentMessage | None) -> None:
         with lock:
             try:
-                answers.write(wire.encode(message or AgentMessage()))
+                answers.write(encode(message or AgentMessage()))
                 answers.flush()
             except OSError:
                 os._exit(0)  # the caller is gone, and another thread may be waiting for it
@@ -54,6 +91,6 @@ def serve(requests: Iterable[bytes], answers: BinaryIO) -> None:
     agent.connect(send)
     send(AgentMessage(shares=JobShares(shares=map(describe, jobs))))
     for line in requests:
-        if request := wire.decode(line, AgentRequest):
+        if request := decode(line, AgentRequest):
             agent.receive(request)
     lock.acquire()  # never released: Python aborts if it exits while a daemon thread writes

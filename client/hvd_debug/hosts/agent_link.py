@@ -9,18 +9,19 @@ import resource
 import secrets
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import IO
 
 from hvd_debug_daemon.rpc import event_loop
 from hvd_debug_proto.agent_pb2 import AgentMessage, AgentRequest, JobShare
-from hvd_debug_proto.snapshot_pb2 import Absence
+from hvd_debug_proto.snapshot_pb2 import Absence, Snapshot
 
-from . import wire
+from .agent import NOT_INSTALLED, REACHED, agent_command, decode, encode
 from .link import HostLink
-from .shell import CONNECT_S, Host, agent_command
-from .sources import DIRECT_S, absent
+from .shell import CONNECT_S, Host
+from .sources import DIRECT_S, Source, absent
 
 _log = logging.getLogger(__name__)
 
@@ -28,14 +29,16 @@ _log = logging.getLogger(__name__)
 _LOGIN_S = CONNECT_S + 2.0
 _START_S = 45.0
 _CLOSE_S = 2.0
+_MAX_LINE_BYTES = 256 << 20
 _REFUSED = re.compile(r"denied|forbidden|unauthorized|host key verification", re.IGNORECASE)
 
 
-class AgentLink(HostLink):
-    ack_s, patience_s = 8.0, DIRECT_S + 5.0
+class AgentLink(Source):
+    is_remote, ack_s, patience_s = True, 8.0, DIRECT_S + 5.0
 
     def __init__(self, shell: Host, salt: str) -> None:
-        super().__init__(self._write, lambda *_: None, is_remote=True)
+        self.link = HostLink(self._write, lambda *_: None, is_remote=True)
+        self._chosen: list[JobShare] = []
         self.shell, self._salt = shell, salt
         self.shares: Sequence[JobShare] | None = None
         self.failure: Absence | None = None  # why it never came to speak, or has ended
@@ -61,20 +64,38 @@ class AgentLink(HostLink):
         for output in list(self._pipes):
             loop.call_soon_threadsafe(loop.add_reader, output, self._read, output)
 
-    def absence(self, why: str = "", remedy: str = "") -> Absence:
+    def choose(self, is_wanted: Callable[[JobShare], bool]) -> bool:
+        """Says which of our shares a look is about. False if none."""
+        self._chosen = list(filter(is_wanted, self.shares or ()))
+        self.size = sum(len(share.ranks) for share in self._chosen)
+        return bool(self._chosen)
+
+    def look(self, request: AgentRequest) -> Future[Snapshot]:
+        request.jobs.extend(share.job.id for share in self._chosen)
+        return self.link.ask(request)
+
+    def complete(self, answer: Snapshot, why: str) -> None:
+        if why:
+            self.link.give_up()
+            gap = self._absence().gap
+            for share in self._chosen:
+                for rank in share.ranks:
+                    answer.absences.add(rank=rank, host=share.host, gap=gap)
+
+    def _absence(self, why: str = "", remedy: str = "") -> Absence:
         """Without a remedy the host is taken to be down. With one it is up, and shows no ranks."""
         name, cause = self.shell.name, Absence.ELSEWHERE if remedy else Absence.SILENT
         remedy = remedy or f"Check that {name} is up, with `{self.shell.check}`."
         return self.failure or absent(cause, why or f"{name} did not answer in time", remedy, name)
 
     def fail(self, why: str = "", remedy: str = "") -> None:
-        self.failure = self.absence(why, remedy)
-        self.close()
+        self.failure = self._absence(why, remedy)
+        self.link.close()
         _log.info("%s", self.failure.gap.why)
 
     def _write(self, request: AgentRequest) -> None:
         with suppress(OSError, ValueError):  # the end of its output will tell why
-            self.input.write(wire.encode(request))
+            self.input.write(encode(request))
 
     def _read(self, pipe: IO[bytes]) -> None:
         if not (data := os.read(pipe.fileno(), 1 << 20)):
@@ -91,18 +112,18 @@ class AgentLink(HostLink):
                 self._handle_line(bytes(self._line + end))
                 self._line.clear()
             self._line += rest
-            if len(self._line) > wire.MAX_LINE_BYTES:
+            if len(self._line) > _MAX_LINE_BYTES:
                 self._line.clear()
 
     def _handle_line(self, line: bytes) -> None:
-        if wire.NOT_INSTALLED.encode() in line:
+        if NOT_INSTALLED.encode() in line:
             self._is_installed = False
-        elif wire.REACHED.encode() in line:
+        elif REACHED.encode() in line:
             self.reached_at = time.monotonic()
-        elif (message := wire.decode(line, AgentMessage)) is not None:
-            self.receive(message)
+        elif (message := decode(line, AgentMessage)) is not None:
+            self.link.receive(message)
             if message.HasField("shares") and not self.failure:
-                self.send(AgentRequest(welcome=self._salt))
+                self._write(AgentRequest(welcome=self._salt))
                 self.shares = list(message.shares.shares)
 
     def _explain_end(self) -> None:
@@ -153,7 +174,7 @@ def _end(started: list[tuple[AgentLink, subprocess.Popen[bytes]]]) -> None:
     deadline = time.monotonic() + _CLOSE_S
     for agent, process in started:
         with suppress(subprocess.TimeoutExpired):
-            is_stuck = agent.failure or agent.is_silent
+            is_stuck = agent.failure or agent.link.is_silent
             process.wait(0 if is_stuck else max(deadline - time.monotonic(), 0))
         process.kill()
         process.wait()

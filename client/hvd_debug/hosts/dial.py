@@ -15,7 +15,7 @@ import grpc
 from hvd_debug_daemon.background import in_background
 from hvd_debug_daemon.inrank import variables
 from hvd_debug_daemon.rpc.channels import MAX_REPLY_BYTES
-from hvd_debug_daemon.rpc.stream import Stream, open_stream
+from hvd_debug_daemon.rpc.stream import Stream, first_to_answer, open_stream
 
 from .. import network
 from . import trust
@@ -48,7 +48,9 @@ class Caller:
 
     async def dial(self, addresses: Sequence[str], certificate: str) -> Stream | None:
         """Waits for the certificate's holder. Nothing of the job passes until it proves the key."""
-        channel = await _first_to_answer(addresses, certificate)
+        # All addresses at once: some lead nowhere, and Docker's bridge leads to this host.
+        targets = (tls_arguments(address, certificate) for address in addresses)
+        channel = await first_to_answer([grpc.aio.secure_channel(*t, TLS_OPTIONS) for t in targets])
         # Not sooner: the controller makes the user's key just before it listens.
         key = await asyncio.wrap_future(in_background(lambda: self.key or self._find_key()))
         names = [socket.gethostname(), os.environ.get("SLURMD_NODENAME", "")]
@@ -75,18 +77,3 @@ def tls_arguments(address: str, certificate: str) -> tuple[str, grpc.ChannelCred
     pem = f"-----BEGIN CERTIFICATE-----\n{body}\n-----END CERTIFICATE-----\n"
     target = f"{'ipv6' if address.startswith('[') else 'ipv4'}:{address}"
     return target, grpc.ssl_channel_credentials(pem.encode())
-
-
-async def _first_to_answer(addresses: Sequence[str], certificate: str) -> grpc.aio.Channel:
-    """Dials all addresses at once: some lead nowhere, and Docker's bridge leads to this host."""
-    channels = [
-        grpc.aio.secure_channel(*tls_arguments(one, certificate), TLS_OPTIONS) for one in addresses
-    ]
-    attempts = {asyncio.ensure_future(channel.channel_ready()): channel for channel in channels}
-    try:
-        ready, _ = await asyncio.wait(attempts, return_when=asyncio.FIRST_COMPLETED)
-        return attempts.pop(ready.pop())
-    finally:
-        for attempt, channel in attempts.items():
-            attempt.cancel()
-            await channel.close(None)

@@ -13,7 +13,6 @@ import ssl
 import time
 import zlib
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -26,18 +25,20 @@ from hvd_debug_proto.agent_pb2 import Notice
 from .. import network
 from ..messages import say_once
 from . import handover, trust
+from .collector import Collector
 from .dial import Caller
 from .registry import RankRegistry, is_complete, world_size
 from .server import serve_other_hosts
-from .speaker import HostSpeaker
 
 _log = logging.getLogger(__name__)
 
 _PORTS = range(61_000, 65_536)  # above those that Linux gives to outgoing connections
 _SETTLE_S = 1.5  # for the other sidecars of this host to call
-_LONGEST_PAUSE_S = 5.0
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 5.0
 _CALL_S = 15.0
 _LAST_REPORTS_S = 1.5
+
+OnNotice = Callable[[Notice], None]
 
 
 class LeaderEndpoint(NamedTuple):
@@ -56,116 +57,107 @@ class LeaderEndpoint(NamedTuple):
 
 
 class Peers:
-    def __init__(
-        self,
-        registry: RankRegistry,
-        handovers: handover.Handovers | None,
-        on_notice: Callable[[Notice], None],
-    ) -> None:
+    def __init__(self, registry: RankRegistry, handovers: handover.Handovers | None) -> None:
         """Without `handovers` no host is ever entered, so all must have the key already."""
         self.endpoint: LeaderEndpoint | None = None
-        self.folder: str | None = None  # this `run`'s private one
-        self.is_settled = False  # it leads, follows, or has no peers
         self.key_advice = ""  # set while whoever listens on the leader's port has not our key
-        self._registry, self._handovers, self._on_notice = registry, handovers, on_notice
+        self._registry, self._handovers = registry, handovers
         self._was_following = False
-        self._search: Future[None] | None = None
-        self._next_search = 0.0
         self._fetched: dict[LeaderEndpoint, trust.JobKey | None] = {}
-        self._speaker: HostSpeaker | None = None
+        self._collector: Collector | None = None
 
     @property
     def is_following(self) -> bool:
         """True while the leader watches our ranks. Without it, this `run` judges them itself."""
-        return self._speaker is not None and self._speaker.is_linked
+        return self._collector is not None and self._collector.is_linked
 
     @property
     def has_leader(self) -> bool:
-        return self._speaker is not None
+        return self._collector is not None
 
     @property
     def advice(self) -> str:
         """Advice about a missing rank. Empty unless the job has a `run` on each host."""
         if self.endpoint is None:
             return ""
-        if self._speaker:
+        if self._collector:
             return f"The one on {self.endpoint.host} sees all the ranks: take the snapshot there."
         return f"They must reach port {self.endpoint.port} of {self.endpoint.host}."
 
-    def step(self) -> None:
-        is_searching = self._search is not None and not self._search.done()
-        if time.monotonic() >= self._next_search and not (is_searching or self.is_settled):
-            self._search = in_background(self._find_leader)
+    def search(self, folder: str = "", on_notice: OnNotice = lambda _: None) -> None:
+        """Keeps trying, in the background, to lead or to follow. `folder` is our private one."""
+
+        def search() -> None:
+            while True:
+                age_s = time.monotonic() - self._registry.joined_at
+                if age_s >= _SETTLE_S and (endpoint := self._endpoint_if_ranks_are_missing()):
+                    self.endpoint = endpoint
+                    is_ours = network.is_this_host(endpoint.host, resolve=True)
+                    has_led = is_ours and self._lead(endpoint, folder)
+                    if has_led or self._follow(endpoint, on_notice):
+                        self.key_advice = ""
+                        return
+                time.sleep(max(min(age_s / 8, _LONGEST_PAUSE_S), _SHORTEST_PAUSE_S))
+
+        in_background(search)
 
     def finish(self) -> bool:
         """Sends the last reports. True if the leader was there to take them."""
-        if self._speaker and self.is_following:
+        if self._collector and self.is_following:
             self._was_following = True
-            self._speaker.stream.close(_LAST_REPORTS_S)
+            self._collector.stream.close(_LAST_REPORTS_S)
         return self._was_following
 
-    def _find_leader(self) -> None:
-        age_s = time.monotonic() - self._registry.joined_at
-        self._next_search = time.monotonic() + min(age_s / 8, _LONGEST_PAUSE_S)
+    def _endpoint_if_ranks_are_missing(self) -> LeaderEndpoint | None:
         ranks = self._registry.ranks()
-        if age_s < _SETTLE_S or is_complete(ranks) or any(rank.link.is_remote for rank in ranks):
-            return
+        if is_complete(ranks) or any(rank.link.is_remote for rank in ranks):
+            return None
         present = [rank for rank in ranks if not rank.is_lost]
         rendezvous = max((rank.hello.rendezvous for rank in present), default="")
-        try:
-            self.endpoint = endpoint = LeaderEndpoint(
-                *network.split(rendezvous), world_size(present)
-            )
-        except ValueError:
-            return
-        if not (network.is_this_host(endpoint.host, resolve=True) and self._lead(endpoint)):
-            self._follow(endpoint)
+        with suppress(ValueError):
+            return LeaderEndpoint(*network.split(rendezvous), world_size(present))
+        return None
 
-    def _lead(self, endpoint: LeaderEndpoint) -> bool:
+    def _lead(self, endpoint: LeaderEndpoint, folder: str) -> bool:
         """False if the port is taken, as by another `run` of the job on this host."""
         from .tls import certify  # slow to load
 
         key = trust.job_key(endpoint.job, create=True)
         on_refusal = partial(self._handovers.offer, key) if self._handovers else None
-        if serve_other_hosts(self._registry, certify(endpoint.port), key, on_refusal):
-            _log.info("leading the other hosts, which call port %d", endpoint.port)
-            self.is_settled, self.key_advice = True, ""
-            if self.folder:
-                handover.leave(self.folder, endpoint.job, key)
-        return self.is_settled
+        if not serve_other_hosts(self._registry, certify(endpoint.port), key, on_refusal):
+            return False
+        _log.info("leading the other hosts, which call port %d", endpoint.port)
+        if folder:
+            handover.leave(folder, endpoint.job, key)
+        return True
 
-    def _follow(self, endpoint: LeaderEndpoint) -> None:
+    def _follow(self, endpoint: LeaderEndpoint, on_notice: OnNotice) -> bool:
         caller = Caller(lambda: self._fetched.get(endpoint) or trust.job_key(endpoint.job))
+        route = partial(_call, caller, endpoint)
 
-        async def route() -> Stream | None:
-            with suppress(OSError, asyncio.TimeoutError):
-                return await _call(caller, endpoint)
-            return None
-
-        def on_notice(notice: Notice) -> None:
+        def pass_on(notice: Notice) -> None:
             self._registry.notify(notice, here_too=False)
-            self._on_notice(notice)
+            on_notice(notice)
 
         try:
-            stream = event_loop.start(_call(caller, endpoint)).result()
+            stream = event_loop.start(route()).result()
         except (OSError, asyncio.TimeoutError):  # no leader is there yet
-            return
+            return False
         if stream:
             _log.info("following the leader on %s", endpoint.host)
-            self.is_settled, self.key_advice = True, ""
-            self._speaker = HostSpeaker(self._registry, caller, route, on_notice, stream)
-            return
+            self._collector = Collector(self._registry, caller, route, pass_on, stream)
+            return True
         self.key_advice = (
             f"If that is your hvd-debug, copy its key: {trust.copy_command(endpoint.host, '')}. "
             "If not, choose another rendezvous port."
         )
         if self._handovers and endpoint not in self._fetched:
             self._fetched[endpoint] = handover.fetch(endpoint.host, endpoint.job)
-            self._follow(endpoint)
-        else:
-            whoever = f"whoever listens on port {endpoint.port} of {endpoint.host}"
-            alone = "so only this host's ranks are seen here"
-            say_once("key", f"{whoever} does not have our key, {alone}. {self.key_advice}")
+            return self._follow(endpoint, on_notice)
+        whoever = f"whoever listens on port {endpoint.port} of {endpoint.host}"
+        alone = "so only this host's ranks are seen here"
+        say_once("key", f"{whoever} does not have our key, {alone}. {self.key_advice}")
+        return False
 
 
 async def _call(caller: Caller, endpoint: LeaderEndpoint) -> Stream | None:

@@ -6,6 +6,7 @@ import itertools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from copy import deepcopy
 
 from hvd_debug_daemon.rpc.speaker import STATUS_PERIOD_S
 from hvd_debug_proto.agent_pb2 import AgentMessage, AgentRequest, News, Relay, Status
@@ -21,7 +22,7 @@ _STATUS_LASTS_S = 3 * STATUS_PERIOD_S
 class HostLink:
     """`send` must not block. `on_news` also gets empty news when a silent speaker is back."""
 
-    ack_s, patience_s = 0.0, ANSWER_S  # see `Source`
+    patience_s = ANSWER_S  # see `Source`
 
     def __init__(
         self,
@@ -35,13 +36,12 @@ class HostLink:
         self.relay: Relay | None = None
         self.is_silent = False
         self.closed_at: float | None = None
-        self._status = (Status(), 0.0)
+        self._status, self._status_at = Status(), 0.0
         self._ids = itertools.count(1)
         self._asked: dict[int, Future[Snapshot]] = {}
 
     def status(self) -> Status:
-        status, since_s = Status(), time.monotonic() - self._status[1]
-        status.CopyFrom(self._status[0])
+        status, since_s = deepcopy(self._status), time.monotonic() - self._status_at
         is_waiting = status.waiting_s and since_s < _STATUS_LASTS_S
         status.waiting_s = status.waiting_s + since_s if is_waiting else 0.0
         status.is_working = status.is_working and not self.is_silent
@@ -54,10 +54,7 @@ class HostLink:
             self.host = news.host or self.host
             self.parts.MergeFrom(news.parts)
             if news.HasField("status"):
-                self._status = (
-                    Status.FromString(news.status.SerializeToString()),
-                    time.monotonic(),
-                )
+                self._status, self._status_at = deepcopy(news.status), time.monotonic()
         elif body == "relay":
             self.relay = message.relay
         elif body == "snapshot":

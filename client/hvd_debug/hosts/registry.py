@@ -7,16 +7,17 @@ import secrets
 import socket
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from copy import deepcopy
 
 from hvd_debug_daemon.background import in_background
 from hvd_debug_daemon.rpc import event_loop
 from hvd_debug_daemon.rpc.speaker import LastReport, Member, add_last_reports
-from hvd_debug_daemon.sidecar.speaker import RankSpeaker, sender_of
+from hvd_debug_daemon.sidecar.watch import RankSpeaker, depth_for, sender_of
 from hvd_debug_proto.agent_pb2 import AgentRequest, News, Notice, Status
-from hvd_debug_proto.service_pb2 import Hello
+from hvd_debug_proto.report_pb2 import RankReport
+from hvd_debug_proto.service_pb2 import IDENTITY, Hello
 from hvd_debug_proto.snapshot_pb2 import Absence, Snapshot
 
 from ..discovery import RankProcess, find_jobs
@@ -59,7 +60,6 @@ class RankRegistry:
         self._lock = threading.Lock()
         self._ranks: dict[bytes, KnownRank] = {}  # by `Hello.sender`
         self._links: dict[HostLink, set[KnownRank]] = {}  # with every rank that each has claimed
-        self._just_lost: deque[tuple[float, set[KnownRank]]] = deque(maxlen=1024)
         self._past_operations = 0
         self._prune_at = _MOST_LEFT
 
@@ -75,8 +75,6 @@ class RankRegistry:
                 rank.is_lost = rank.is_lost or rank.link is link
             if all(rank.has_ended for rank in claimed):  # or else another link counts them again
                 self._past_operations += link.status().operations
-            elif link.is_remote:
-                self._just_lost.append((time.monotonic(), claimed))
         link.close()
         self.changed.set()
 
@@ -86,8 +84,7 @@ class RankRegistry:
                 for rank in self._links[link]:  # a sidecar that speaks again takes its rank back
                     rank.link = link
             for hello in news.hellos:
-                # A copy, or it would keep all of `news` alive.
-                self._claim(link, Hello.FromString(hello.SerializeToString()))
+                self._claim(link, deepcopy(hello))  # or it would keep all of `news` alive
             for last in news.last_reports:
                 if not (rank := self._ranks[last.sender]).has_ended:
                     rank.last = LastReport(last.report, link.parts, time.monotonic())
@@ -124,9 +121,10 @@ class RankRegistry:
 
     def wait_for_takeover(self) -> None:
         """Gives the ranks of a collector that has just gone a moment to be heard of again."""
-        for lost_at, ranks in list(self._just_lost):
-            while time.monotonic() - lost_at < _TAKEOVER_S and any(r.is_silent for r in ranks):
-                time.sleep(0.05)
+        for rank in self.everyone():
+            if rank.link.is_remote and (closed_at := rank.link.closed_at):
+                while rank.is_silent and time.monotonic() < closed_at + _TAKEOVER_S:
+                    time.sleep(0.05)
 
     def everyone(self) -> list[KnownRank]:
         """Oldest first, whether or not they fit the job."""
@@ -168,7 +166,7 @@ class RankRegistry:
 
     def _read_directly(self, process: RankProcess) -> None:
         rank = open_rank(process, self.job_id, event_loop.get())
-        speaker = RankSpeaker(rank, process.started, process.environment, rank.report)
+        speaker = RankSpeaker(rank, process.started, process.environment)
         link = _DirectLink(speaker.receive, self.learn, is_remote=False)
         speaker.connect(lambda said: self.close_link(link) if said is None else link.receive(said))
         self.add_link(link)
@@ -213,10 +211,12 @@ class _LinkedRanks(Source):
         self.size, self.is_remote, self.patience_s = len(ranks), link.is_remote, link.patience_s
 
     def look(self, request: AgentRequest) -> Future[Snapshot]:
-        if not all(rank.last for rank in self._ranks):
+        """Asks only if there is more to learn than we have been told."""
+        living = [rank for rank in self._ranks if not rank.last]
+        if any(depth_for(rank.number, request.look) != IDENTITY for rank in living):
             return self._link.ask(request)
         future: Future[Snapshot] = Future()
-        future.set_result(Snapshot())
+        future.set_result(Snapshot(reports=[RankReport(identity=r.hello.identity) for r in living]))
         return future
 
     def other_ways(self) -> Sequence[Source]:

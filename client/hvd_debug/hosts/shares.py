@@ -1,4 +1,4 @@
-"""Describes this host's part of a job, with a key that its parts on other hosts have too."""
+"""Describes each host's share of a job, and puts the shares together by the keys that they have."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ import json
 import os
 import socket
 import time
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from hashlib import blake2b
 
 from hvd_debug_daemon.collect.naming import user_name
 from hvd_debug_daemon.inrank import launchers, procfs
+from hvd_debug_proto import snapshot_pb2
 from hvd_debug_proto.agent_pb2 import JobShare
 
 from .. import network
@@ -21,29 +24,27 @@ from ..privacy import redact_command
 def describe(job: Job) -> JobShare:
     first = job.ranks[0]
     started_s = first.started / os.sysconf("SC_CLK_TCK")
-    host_job = JobShare(
+    share = JobShare(
         host=socket.gethostname(),
         user=user_name(job.uid),
         ranks=sorted(rank.rank for rank in job.ranks),
         started_ranks=job.local_size,
         age_s=time.clock_gettime(time.CLOCK_BOOTTIME) - started_s,
     )
-    host_job.job.id, host_job.job.world_size = job.id, job.world_size
-    host_job.job.command.extend(redact_command(job.command))
+    share.job.id, share.job.world_size = job.id, job.world_size
+    share.job.command.extend(redact_command(job.command))
     if slurm_job := first.environment.get("SLURM_JOB_ID"):
-        host_job.slurm_step = f"{slurm_job}.{first.environment.get('SLURM_STEP_ID', '')}"
+        share.slurm_step = f"{slurm_job}.{first.environment.get('SLURM_STEP_ID', '')}"
     if first.world_size and (job.is_all_here or len(job.ranks) == job.world_size):
-        return host_job
+        return share
     if launch := launch_name(first):
         keys = [launch]
     else:
-        keys, host_job.key_is_reusable = _rendezvous(first), True
+        keys, share.key_is_reusable = _rendezvous(first), True
     # A digest, since these come from an environment that has not been redacted.
     for key in keys:
-        host_job.keys.append(
-            blake2b(ascii((host_job.user, key)).encode(), digest_size=12).hexdigest()
-        )
-    return host_job
+        share.keys.append(blake2b(ascii((share.user, key)).encode(), digest_size=12).hexdigest())
+    return share
 
 
 def launch_name(rank: RankProcess) -> str | None:
@@ -82,3 +83,49 @@ def _names_of(host: str) -> list[str]:
     if network.is_this_host(host, resolve=True):
         return [socket.gethostname(), *network.own_addresses()]
     return network.addresses_of(host)[:1] or [host]
+
+
+@dataclass(frozen=True)
+class MultiHostJob:
+    shares: list[JobShare]
+
+    @property
+    def ranks(self) -> set[int]:
+        return {rank for share in self.shares for rank in share.ranks}
+
+    @property
+    def job(self) -> snapshot_pb2.Job:
+        """As the launcher's host describes it, or else the host of the lowest rank."""
+        main = min(self.shares, key=lambda share: (_is_under_daemon(share), share.ranks[0]))
+        size = max(share.job.world_size for share in self.shares)
+        return snapshot_pb2.Job(id=main.job.id, command=main.job.command, world_size=size)
+
+    def has_id(self, job_id: str) -> bool:
+        return any(share.job.id == job_id for share in self.shares)
+
+
+def match(shares: Iterable[JobShare]) -> list[MultiHostJob]:
+    # A host may have been given under two names.
+    distinct = {(share.host, share.job.id): share for share in shares}
+    sought = {share.keys[0] for share in distinct.values() if len(share.keys) == 1}
+    alike: dict[object, list[JobShare]] = {}
+    for place, share in distinct.items():
+        keys = [key for key in share.keys if key in sought] or share.keys
+        alike.setdefault(keys[0] if keys else place, []).append(share)
+    return [MultiHostJob(launch) for group in alike.values() for launch in _launches(group)]
+
+
+def _launches(shares: list[JobShare]) -> Iterator[list[JobShare]]:
+    """Splits off, by their age, ranks that an earlier run has left at the same address."""
+    ranks = [rank for share in shares for rank in set(share.ranks)]
+    if not shares[0].key_is_reusable or len(ranks) == len(set(ranks)):
+        yield shares
+        return
+    shares = sorted(shares, key=lambda share: share.age_s)
+    cut = max(range(1, len(shares)), key=lambda n: shares[n].age_s - shares[n - 1].age_s)
+    yield from _launches(shares[:cut])
+    yield from _launches(shares[cut:])
+
+
+def _is_under_daemon(share: JobShare) -> bool:
+    return launchers.program(list(share.job.command) or [""]) in launchers.DAEMONS

@@ -11,8 +11,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..errors import HvdDebugError
-from ..own_command import own_command
-from . import wire
 
 _log = logging.getLogger(__name__)
 
@@ -24,13 +22,6 @@ NOT_ENTERED = 255  # ssh's own status when it fails
 _HOST = re.compile(
     r"(?P<user>\w[\w.-]{0,63}@)?(?:(?P<name>\w[\w.-]{0,252})|\[(?P<ip>[\da-fA-F:.]{2,45})\])(:\d+)?",
     re.ASCII,
-)
-# One line with no quote, backslash or `!` that a login shell such as csh or fish would read.
-_START_AGENT = (
-    f'echo "{wire.REACHED}"; '
-    'for c in "$0" hvd-debug "$HOME/.local/bin/hvd-debug"; do '
-    'command -v "$c" >/dev/null && exec "$c" agent; done; '
-    f'echo "{wire.NOT_INSTALLED}"'
 )
 
 
@@ -59,11 +50,6 @@ class Host:
             _log.info("cannot enter %s: %s", self.name, type(error).__name__)
             return NOT_ENTERED, b""
         return done.returncode, done.stdout
-
-
-def agent_command() -> list[str]:
-    """A remote shell has activated no environment, so our own path is tried before its PATH."""
-    return ["/bin/sh", "-c", _START_AGENT, own_command()]
 
 
 def host_names(entries: Sequence[str]) -> list[str]:

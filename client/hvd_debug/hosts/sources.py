@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from hvd_debug_daemon.background import in_background
 from hvd_debug_daemon.collect.naming import identify
 from hvd_debug_daemon.inrank import runtime_dir
-from hvd_debug_daemon.sidecar.speaker import depth_for, snapshot_of
+from hvd_debug_daemon.sidecar.watch import depth_for, snapshot_of
 from hvd_debug_proto.agent_pb2 import AgentRequest
 from hvd_debug_proto.report_pb2 import Gap, Identity, RankReport
 from hvd_debug_proto.service_pb2 import ReportRequest

@@ -38,9 +38,16 @@ class Port:
 
 
 def reserve() -> Port:
-    """Holds a free port until gRPC, which is too slow to load before the job starts, binds it."""
-    reservation = network.reserve_port()
-    return certify(reservation.getsockname()[1], reservation)
+    """Holds a free port until gRPC, which is too slow to load before the job starts, binds it.
+
+    Linux lets only the same user bind it as well.
+    """
+    held = socket.socket(socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET)
+    if held.family == socket.AF_INET6:
+        held.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    held.bind(("", 0))
+    return certify(held.getsockname()[1], held)
 
 
 def certify(number: int, reservation: socket.socket | None = None) -> Port:

@@ -11,21 +11,15 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 class HostMetrics:
     def __init__(self) -> None:
         self._jobs: dict[str, Any] = {}  # the last STATE event of each
-        self._only_delayed: dict[str, bool] = {}  # by the last report on each
 
     def note(self, job_id: str, state: Any) -> None:
         self._jobs[job_id] = state
 
-    def note_report(self, job_id: str, *, is_only_delayed: bool) -> None:
-        self._only_delayed[job_id] = is_only_delayed
-
     def forget(self, job_id: str) -> None:
-        self._only_delayed.pop(job_id, None)
         self._jobs.pop(job_id, None)
 
     def is_unhealthy(self) -> bool:
-        hung = [job_id for job_id, state in list(self._jobs.items()) if state["is_hung"]]
-        return not all(self._only_delayed.get(job_id, True) for job_id in hung)
+        return any(state["is_unhealthy"] for state in list(self._jobs.values()))
 
     def collect(self) -> Iterator[Metric]:
         jobs = dict(self._jobs)

@@ -45,7 +45,8 @@ class MonitoredJob(WatchedJob):
         if not is_on_one_host(job):
             from ..hosts import leader  # loads gRPC, which a job on one host never needs
 
-            self._peers = leader.Peers(registry, None, lambda _: None)
+            self._peers = leader.Peers(registry, None)
+            self._peers.search()
 
     @property
     def has_ended(self) -> bool:
@@ -57,11 +58,6 @@ class MonitoredJob(WatchedJob):
         if self._peers and self._peers.is_following:
             return False
         return is_complete(self._ranks) or time.monotonic() - self._began >= _GATHER_S
-
-    def refresh(self) -> None:
-        super().refresh()
-        if self._peers:
-            self._peers.step()
 
     def finish(self) -> None:
         if self._peers:

@@ -70,7 +70,7 @@ def _verdict(snapshot: str, settings: Settings) -> str:
 
 
 def _tell_every_rank(job: Job, verdict: str) -> None:
-    for process in (one for rank in job.ranks for one in _tree(rank.root)):
+    for process in (one for rank in job.ranks for one in termination.tree(rank.root)):
         with suppress(psutil.Error, OSError):
             words = process.cmdline()
             if COMMAND in words and launchers.program(words) in launchers.OURS:
@@ -86,11 +86,5 @@ def _started_by(pytest: psutil.Process, job: Job) -> set[psutil.Process]:
     """The job's ranks, with all between them and pytest, so that no launcher restarts them."""
     below = set(pytest.children(recursive=True))
     pids = {pid for rank in job.ranks for pid in ancestors(rank.root)}
-    trees = {process for rank in job.ranks for process in _tree(rank.root)}
+    trees = {process for rank in job.ranks for process in termination.tree(rank.root)}
     return {process for process in below if process.pid in pids or process in trees}
-
-
-def _tree(root: int) -> list[psutil.Process]:
-    with suppress(psutil.Error):
-        return [psutil.Process(root), *psutil.Process(root).children(recursive=True)]
-    return []

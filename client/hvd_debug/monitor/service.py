@@ -27,7 +27,7 @@ def monitor(settings: Settings) -> None:
     say("watching the jobs on this host")
     for job, event, content in watchers.events():
         if event == events.HUNG:
-            _report(job, content, settings, metrics)
+            _report(job, content, settings)
         elif metrics and event == events.STATE and content:
             metrics.note(job.id, content)
         elif metrics:
@@ -35,7 +35,7 @@ def monitor(settings: Settings) -> None:
 
 
 def _serve_metrics(address: tuple[str, int]) -> HostMetrics:
-    from ..run.metrics_port import serve
+    from ..run.metrics import serve
     from .host_metrics import HostMetrics
 
     metrics = HostMetrics()
@@ -47,12 +47,10 @@ def _serve_metrics(address: tuple[str, int]) -> HostMetrics:
     return metrics
 
 
-def _report(job: Job, snapshot: str, settings: Settings, metrics: HostMetrics | None) -> None:
-    from ..run.announce import announce, may_be_healthy, run_hook  # large, and needed only now
+def _report(job: Job, snapshot: str, settings: Settings) -> None:
+    from ..run.announce import announce, run_hook  # large, and needed only now
 
     say(f"job {job.id} of {user_name(job.uid)} hangs")
     verdict, bundle = announce(events.snapshot_in(snapshot), settings, job.uid)
-    if metrics:
-        metrics.note_report(job.id, is_only_delayed=may_be_healthy(verdict))
     if settings.hook:
         in_background(partial(run_hook, settings.hook, verdict, bundle))

@@ -75,9 +75,9 @@ def _state_reader() -> Callable[[MonitoredJob, JobWatch], object]:
     def read(job: MonitoredJob, job_watch: JobWatch) -> object:
         if not job.is_ours_to_judge:
             return None
-        families = metrics.of_job(job.description.id, metrics.JobState(*job_watch.state()))
+        families = metrics.of_job(job_watch)
         return {
-            "is_hung": job_watch.watchdog.is_hung,
+            "is_unhealthy": job_watch.is_unhealthy(),
             "metrics": [(one.name, one.documentation, one.type, one.samples) for one in families],
         }
 

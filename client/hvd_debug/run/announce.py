@@ -20,7 +20,6 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..api import Diagnosis
 from ..bundle import earlier_incidents
-from ..diagnosis.kinds import KINDS
 from ..errors import HvdDebugError
 from ..messages import say
 from ..reports.plain import printable
@@ -77,12 +76,6 @@ def _save_for(owner: int, found: Diagnosis, path: Path) -> None:
         found.save(draft)
         os.chown(draft, owner, -1, follow_symlinks=False)
         draft.rename(path)
-
-
-def may_be_healthy(verdict: Verdict) -> bool:
-    """For /healthz, on which a job may be killed: a rank that works or serves is no reason."""
-    is_a_guess = all(f.confidence == "possible" and KINDS[f.kind].is_late for f in verdict.findings)
-    return is_a_guess or bool(verdict.action and verdict.action.kind == "wait")
 
 
 def run_hook(hook: list[str], verdict: Verdict, bundle: Path | None) -> None:

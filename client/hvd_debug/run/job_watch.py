@@ -12,16 +12,15 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 from ..api import SNAPSHOT_STALL_AFTER_S
 from ..controller.connect import SnapshotSource
 from ..controller.nccl_ras import NcclRas
+from ..controller.observe import Observation
 from ..controller.values import add_values
-from ..diagnosis import diagnose
-from ..messages import say
-from ..verdict import StepTime, Straggler, Trend
+from ..diagnosis.kinds import KINDS
+from ..verdict import Verdict
 from .settings import Settings
 from .straggler_watch import StragglerWatch
-from .watchdog import Actions, Watchdog
+from .watchdog import Watchdog
 from .watched_job import WatchedJob
 
-STEP_S = 0.25
 _RAS_AFTER_S = 20.0  # the shortest default of --stall-after
 
 
@@ -34,55 +33,50 @@ class JobWatch:
         abort: Callable[[], None],
         clock: Clock,
     ) -> None:
-        self._job = job
+        self.job, self.stragglers = job, StragglerWatch(job.look, clock)
+        self._straggler_look: Future[None] | None = None
+        self._may_be_healthy = True  # by the last report
 
-        def report_with_values(snapshot: Snapshot) -> None:
-            add_values(snapshot, diagnose(snapshot), job.look, settings.values)
-            report(snapshot)
+        def on_hang(seen: Observation) -> None:
+            self._may_be_healthy = True  # or a probe might end the job before its bundle is saved
+            add_values(seen.snapshot, seen.verdict, job.look, settings.values)
+            report(seen.snapshot)
+            self._may_be_healthy = _may_be_healthy(seen.verdict)
 
-        actions = Actions(
-            report=report_with_values,
-            recovered=lambda s: say(f"the job has recovered, after a stall of about {s:.0f} s"),
-            abort=abort if settings.abort else None,
-        )
         look: SnapshotSource = job.look
         if settings.nccl_ras:
             look = NcclRas(clock).around(look, 0.9 * (settings.stall_after_s or _RAS_AFTER_S))
-        self.watchdog = Watchdog(look, actions, settings.abort_after_s, clock)
-        self._stragglers = StragglerWatch(job.look, clock)
-        self._straggler_look: Future[None] | None = None
+        on_overdue = abort if settings.abort else None
+        self.watchdog = Watchdog(look, on_hang, on_overdue, settings.abort_after_s, clock)
 
     @property
     def short_threshold_s(self) -> float:
         """The threshold for a job that is ending, and cannot be watched for any longer."""
-        return min(SNAPSHOT_STALL_AFTER_S, self._job.threshold_s)
+        return min(SNAPSHOT_STALL_AFTER_S, self.job.threshold_s)
 
     @property
     def is_stalled(self) -> bool:
         """A wait has grown old, and has not been reported."""
-        return self._job.status.waiting_s >= self.short_threshold_s and not self.watchdog.is_hung
+        return self.job.status.waiting_s >= self.short_threshold_s and not self.watchdog.is_hung
+
+    def is_unhealthy(self) -> bool:
+        """For /healthz, on which a job may be killed."""
+        return self.watchdog.is_hung and not self._may_be_healthy
 
     def step(self) -> None:
-        """Call this every `STEP_S`, after the job's `refresh`, unless another host leads."""
-        job = self._job
-        counts = job.output.alarms, job.output.size, job.status.operations
-        self.watchdog.step(job.threshold_s, job.status.waiting_s, *counts)
-        self._look_for_stragglers()
-
-    def state(self) -> tuple[str, int, float, int, list[Straggler], list[Trend], list[StepTime]]:
-        """The fields of `metrics.JobState`."""
-        status, slow = self._job.status, self._stragglers
-        state = (
-            "hung" if self.watchdog.is_hung else "progressing" if status.is_working else "unknown"
-        )
-        counts = self._job.rank_count, status.waiting_s, status.operations
-        return state, *counts, slow.stragglers, slow.trends, slow.step_times
-
-    def _look_for_stragglers(self) -> None:
-        """On another thread, since sampling takes seconds in which a hang may begin."""
+        """Call this every second at least, after the job's `refresh`, unless we follow."""
+        job, status = self.job, self.job.status
+        counts = job.output.alarms, job.output.size, status.operations
+        self.watchdog.step(job.threshold_s, status.waiting_s, *counts)
         is_free = self._straggler_look is None or self._straggler_look.done()
         is_flowing = not (self.watchdog.is_hung or self.is_stalled)
-        least, most = self._job.status.least_waiting, self._job.status.most_waiting
-        if is_free and is_flowing and self._stragglers.is_due(most - least, least):
-            threshold_s = self._job.threshold_s
-            self._straggler_look = in_background(lambda: self._stragglers.look(threshold_s))
+        least, most = status.least_waiting, status.most_waiting
+        if is_free and is_flowing and self.stragglers.is_due(most - least, least):
+            # On another thread, since sampling takes seconds in which a hang may begin.
+            self._straggler_look = in_background(lambda: self.stragglers.look(job.threshold_s))
+
+
+def _may_be_healthy(verdict: Verdict) -> bool:
+    """A guess is no reason to kill a job, nor is a rank that works or serves."""
+    is_a_guess = all(f.confidence == "possible" and KINDS[f.kind].is_late for f in verdict.findings)
+    return is_a_guess or bool(verdict.action and verdict.action.kind == "wait")

@@ -31,14 +31,15 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Relay:
-    """The wrapper's end. What the job writes to `job_end` arrives at `target`, and at `copy`."""
+    """The wrapper's end. What the job writes to its `descriptors` arrives there, and at `copy`."""
 
-    def __init__(self, target: int) -> None:
+    def __init__(self, descriptors: list[int]) -> None:
+        self._descriptors, target = descriptors, descriptors[0]
         self._is_terminal = os.isatty(target)
         self._target = os.dup(target) if self._is_terminal else -1  # kept to ask for its size
         # A program buffers its output and drops its colours unless it sees a terminal.
         source, job_end = os.openpty() if self._is_terminal else os.pipe()
-        self.job_end = io.FileIO(job_end, "w")
+        self._job_end = io.FileIO(job_end, "w")
         if self._is_terminal:
             tty.setraw(job_end)
             self.resize()
@@ -53,13 +54,18 @@ class Relay:
         os.close(copy_end)
         control.close()
 
+    def redirect(self) -> None:
+        """In the process that is about to become the launcher."""
+        for descriptor in self._descriptors:
+            os.dup2(self._job_end.fileno(), descriptor)
+
     def job_started(self) -> None:
         if not self._is_terminal:  # a terminal is resized through this end
-            self.job_end.close()
+            self._job_end.close()
 
     def close(self) -> None:
         """In another child of the wrapper, which must keep none of the job's pipes open."""
-        self.job_end.close()
+        self._job_end.close()
         self._control.close()
 
     def resize(self) -> bool:
@@ -67,15 +73,15 @@ class Relay:
         if self._is_terminal:
             with suppress(OSError):
                 size = fcntl.ioctl(self._target, termios.TIOCGWINSZ, bytes(8))
-                if size != fcntl.ioctl(self.job_end, termios.TIOCGWINSZ, bytes(8)):
-                    fcntl.ioctl(self.job_end, termios.TIOCSWINSZ, size)
+                if size != fcntl.ioctl(self._job_end, termios.TIOCGWINSZ, bytes(8)):
+                    fcntl.ioctl(self._job_end, termios.TIOCSWINSZ, size)
                     return True
         return False
 
     def finish(self) -> None:
         """Returns when all that the job has written so far has been passed on."""
-        self.job_end.close()
-        with suppress(OSError):
+        self._job_end.close()
+        with suppress(OSError), self._control:
             self._control.shutdown(socket.SHUT_WR)
             if self._control.recv(1) != _STAYS:
                 os.waitpid(self._pid, 0)

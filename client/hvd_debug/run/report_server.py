@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import logging
 import os
+import socket
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from hvd_debug_daemon.background import in_background
-from hvd_debug_daemon.rpc import event_loop
 
 from ..api import SNAPSHOT_STALL_AFTER_S, diagnose_source
 from ..controller.connect import SnapshotSource
@@ -34,20 +34,24 @@ _Reply = Callable[[dict[str, object]], None]
 def serve_reports(folder: str, job_id: str, look: SnapshotSource) -> None:
     """Closing a connection without a report makes the caller do the work itself."""
 
-    async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def serve(caller: socket.socket) -> None:
         def reply(message: dict[str, object]) -> None:
-            event_loop.get().call_soon_threadsafe(writer.write, f"{json.dumps(message)}\n".encode())
+            caller.sendall(f"{json.dumps(message)}\n".encode())
 
-        try:
-            request = json.loads(await reader.readline())
-            await asyncio.wrap_future(in_background(lambda: _answer(request, job_id, look, reply)))
-        except Exception as error:  # noqa: BLE001
-            _log.info("a snapshot is left to its caller: %r", error)
-        finally:
-            writer.close()
+        with caller, caller.makefile("rb") as lines:
+            try:
+                _answer(json.loads(lines.readline()), job_id, look, reply)
+            except Exception as error:  # noqa: BLE001
+                _log.info("a snapshot is left to its caller: %r", error)
+
+    def accept(listener: socket.socket) -> None:
+        with listener:
+            while True:
+                in_background(partial(serve, listener.accept()[0]))
 
     with suppress(OSError):
-        event_loop.start(asyncio.start_unix_server(handle, socket_path(folder))).result()
+        listener = socket.create_server(socket_path(folder), family=socket.AF_UNIX)
+        in_background(partial(accept, listener))
 
 
 def _answer(request: Any, job_id: str, look: SnapshotSource, reply: _Reply) -> None:

@@ -12,35 +12,29 @@ from hvd_debug_proto.snapshot_pb2 import Job
 
 from ..api import SNAPSHOT_STALL_AFTER_S, Diagnosis
 from ..controller.poll import poll
-from ..hosts.registry import KnownRank, is_elastic, world_size
-from ..hosts.sources import Source
+from ..hosts.registry import RankRegistry, is_elastic, world_size
 
 _MAX_RESTARTS = "TORCHELASTIC_MAX_RESTARTS"
 
 
-def ended_first_attempt(everyone: list[KnownRank], has_succeeded: bool) -> list[KnownRank]:
-    """The first attempt's ranks if they have all ended and another attempt has followed.
+def first_failure(registry: RankRegistry, has_succeeded: bool) -> str | None:
+    """Redacted, and empty if nothing failed. None until a later attempt has replaced every rank.
 
     A short second attempt may succeed before any of its sidecars has called.
     """
+    everyone = registry.everyone()
     # A sidecar of the second attempt may call before one of the first, so order alone is no guide.
-    first = {one.number: one for one in reversed(everyone) if one.is_lost}
+    ranks = list({one.number: one for one in reversed(everyone) if one.is_lost}.values())
     numbers = {one.number for one in everyone}
-    was_restarted = has_succeeded or len(numbers) < len(everyone)
-    ranks = list(first.values())
-    has_ended = len(ranks) >= max(len(numbers), world_size(ranks))
-    return ranks if was_restarted and has_ended and not is_elastic(everyone) else []
-
-
-def describe_failure(ranks: list[Source], *, has_seen_another: bool) -> str:
-    """The first failure in these ranks' last reports, redacted. Empty if there is none.
-
-    If no other attempt was seen, there may have been none: Ray kills a healthy job's workers.
-    """
-    snapshot = poll(ranks, Job(), STACKS)
+    has_seen_another = len(numbers) < len(everyone)
+    has_ended = ranks and len(ranks) >= max(len(numbers), world_size(ranks))
+    if not (has_ended and (has_succeeded or has_seen_another)) or is_elastic(everyone):
+        return None
+    snapshot = poll(registry.sources(ranks), Job(), STACKS)
     endings = (report.ending for report in snapshot.reports)
     if not any(ending.exception or ending.exit_code or ending.signal for ending in endings):
         return ""  # a healthy job's end does not wait for a diagnosis
+    # If no other attempt was seen, there may have been none: Ray kills a healthy job's workers.
     settings = [table.values for table in snapshot.parts.variables.values()]
     settings += [report.launcher_variables for report in snapshot.reports]
     if not (has_seen_another or any(one.get(_MAX_RESTARTS, "0") != "0" for one in settings)):

@@ -8,7 +8,6 @@ from __future__ import annotations
 import logging
 import os
 import select
-import shutil
 import signal
 import subprocess
 import threading
@@ -28,8 +27,9 @@ _log = logging.getLogger(__name__)
 class SidecarParent:
     """Create it before the supervisor is forked, so that no rank can ask too early."""
 
-    def __init__(self, folder: str | None) -> None:
-        self._folder, self._requests = folder, -1
+    def __init__(self, folder: str, job_id: str) -> None:
+        self._folder, self._job_id, self._requests = folder, job_id, -1
+        self._base = runtime_dir.base(dict(os.environ))
         self._sidecars: dict[str, subprocess.Popen[bytes]] = {}  # by the rank's folder
         self._lock = threading.Lock()
         if folder:
@@ -39,7 +39,7 @@ class SidecarParent:
 
     def hand_to(self, supervisor: int) -> None:
         """In the wrapper."""
-        if self._folder and self._requests >= 0:
+        if self._requests >= 0:
             os.close(self._requests)
             with suppress(OSError):
                 text = f"{supervisor} {sidecar_start.namespaces()}"
@@ -57,7 +57,7 @@ class SidecarParent:
             if sidecar.poll() is None and not is_alive(root, started):
                 os.killpg(sidecar.pid, signal.SIGKILL)
                 sidecar.wait()
-                shutil.rmtree(folder, ignore_errors=True)
+        cleanup.sweep(self._base, job=self._job_id)
 
     def _serve(self) -> None:
         readable = select.poll()
@@ -66,7 +66,7 @@ class SidecarParent:
         while True:
             if time.monotonic() >= sweep_at:  # for ranks that have ended without a sidecar
                 sweep_at += _SWEEP_PERIOD_S
-                cleanup.sweep(os.path.dirname(self._folder or ""))
+                cleanup.sweep(self._base)
             # Each line is written at once, and this takes all that a pipe can hold.
             lines = os.read(self._requests, 1 << 20) if readable.poll(_REAP_PERIOD_MS) else b""
             with self._lock:

@@ -9,14 +9,11 @@ which only writes to them: its ranks' output is already relayed.
 
 from __future__ import annotations
 
-import logging
 import os
 import stat
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from .relay import Relay
-
-_log = logging.getLogger(__name__)
 
 
 def close_inherited_descriptors() -> None:
@@ -31,65 +28,30 @@ def close_inherited_descriptors() -> None:
 
 
 class Streams:
-    def __init__(self) -> None:
+    def __init__(self, cleanup: ExitStack, is_already_relayed: bool) -> None:
+        """`cleanup` finishes the relays, also if a later one cannot start."""
+        self.relays: list[Relay] = []
         self.copies: list[int] = []  # for the supervisor to read
-        self.is_partly_unread = False
-        self._relays: dict[Relay, list[int]] = {}
-
-    def connect(self, is_already_relayed: bool) -> None:
         targets = [fd for fd in (1, 2) if os.get_inheritable(fd)]  # the others were closed
         # One relay for both keeps their order when they go to the same place.
         is_shared = len(targets) == 2 and os.path.sameopenfile(1, 2)
-        for descriptors in [targets] if is_shared else [[fd] for fd in targets]:
+        places = [targets] if is_shared else [[fd] for fd in targets]
+        for descriptors in places:
             if stat.S_ISREG(os.fstat(descriptors[0]).st_mode):
-                self._read_back(descriptors[0])
+                with suppress(OSError):  # we may write the file, but not read it
+                    self.copies.append(_read_from_end(f"/proc/self/fd/{descriptors[0]}"))
             elif _can_relay(descriptors[0], is_already_relayed):
-                relay = Relay(descriptors[0])
-                self._relays[relay] = descriptors
+                self.relays.append(relay := Relay(descriptors))
+                cleanup.callback(relay.finish)
                 self.copies.append(relay.copy)
-            else:
-                self.is_partly_unread = True
+        self.is_partly_unread = len(self.copies) < len(places)
 
-    def close_copies(self) -> None:
-        """In the wrapper, once the supervisor has them."""
-        for descriptor in self.copies:
-            os.close(descriptor)
 
-    def close_relays(self) -> None:
-        """In the supervisor, which must keep none of the job's pipes open."""
-        for relay in self._relays:
-            relay.close()
-
-    def redirect(self) -> None:
-        """In the process that is about to become the launcher."""
-        for relay, descriptors in self._relays.items():
-            for descriptor in descriptors:
-                os.dup2(relay.job_end.fileno(), descriptor)
-
-    def job_started(self) -> None:
-        for relay in self._relays:
-            relay.job_started()
-
-    def resize(self) -> bool:
-        """Gives the job's terminals the size of the real ones. True if one has changed."""
-        changes = [relay.resize() for relay in self._relays]
-        return any(changes)
-
-    def finish(self) -> None:
-        """Returns when all that the job wrote has been passed on."""
-        while self._relays:
-            relay, _ = self._relays.popitem()
-            relay.finish()
-
-    def _read_back(self, descriptor: int) -> None:
-        try:
-            copy = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
-        except OSError as error:
-            _log.warning("cannot read the job's output back from its file: %s", error)
-            self.is_partly_unread = True
-            return
-        os.lseek(copy, 0, os.SEEK_END)  # what the file already holds is not this job's
-        self.copies.append(copy)
+def _read_from_end(path: str) -> int:
+    """What the file already holds is not this job's."""
+    copy = os.open(path, os.O_RDONLY)
+    os.lseek(copy, 0, os.SEEK_END)
+    return copy
 
 
 def _can_relay(descriptor: int, is_already_relayed: bool) -> bool:

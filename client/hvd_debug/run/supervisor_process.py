@@ -8,7 +8,10 @@ import os
 import resource
 import shutil
 import signal
+import socket
+import threading
 from contextlib import suppress
+from importlib import import_module
 from typing import TYPE_CHECKING, NoReturn
 
 from hvd_debug_daemon import log
@@ -16,13 +19,17 @@ from hvd_debug_daemon.inrank import headroom, runtime_dir, variables
 
 from .. import launcher_args
 from ..messages import say
-from . import link, openmpi, python_path, signals, streams
+from . import openmpi, python_path, signals, streams
+from .launcher_state import LauncherState
 from .settings import HOOK_S, Settings
 from .sidecar_parent import SidecarParent
 
 if TYPE_CHECKING:
     from ..hosts.tls import Port
 
+# The supervisor and each sidecar take a third of a second of CPU time to load. They leave the
+# cores to the launcher and its ranks for this long. Much longer, and they would miss early crashes.
+_HEAD_START_S = 0.3
 _LAST_REPORT_S = 8.0
 _M_ARENA_MAX = -8
 _TASKS_TO_SPARE = 128  # gRPC takes up to 25 threads, and the job must have the rest
@@ -36,9 +43,11 @@ class SupervisorProcess:
     def __init__(self, settings: Settings, environment: dict[str, str]) -> None:
         if shortage := headroom.shortage(_TASKS_TO_SPARE):
             raise OSError(shortage)
-        self.link = link.Link()
+        self.launcher = LauncherState.shared()
+        self.pid = 0  # until it has started, and once it has been reaped
+        # A byte on it wakes the supervisor, and its end tells each side that the other has done.
+        self._wrapper_end, self._supervisor_end = socket.socketpair()
         self._settings, self._environment = settings, environment
-        self._pid: int | None = None
         folder = runtime_dir.folder_of(os.getpid(), environment)
         self._job_id = runtime_dir.job_id(folder)
         self._port = _reserve_port(settings, environment)
@@ -48,34 +57,37 @@ class SupervisorProcess:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._pid:
-            os.kill(self._pid, signal.SIGKILL)
-            os.waitpid(self._pid, 0)
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        if self.pid:
+            os.kill(self.pid, signal.SIGKILL)
+            os.waitpid(self.pid, 0)
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def start(self, output: streams.Streams) -> None:
-        sidecars = SidecarParent(self._folder)
-        self._pid = os.fork()
-        if self._pid == 0:
+        sidecars = SidecarParent(self._folder, self._job_id)
+        self.pid = os.fork()
+        if self.pid == 0:
             self._supervise(output, sidecars)
-        sidecars.hand_to(self._pid)
-        self.link.supervisor_end.close()
+        sidecars.hand_to(self.pid)
+        self._supervisor_end.close()
+        for descriptor in output.copies:
+            os.close(descriptor)
 
-    def reaped(self, pid: int) -> None:
-        if pid == self._pid:
-            _log.warning("the supervisor has ended")
-            self._pid = None
+    def wake(self) -> None:
+        with suppress(OSError):
+            self._wrapper_end.send(b"!", socket.MSG_DONTWAIT)
 
     def finish(self, status: int) -> None:
         """Gives the supervisor time to report on how the job ended."""
-        self.link.send(link.ENDED, status)
-        self.link.wait_for_exit(_LAST_REPORT_S + (HOOK_S if self._settings.hook else 0))
+        self.launcher.status, self.launcher.has_ended = status, True
+        with suppress(OSError):
+            self._wrapper_end.shutdown(socket.SHUT_WR)
+            self._wrapper_end.settimeout(_LAST_REPORT_S + (HOOK_S if self._settings.hook else 0))
+            self._wrapper_end.recv(1)
 
     def job_environment(self) -> dict[str, str]:
         environment = python_path.job_environment(self._settings.command, self._environment)
         environment[variables.JOB] = self._job_id
-        environment[variables.CONTROLLER] = self._folder or ""
+        environment[variables.CONTROLLER] = self._folder
         environment[variables.STALL_AFTER] = str(self._settings.stall_after_s or "")
         environment[variables.MAY_ABORT] = "1" if self._settings.abort else ""
         for name in (variables.ADDRESSES, variables.CERTIFICATE):  # those of a `run` above us
@@ -87,19 +99,19 @@ class SupervisorProcess:
 
     def _supervise(self, output: streams.Streams, sidecars: SidecarParent) -> NoReturn:
         try:
-            self.link.wrapper_end.close()
-            output.close_relays()
+            self._wrapper_end.close()
+            for relay in output.relays:
+                relay.close()
             _detach()
-            sidecars.start()
-            with suppress(OSError):  # the wrapper has already said so
-                log.start("supervisor")
-            # Without this, gRPC prints a line for every junk connection to our port.
-            os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-            from .output import Output
-            from .supervisor import supervise
+            if self._load(sidecars):
+                from .launched_job import LaunchedJob
+                from .output import Output
+                from .supervisor import supervise
 
-            copy = Output(output.copies, output.is_partly_unread)
-            supervise(self._settings, self._job_id, self._folder, self._port, self.link, copy)
+                copy = Output(output.copies, output.is_partly_unread)
+                job = LaunchedJob(self._settings, self._job_id, self._port, copy, self.launcher)
+                supervise(self._settings, job, self._folder, self._sleep)
+            shutil.rmtree(self._folder, ignore_errors=True)  # a wrapper that was killed cannot
         except Exception as error:  # noqa: BLE001
             _log.exception("the supervisor has failed")
             say(f"the watchdog has failed ({error!r}); the job goes on.")
@@ -109,9 +121,32 @@ class SupervisorProcess:
             finally:
                 os._exit(0)
 
+    def _load(self, sidecars: SidecarParent) -> bool:
+        """False if the job succeeds first. Its exit then does not wait for our imports."""
+        self._sleep(_HEAD_START_S)
+        loading = threading.Thread(target=_import_supervisor, daemon=True)
+        if not self.launcher.has_succeeded:
+            sidecars.start()
+            loading.start()
+        while loading.is_alive() and not self.launcher.has_succeeded:
+            loading.join(0.01)
+        return not self.launcher.has_succeeded
+
+    def _sleep(self, seconds: float) -> bool:
+        """Ends early when the wrapper has news. False once the launcher or the wrapper is gone."""
+        self._supervisor_end.settimeout(seconds)
+        with suppress(socket.timeout):
+            return bool(self._supervisor_end.recv(1))
+        return True
+
+
+def _import_supervisor() -> None:
+    with suppress(Exception):  # the main thread imports it again, and tells of the error
+        import_module(f"{__package__}.supervisor")
+
 
 def _detach() -> None:
-    """Leaves the job's session, files and signals."""
+    """Leaves the job's session, files, signals and log."""
     os.setsid()
     use_one_heap()
     streams.close_inherited_descriptors()
@@ -121,6 +156,10 @@ def _detach() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # one connection for each rank
+    with suppress(OSError):  # the wrapper has already said so
+        log.start("supervisor")
+    # Without this, gRPC prints a line for every junk connection to our port.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 
 def use_one_heap() -> None:
@@ -129,7 +168,8 @@ def use_one_heap() -> None:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
-def _make_folder(folder: str) -> str | None:
+def _make_folder(folder: str) -> str:
+    """Empty if it cannot be made."""
     try:
         os.mkdir(folder, 0o700)
     except OSError as error:
@@ -137,7 +177,7 @@ def _make_folder(folder: str) -> str | None:
             f"cannot write in {os.path.dirname(folder)} ({error.strerror}), so the ranks get no "
             f"sidecars and are read directly. Set {variables.RUNTIME_DIR} to a local folder."
         )
-        return None
+        return ""
     return folder
 
 

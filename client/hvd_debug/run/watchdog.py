@@ -17,10 +17,10 @@ from ..diagnosis.kinds import KINDS, Outlook
 from ..diagnosis.outlook import outlook
 from ..diagnosis.rules.stuck import still_s
 from ..diagnosis.thresholds import PATIENCE
-from ..messages import say_once
+from ..messages import say, say_once
 from ..ranks import RankSet
-from .abort_policy import NEVER, abort_limit_s
 
+NEVER = math.inf
 _SLACK_S = 3.0  # sidecars' notices are a second or two old
 _LONGEST_PAUSE_S = 30.0
 _QUIET = (
@@ -42,20 +42,18 @@ class _Hang:
     abort_at: float = NEVER
 
 
-@dataclass(frozen=True)
-class Actions:
-    report: Callable[[Snapshot], None]
-    recovered: Callable[[float], None]  # with the length of the hang
-    abort: Callable[[], None] | None
-
-
 class Watchdog:
     """Takes a snapshot when a sidecar says that a wait has grown old, or the job falls silent."""
 
     def __init__(
-        self, look: SnapshotSource, actions: Actions, abort_after_s: float | None, clock: Clock
+        self,
+        look: SnapshotSource,
+        report: Callable[[Observation], None],
+        abort: Callable[[], None] | None,
+        abort_after_s: float | None,
+        clock: Clock,
     ) -> None:
-        self._look, self._actions = look, actions
+        self._look, self._report, self._abort = look, report, abort
         self._abort_after_s, self._clock = abort_after_s, clock
         self._hang: _Hang | None = None
         self._alarms = self._printed = self._operations = 0
@@ -94,7 +92,7 @@ class Watchdog:
             may_be_over = oldest_wait_s < max(lasted_s - _SLACK_S, now - self._hang.reported)
             # An abort depends on what the ranks do, and unseen ranks may come into view.
             is_time = now >= min(self._hang.abort_at, self._looked_at + stall_after_s)
-            is_followed = self._actions.abort is not None or bool(self._hang.unseen)
+            is_followed = self._abort is not None or bool(self._hang.unseen)
             is_due = may_be_over or (is_followed and is_time)
         self._alarms = alarms
         if not (alarmed or (is_due and now >= self._next_look)):
@@ -121,22 +119,25 @@ class Watchdog:
         self._pause_s = min(max(2 * self._pause_s, 0.5), stall_after_s / 2, _LONGEST_PAUSE_S)
         self._next_look = self._clock.monotonic() + self._pause_s
 
-    def job_succeeded(self) -> None:
-        self._recover()
+    def recover(self) -> None:
+        if self._hang:
+            lasted_s = self._clock.monotonic() - self._hang.began
+            say(f"the job has recovered, after a stall of about {lasted_s:.0f} s")
+        self._hang = None
 
     def _act(self, seen: Observation, stall_after_s: float) -> None:
         now, snapshot, verdict = self._clock.monotonic(), seen.snapshot, seen.verdict
         is_idle = verdict.status != "hung" and bool(seen.analysis.idle_servers)
         self._busy_since = math.inf if is_idle else min(self._busy_since, now)
         if verdict.status == "progressing" or is_idle:
-            self._recover()
+            self.recover()
         # A server's peers have waited ever since its last request. That time is no part of a hang.
         if verdict.status != "hung" or now - self._busy_since < stall_after_s:
             return
         began = max(now - (verdict.hung_seconds or snapshot.stall_after_s), self._busy_since)
         has_begun_since = self._hang and verdict.hung_seconds and began > self._hang.reported
         if self._hang and has_begun_since and _has_worked(snapshot, now - self._hang.reported):
-            self._recover()  # this hang is another one
+            self.recover()  # this hang is another one
             if now - began < stall_after_s:
                 return
         unseen = RankSet(r for f in verdict.findings if f.kind == "unreachable" for r in f.ranks)
@@ -144,16 +145,16 @@ class Watchdog:
         is_new = self._hang is None or bool(self._hang.unseen & in_view)
         self._hang = self._hang or _Hang(began, now, unseen)
         # Before the report, which redacts the snapshot in place.
-        found = outlook(seen.analysis, verdict) if self._actions.abort else None
+        found = outlook(seen.analysis, verdict) if self._abort else None
         if is_new:
             self._hang.unseen -= in_view
-            self._actions.report(snapshot)
+            self._report(seen)
         if verdict.hung_seconds:  # it leaves out the time in which the job was suspended
             self._hang.began = max(self._hang.began, began)
-        if self._actions.abort and found:
+        if self._abort and found:
             self._plan_abort(self._hang, found, stall_after_s)
             if now >= self._hang.abort_at and not is_new:  # a second look must confirm the first
-                self._actions.abort()
+                self._abort()
 
     def _plan_abort(self, hang: _Hang, found: Outlook, stall_after_s: float) -> None:
         if found is Outlook.ADVANCING and self._abort_after_s is not None:
@@ -178,10 +179,19 @@ class Watchdog:
         elif due_at > self._clock.monotonic() + _SLACK_S:
             say_once(found.name, f"{found.value}; the job is ended if it lasts {limit_s:.0f} s")
 
-    def _recover(self) -> None:
-        if self._hang:
-            self._actions.recovered(self._clock.monotonic() - self._hang.began)
-        self._hang = None
+
+def abort_limit_s(outlook: Outlook, stall_after_s: float, abort_after_s: float | None) -> float:
+    """The table in docs/aborts.md. `abort_after_s` is None unless the user gave --abort-after."""
+    patient_s = PATIENCE * stall_after_s
+    if outlook is Outlook.CANNOT_END:
+        return max(stall_after_s, abort_after_s or 0.0)
+    if outlook is Outlook.MAY_END:
+        return max(stall_after_s, abort_after_s or patient_s)
+    if outlook is Outlook.WORKING:
+        return max(patient_s, abort_after_s or 0.0)
+    if outlook is Outlook.STUCK and abort_after_s is not None:
+        return max(patient_s, abort_after_s)
+    return NEVER
 
 
 def _is_motionless(seen: Observation, seconds: float) -> bool:

@@ -12,7 +12,6 @@ from hvd_debug_proto.agent_pb2 import Status
 from hvd_debug_proto.service_pb2 import Depth
 from hvd_debug_proto.snapshot_pb2 import Absence, Job, Snapshot
 
-from ..controller import elastic
 from ..controller.poll import poll
 from ..controller.values import allowed_depth
 from ..hosts.registry import RankRegistry, is_complete, world_size
@@ -33,7 +32,7 @@ class WatchedJob(ABC):
         self.threshold_s = settings.stall_after_s or threshold.of(os.environ)
         self.status = Status()
         self._ranks = registry.ranks()  # as of the last refresh
-        self._next_arrangement = self._next_review = time.monotonic()
+        self._next_review = time.monotonic()
         self._next_search = time.monotonic() + _SEARCH_S
         self._relays = Relays()
 
@@ -51,7 +50,6 @@ class WatchedJob(ABC):
         missing = self.why_ranks_are_missing()
         sources = self._registry.sources(ranks)
         snapshot = poll(sources, self.description, depth, suspects, missing=missing)
-        elastic.settle(snapshot)
         self.output.add_to(snapshot)
         return snapshot
 
@@ -62,9 +60,6 @@ class WatchedJob(ABC):
     def refresh(self) -> None:
         """Takes in the speakers' news, and looks for ranks that have none."""
         self.status, now = self._registry.status(), time.monotonic()
-        if now >= self._next_arrangement:
-            self._next_arrangement = now + _REFRESH_S
-            self._relays.arrange(self._registry.links())
         if now >= self._next_review:
             began = time.thread_time()
             self._review(now)
@@ -72,6 +67,7 @@ class WatchedJob(ABC):
 
     def _review(self, now: float) -> None:
         """Goes through every rank, and so is done less often in a large job."""
+        self._relays.arrange(self._registry.links())
         self._ranks = self._registry.ranks()
         # A launcher may not pass Horovod's settings on to other hosts, so this host's come first.
         here = [rank for rank in self._ranks if not rank.link.is_remote]

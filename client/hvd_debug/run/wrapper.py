@@ -16,9 +16,10 @@ from typing import NoReturn
 from .. import launcher_args
 from ..messages import say
 from ..user_environment import user_environment
-from . import link, record_mpi, signals, streams
+from . import record_mpi, signals, streams
 from .compiled_ranks import with_sidecars
 from .launch import exec_command
+from .relay import Relay
 from .settings import Settings
 from .supervisor_process import SupervisorProcess
 
@@ -43,12 +44,9 @@ def run(settings: Settings) -> NoReturn:
 
     with ExitStack() as cleanup:
         try:
-            output = streams.Streams()
-            cleanup.callback(output.finish)
-            output.connect(is_already_relayed=launcher_args.starts_every_rank(settings.command))
+            output = streams.Streams(cleanup, launcher_args.starts_every_rank(settings.command))
             supervisor = cleanup.enter_context(SupervisorProcess(settings, environment))
             supervisor.start(output)
-            output.close_copies()
             watched_environment = supervisor.job_environment()
             if settings.record_mpi:
                 command = record_mpi.prepare(settings.command, watched_environment)
@@ -66,55 +64,52 @@ def run(settings: Settings) -> NoReturn:
                 # SIGKILL cannot be passed on, so the kernel is asked to send it when we die.
                 prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
                 if os.getppid() == wrapper:
-                    output.redirect()
+                    for relay in output.relays:
+                        relay.redirect()
                     become(command, watched_environment)
             finally:
                 os._exit(1)
-        status = _Wrapper(launcher, settings, supervisor, output).wait()
+        supervisor.launcher.pid = launcher
+        status = _Wrapper(settings.command, supervisor, output.relays).wait()
     _exit_like(status)
 
 
 class _Wrapper:
     def __init__(
-        self,
-        launcher: int,
-        settings: Settings,
-        supervisor: SupervisorProcess,
-        output: streams.Streams,
+        self, command: Sequence[str], supervisor: SupervisorProcess, relays: list[Relay]
     ) -> None:
-        self._launcher, self._supervisor, self._output = launcher, supervisor, output
-        self._link = supervisor.link
-        self._witness = signals.Witness(launcher, settings.command)
+        self._launcher, self._supervisor, self._relays = supervisor.launcher, supervisor, relays
+        self._witness = signals.Witness(self._launcher.pid, command)
         self._status: int | None = None
-        self._is_cancelled = False
         self._stopped_by = 0  # the signal that has stopped the launcher
         self._asked_to_stop_at = -math.inf
 
     def wait(self) -> int:
         """Returns the status to exit with; negative for a signal."""
-        _log.info("started the launcher, pid %d", self._launcher)
-        self._link.send(link.STARTED, self._launcher)
-        self._output.job_started()
+        _log.info("started the launcher, pid %d", self._launcher.pid)
+        for relay in self._relays:
+            relay.job_started()
         with suppress(OSError):
             streams.close_inherited_descriptors()
         while self._status is None:
             received = signal.sigwaitinfo(signals.CATCHABLE)
             if received.si_signo == signal.SIGCHLD:
                 self._reap()
-            elif received.si_pid == self._launcher:
+            elif received.si_pid == self._launcher.pid:
                 self._on_signal_from_launcher(received.si_signo)
             elif received.si_pid != os.getpid():  # skips a SIGPIPE from a write of our own
                 self._on_signal(received.si_signo)
             self._stop_with_launcher()
         _log.info("the launcher ended with status %d", self._status)
         # A scheduler may have reached the launcher before us.
-        is_unexplained = self._status and not (self._is_cancelled or self._link.is_aborting)
-        if is_unexplained and (late := signal.sigtimedwait(signals.CANCELS, _LATE_CANCEL_S)):
-            self._link.send(link.CANCELLED, late.si_signo)
+        is_explained = not self._status or self._launcher.cancelled_by or self._launcher.is_aborted
+        if not is_explained and (late := signal.sigtimedwait(signals.CANCELS, _LATE_CANCEL_S)):
+            self._note_cancellation(late.si_signo)
         self._witness.end()
-        self._output.finish()
+        for relay in self._relays:
+            relay.finish()
         self._supervisor.finish(self._status)
-        return EXIT_ABORTED if self._link.is_aborting else self._status
+        return EXIT_ABORTED if self._launcher.is_aborted else self._status
 
     def _reap(self) -> None:
         """Reaps every child, since the first process of a container inherits all orphans."""
@@ -124,12 +119,13 @@ class _Wrapper:
                 has_ended = os.WIFEXITED(status) or os.WIFSIGNALED(status)
                 if pid == 0:
                     return
-                if pid == self._launcher and has_ended:
+                if pid == self._launcher.pid and has_ended:
                     self._status, self._stopped_by = os.waitstatus_to_exitcode(status), 0
-                elif pid == self._launcher:
+                elif pid == self._launcher.pid:
                     self._stopped_by = os.WSTOPSIG(status) if os.WIFSTOPPED(status) else 0
-                elif has_ended:
-                    self._supervisor.reaped(pid)
+                elif pid == self._supervisor.pid and has_ended:
+                    _log.warning("the supervisor has ended")
+                    self._supervisor.pid = 0
 
     def _on_signal(self, number: int) -> None:
         self._note(number)
@@ -137,7 +133,7 @@ class _Wrapper:
         _log.info("got signal %d, which %s", number, "is passed on" if is_alone else "all got")
         if is_alone:
             with suppress(OSError):
-                os.kill(self._launcher, number)
+                os.kill(self._launcher.pid, number)
 
     def _on_signal_from_launcher(self, number: int) -> None:
         """One that it has sent to its parent, as to say that it is ready, is meant for ours."""
@@ -149,14 +145,18 @@ class _Wrapper:
 
     def _note(self, number: int) -> None:
         if number in signals.CANCELS and signal.getsignal(number) != signal.SIG_IGN:
-            self._is_cancelled = True
-            self._link.send(link.CANCELLED, number)
+            self._note_cancellation(number)
         elif number in signals.STOPS:
             self._asked_to_stop_at = time.monotonic()
         elif number == signal.SIGCONT:
             self._asked_to_stop_at = -math.inf
-        elif number == signal.SIGWINCH and self._output.resize():
+        elif number == signal.SIGWINCH and [relay for relay in self._relays if relay.resize()]:
             os.killpg(0, number)  # again, since the job may have read the old size
+
+    def _note_cancellation(self, number: int) -> None:
+        if not self._launcher.cancelled_by:
+            self._launcher.cancelled_at, self._launcher.cancelled_by = time.monotonic(), number
+            self._supervisor.wake()
 
     def _stop_with_launcher(self) -> None:
         """After Ctrl-Z, the shell waits for us to stop.

@@ -9,6 +9,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -33,8 +34,7 @@ class LastReport(NamedTuple):
     received_at: float
 
     def as_of_now(self) -> RankReport:
-        report, age_s = RankReport(), time.monotonic() - self.received_at
-        report.CopyFrom(self.report)
+        report, age_s = deepcopy(self.report), time.monotonic() - self.received_at
         report.sampled_ago_s += age_s
         if report.HasField("ending"):
             report.ending.age_s += age_s

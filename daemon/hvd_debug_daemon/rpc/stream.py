@@ -27,7 +27,8 @@ class Stream(NamedTuple):
     call: Any
 
 
-# Opens a stream to a controller. It may wait without limit, or give None to be tried again later.
+# Opens a stream to a controller. It may wait without limit. It is tried again later if it gives
+# None, raises OSError or times out.
 Route = Callable[[], Awaitable["Stream | None"]]
 
 
@@ -36,14 +37,21 @@ def open_stream(channel: grpc.aio.Channel, metadata: object = None) -> Stream:
     return Stream(channel, stub.Attach(metadata=metadata))
 
 
-async def dial_folder(folder: str, within_s: float | None = None) -> Stream | None:
+async def dial_folder(folder: str) -> Stream:
     channel = grpc.aio.insecure_channel(channels.socket_in(folder), channels.OPTIONS)
+    return open_stream(await first_to_answer([channel]))
+
+
+async def first_to_answer(candidates: list[grpc.aio.Channel]) -> grpc.aio.Channel:
+    """Closes the others, and all of them if it is cancelled."""
+    attempts = {asyncio.ensure_future(channel.channel_ready()): channel for channel in candidates}
     try:
-        await asyncio.wait_for(channel.channel_ready(), within_s)
-    except asyncio.TimeoutError:
-        await channel.close(None)
-        return None
-    return open_stream(channel)
+        ready, _ = await asyncio.wait(attempts, return_when=asyncio.FIRST_COMPLETED)
+        return attempts.pop(ready.pop())
+    finally:
+        for attempt, channel in attempts.items():
+            attempt.cancel()
+            await channel.close(None)
 
 
 class LastingStream:
@@ -66,7 +74,10 @@ class LastingStream:
         pause_s = _SHORTEST_PAUSE_S
         while True:
             stream, self._next = self._next, None
-            stream = stream or await self._route()
+            try:
+                stream = stream or await self._route()
+            except (OSError, asyncio.TimeoutError) as error:
+                _log.info("cannot call the controller: %r", error)
             is_done = stream is not None and await self._carry(stream)
             was_linked = self._speaker.is_linked
             self._speaker.disconnect()

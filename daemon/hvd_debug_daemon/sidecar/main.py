@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import math
 import os
@@ -13,17 +14,19 @@ from pathlib import Path
 
 import grpc
 
+from hvd_debug_proto import parts, service_pb2_grpc
 from hvd_debug_proto.agent_pb2 import Notice
-from hvd_debug_proto.report_pb2 import Gap
+from hvd_debug_proto.report_pb2 import Gap, RankReport
+from hvd_debug_proto.service_pb2 import ReportRequest
 
+from ..background import in_background
 from ..collect.naming import identify
 from ..collect.rank import Rank
 from ..inrank import headroom, runtime_dir, variables
-from ..rpc import event_loop
+from ..rpc import channels, event_loop
 from ..rpc.stream import LastingStream
 from . import cleanup, routes, termination
-from .service import SidecarService, serve
-from .speaker import RankSpeaker
+from .watch import RankSpeaker
 
 _log = logging.getLogger(__name__)
 
@@ -31,6 +34,8 @@ _LINGER_S = 2.0
 _HEADROOM_PERIOD_S = 4.0
 _LAST_REPORT_S = 1.5
 _STOP_S = 0.2
+_MAX_REQUEST_BYTES = 1 << 20
+_MAX_CALLERS = 16
 
 
 def run(folder: str, number: int, world_size: int, root: int) -> bool:
@@ -39,7 +44,6 @@ def run(folder: str, number: int, world_size: int, root: int) -> bool:
     identity = identify(number, world_size, os.environ.get(variables.JOB, ""), os.getuid())
     _, started = runtime_dir.process_of(folder)
     rank = Rank(root, started, identity, Path(folder), event_loop.get())
-    service = SidecarService(rank.report)
     aborting = threading.Thread(target=termination.end_rank, args=[root, started])
 
     def on_notice(notice: Notice) -> None:
@@ -47,11 +51,11 @@ def run(folder: str, number: int, world_size: int, root: int) -> bool:
             _log.info("the controller is aborting the job")
             aborting.start()
 
-    speaker = RankSpeaker(rank, started, os.environ, service.report, on_notice)
+    speaker = RankSpeaker(rank, started, os.environ, on_notice)
     _log.info("watching rank %d, pid %d; threshold %g s", number, root, speaker.stall_after_s)
     route = routes.route_to_controller(os.environ)
     stream = LastingStream(speaker, route) if route else None
-    server = _start_server(service, folder)
+    server = event_loop.start(_serve(speaker, folder)).result()
     cleanup.sweep(os.path.dirname(folder))
     shortage = _watch(speaker)
     if shortage:
@@ -68,16 +72,33 @@ def run(folder: str, number: int, world_size: int, root: int) -> bool:
     return bool(shortage)
 
 
-def _start_server(service: SidecarService, folder: str) -> grpc.aio.Server | None:
+class _Service(service_pb2_grpc.SidecarServicer):
+    def __init__(self, speaker: RankSpeaker) -> None:
+        self._report, self._one_caller = speaker.report, asyncio.Lock()
+
+    async def GetReport(self, request: ReportRequest, context: object) -> RankReport:
+        """Serves one caller at a time, so that all of them together take one passing thread."""
+        async with self._one_caller:
+            report = await asyncio.wrap_future(in_background(lambda: self._report(request.depth)))
+        parts.leave_out(report.parts, request.known_parts)
+        return report
+
+
+async def _serve(speaker: RankSpeaker, folder: str) -> grpc.aio.Server | None:
     """A sidecar without a server still reports to `run`, and says in each report what failed."""
+    options = [("grpc.max_receive_message_length", _MAX_REQUEST_BYTES)]
+    server = grpc.aio.server(options=options, maximum_concurrent_rpcs=_MAX_CALLERS)
+    service_pb2_grpc.add_SidecarServicer_to_server(_Service(speaker), server)
     try:
-        return event_loop.start(serve(service, folder)).result()
+        server.add_insecure_port(channels.socket_in(folder))
     except RuntimeError as error:
         _log.error("cannot serve in %s: %s", folder, error)
         why = "it cannot open its Unix socket"
         remedy = f"Set {variables.RUNTIME_DIR} to a folder on a local file system."
-        service.gaps.append(Gap(what="sidecar", why=why, remedy=remedy))
+        speaker.gaps.append(Gap(what="sidecar", why=why, remedy=remedy))
         return None
+    await server.start()
+    return server
 
 
 def _watch(speaker: RankSpeaker) -> str:

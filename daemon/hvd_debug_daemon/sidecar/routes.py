@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
 import fcntl
-import logging
 import os
 import subprocess
 import sys
@@ -13,8 +13,6 @@ from functools import partial
 
 from ..inrank import headroom, runtime_dir, variables
 from ..rpc.stream import Route, Stream, dial_folder
-
-_log = logging.getLogger(__name__)
 
 _START_S = 5.0
 _COLLECTORS_TASKS = 64
@@ -37,13 +35,9 @@ class CollectorRoute:
         self._folder = runtime_dir.collector_folder(dict(environment))
         self._started: list[subprocess.Popen[bytes]] = []
 
-    async def __call__(self) -> Stream | None:
-        try:
-            self._start_unless_running()
-        except OSError as error:
-            _log.warning("this host has no collector: %s", error)
-            return None
-        return await dial_folder(self._folder, _START_S)
+    async def __call__(self) -> Stream:
+        self._start_unless_running()
+        return await asyncio.wait_for(dial_folder(self._folder), _START_S)
 
     def _start_unless_running(self) -> None:
         """The collector inherits a lock and holds it for life, so only one sidecar starts one."""

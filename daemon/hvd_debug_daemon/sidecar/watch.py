@@ -1,13 +1,15 @@
-"""Speaks for one rank: in its sidecar, or in a controller that has to read the rank itself."""
+"""Watches one rank and speaks for it: in its sidecar, or in a controller if it has none."""
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import TYPE_CHECKING
 
 from hvd_debug_proto.agent_pb2 import AgentRequest, Notice, Status
-from hvd_debug_proto.report_pb2 import RankReport
+from hvd_debug_proto.report_pb2 import Gap, RankReport
 from hvd_debug_proto.service_pb2 import (
     ACTIVITY,
     BRANCHES,
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
     from ..collect.rank import Rank
 
 _NOTABLE_S = 2.0  # a shorter wait is not worth a message
+_MAX_REPORTS_PER_S = 20
+_UNHURRIED_REPORTS = 8  # as many as one `snapshot` may ask for in a row
 
 
 def sender_of(host: str, root: int, started: int) -> bytes:
@@ -57,11 +61,12 @@ class RankSpeaker(Speaker):
         rank: Rank,
         started: int,
         environment: Mapping[str, str],
-        read: Callable[[Depth.ValueType], RankReport],
         on_notice: Callable[[Notice], None] = lambda _: None,
     ) -> None:
         super().__init__()
-        self._rank, self._read, self._on_notice = rank, read, on_notice
+        self._rank, self._on_notice = rank, on_notice
+        self.gaps: list[Gap] = []  # the sidecar's own failures, added to each report
+        self._turn_lock, self._turn = threading.Lock(), 0.0
         self.stall_after_s = threshold.of(environment)
         hello = Hello(
             identity=rank.identity,
@@ -80,7 +85,18 @@ class RankSpeaker(Speaker):
         return self._status
 
     def look(self, request: AgentRequest) -> Snapshot:
-        return snapshot_of(self._read(depth_for(self._rank.identity.rank, request.look)))
+        return snapshot_of(self.report(depth_for(self._rank.identity.rank, request.look)))
+
+    def report(self, depth: Depth.ValueType) -> RankReport:
+        """Spaces a long run of requests out, so that a caller cannot take a core from the job."""
+        with self._turn_lock:
+            now, space_s = time.monotonic(), 1 / _MAX_REPORTS_PER_S
+            self._turn = turn = max(self._turn, now - _UNHURRIED_REPORTS * space_s) + space_s
+        if turn > now:
+            time.sleep(turn - now)
+        report = self._rank.report(depth)
+        report.gaps.extend(self.gaps)
+        return report
 
     def obey(self, order: AgentRequest) -> None:
         if order.HasField("notice"):
@@ -99,7 +115,7 @@ class RankSpeaker(Speaker):
             is_working=pace.is_working,
         )
         if rank.identity != self._member.hello.identity:  # an elastic job has been reset
-            hello = Hello.FromString(self._member.hello.SerializeToString())
+            hello = deepcopy(self._member.hello)
             hello.identity.CopyFrom(rank.identity)
             self._member.hello = hello
         self.tell()
