@@ -1,17 +1,18 @@
-"""The whole `snapshot` command on 16 hung Horovod ranks, beside a shell loop of `py-spy dump`.
+"""The whole `snapshot` command on hung Horovod ranks, beside a shell loop of `py-spy dump`.
 
 Ranks that wait spin. First they have all the cores, and then all but one.
+Arguments name the cases to run, as in `unprepared-4`.
 """
 
 import os
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 from benchmarks.common import interleaved, launch, spread, started
 from tests.harness import HVD_DEBUG, SPINNING, causes
 
-RANKS = 16
 ROUNDS = 3
 # The loop pauses each rank and so wakes the one that sleeps. Its sidecar must see it asleep again.
 SETTLE_S = 18
@@ -37,19 +38,25 @@ def compare(title, job, ranks, pause_s):
     )
 
 
-def measure(title, prefix=(), wrap=()):
+def measure(title, size=16, prefix=(), wrap=()):
     pause_s = SETTLE_S if prefix or wrap else 0
-    with started([*prefix, *launch(RANKS, "hangs", wrap=wrap)], SPINNING) as job:
-        assert causes(job.hang(stall_after=8)) == [("lagging", [1])]
+    with started([*prefix, *launch(size, "hangs", wrap=wrap)], SPINNING) as job:
+        assert causes(job.hang(stall_after=5)) == [("lagging", [1])]
         ranks = [process for process in job.processes() if "PMI_RANK" in process.environ()]
-        assert len(ranks) == RANKS
+        assert len(ranks) == size
         compare(f"{title}, no core free", job, ranks, pause_s)
         for thread in (thread for rank in ranks for thread in rank.threads()):
             os.sched_setaffinity(thread.id, sorted(os.sched_getaffinity(0))[1:])
         compare(f"{title}, one core free", job, ranks, pause_s)
 
 
+CASES = {
+    "run-16": {"prefix": [HVD_DEBUG, "run", "--stall-after", "3600", "--"]},
+    "sidecars-16": {"wrap": [HVD_DEBUG, "sidecar", "--"]},
+    "unprepared-16": {},
+    "unprepared-4": {"size": 4},
+}
+
 if __name__ == "__main__":
-    measure("under run", [HVD_DEBUG, "run", "--stall-after", "3600", "--"])
-    measure("with sidecars alone", wrap=[HVD_DEBUG, "sidecar", "--"])
-    measure("unprepared")
+    for name in sys.argv[1:] or CASES:
+        measure(name, **CASES[name])

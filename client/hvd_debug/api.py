@@ -8,10 +8,8 @@ from pathlib import Path
 
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from .bundle import read_bundle, write_bundle
 from .controller import sampling
 from .controller.connect import SnapshotSource, connect
-from .controller.nccl_ras import NcclRas
 from .controller.observe import observe
 from .controller.values import DEPTHS, add_values, limited
 from .diagnosis import diagnose
@@ -34,6 +32,8 @@ class Diagnosis:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a bundle."""
+        from .bundle import write_bundle  # like NcclRas, it is slow to load and seldom needed
+
         write_bundle(Path(path), self.snapshot, self.verdict)
 
 
@@ -76,10 +76,14 @@ def diagnose_source(
     seen = sampling.SuspectSampler(source).confirm(observe(source, stall_after_s, on_waiting))
     add_values(seen.snapshot, seen.verdict, source, values)
     if nccl_ras and seen.verdict.status != "progressing":
+        from .controller.nccl_ras import NcclRas
+
         NcclRas().add_to(seen.snapshot)
     return Diagnosis(seen.snapshot, anonymize=anonymize)
 
 
 def open_bundle(path: str | os.PathLike[str], *, anonymize: bool = False) -> Diagnosis:
     """Read a bundle, and diagnose it again with this release's rules."""
+    from .bundle import read_bundle
+
     return Diagnosis(read_bundle(Path(path)), anonymize=anonymize)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from hvd_debug_proto.report_pb2 import Listener
 
 from ..inrank.procfs import read_proc
-from . import process, socket_diag, tcp_table
+from . import process, shared, socket_diag, tcp_table
 from .memory import Memory
 
 _MAX_DESCRIPTORS = 4096
@@ -72,7 +72,9 @@ def _unix_sockets(pid: int, own: set[str]) -> tuple[dict[str, str], dict[str, st
     """The paths of those that listen, and of accepted connections, which have their listener's."""
     listening: dict[str, str] = {}
     accepted: dict[str, str] = {}
-    for flags, inode, path in _UNIX_SOCKET.findall(read_proc(pid, "net/unix")):
+    table = process.link(pid, "ns/net"), "unix"
+    rows = shared.once(table, lambda: _UNIX_SOCKET.findall(read_proc(pid, "net/unix")))
+    for flags, inode, path in rows:
         if (name := f"socket:[{inode}]") in own:
             (listening if flags == _UNIX_LISTENING else accepted)[name] = path
     return listening, accepted

@@ -66,7 +66,8 @@ class Memory:
         return data
 
     def unpack(self, layout: str, address: int) -> tuple[int, ...]:
-        return struct.unpack("<" + layout, self.read(address, struct.calcsize("<" + layout)))
+        layout = "<" + layout
+        return struct.unpack(layout, self.read(address, struct.calcsize(layout)))
 
     def word(self, address: int) -> int:
         return int.from_bytes(self.read(address, 8), "little")

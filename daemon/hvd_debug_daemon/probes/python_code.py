@@ -34,6 +34,7 @@ class CodeReader:
     def __init__(self, memory: Memory, layout: cpython.Layout) -> None:
         self._memory, self.layout = memory, layout
         self._frames: dict[tuple[int, int, bool], RawFrame] = {}
+        self._texts: dict[tuple[int, int], str] = {}
 
     def frame(self, code: int, offset: int, *, with_class: bool = False) -> RawFrame:
         """`offset` counts bytes of bytecode. Python knows a function's class from 3.11 on."""
@@ -52,7 +53,11 @@ class CodeReader:
 
     def text(self, address: int, limit: int = _MAX_NAME) -> str:
         """The first `limit` characters of a str."""
-        address += self.layout.longer_by
+        if (address, limit) not in self._texts:
+            self._texts[address, limit] = self._text(address + self.layout.longer_by, limit)
+        return self._texts[address, limit]
+
+    def _text(self, address: int, limit: int) -> str:
         length, state = self._memory.unpack(cpython.STR_LENGTH_AND_STATE, address)
         state >>= self.layout.str_width_bit
         width = state & cpython.STR_WIDTH

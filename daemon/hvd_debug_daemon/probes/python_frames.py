@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from ..inrank import HIDDEN_FILE
-from . import cpython
+from . import cpython, shared
 from .memory import Invalid, Memory, mapped_files
 from .python_code import RawFrame, RawStack
 from .python_objects import Heap, Object, Pages
@@ -210,7 +210,10 @@ class Python:
 def attach(pid: int, files: Mapping[str, int] | None = None) -> Iterator[Python]:
     """Raises `Invalid` if the process has no Python that we know. `files` are its mapped files."""
     with Pages(pid) as memory:
-        yield Python(memory, cpython.find(memory, files or mapped_files(pid)))
+        found = shared.once(
+            ("python", pid), lambda: cpython.find(memory, files or mapped_files(pid))
+        )
+        yield Python(memory, found)
 
 
 def frame_of(generator: Object) -> Frame | None:

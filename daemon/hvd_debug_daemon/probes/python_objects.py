@@ -72,6 +72,7 @@ class Heap:
         self.code = CodeReader(memory, layout)
         self._types: dict[int, _Type] = {}
         self._bases: dict[int, tuple[_Type, ...]] = {}
+        self._base_names: dict[int, set[str]] = {}
         self._names: dict[int, dict[str, Object]] = {}
 
     def pointed_to(self, address: int) -> Object | None:
@@ -98,6 +99,11 @@ class Heap:
             addresses = self.memory.unpack(f"{count}Q", mro + self.fields.tuple_items)
             self._bases[address] = tuple(map(self.type, addresses))
         return self._bases[address]
+
+    def base_names(self, address: int) -> set[str]:
+        if address not in self._base_names:
+            self._base_names[address] = {base.name for base in self.bases(address)}
+        return self._base_names[address]
 
     def names(self, address: int) -> dict[str, Object]:
         """The items of a dict whose keys are strings."""
@@ -136,7 +142,7 @@ class Object(NamedTuple):
         return self.heap.type(self._type).name
 
     def is_a(self, *type_names: str) -> bool:
-        return any(base.name in type_names for base in self.heap.bases(self._type))
+        return not self.heap.base_names(self._type).isdisjoint(type_names)
 
     @property
     def is_none(self) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hvd_debug_proto.report_pb2 import SystemCall
 
 from ..inrank.procfs import read_proc
-from . import listeners
+from . import listeners, tcp_table
 from .memory import Invalid, Memory
 from .process import link
 
@@ -160,15 +160,10 @@ def _target(pid: int, kind: str, arguments: list[int]) -> str:
 
 
 def _file(pid: int, fd: int) -> str:
+    """Its path or, for a socket, its peer's address or else its own."""
     name = link(pid, f"fd/{fd}")
-    return (name.startswith("socket:") and _peer(pid, fd)) or name
-
-
-def _peer(pid: int, fd: int) -> str:
-    import psutil  # slow to load, and discovery loads this module
-
-    with suppress(psutil.Error):
-        for connection in psutil.Process(pid).net_connections("inet"):
-            if connection.fd == fd and (address := connection.raddr or connection.laddr):
-                return f"{address.ip}:{address.port}"
-    return ""
+    for protocol in ("tcp", "udp") if name.startswith("socket:") else ():
+        for row in tcp_table.rows(pid, protocol):
+            if row.name == name:
+                return str(row.peer if row.peer.port else row.local)
+    return name
