@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from hvd_debug.diagnosis import diagnose
-from hvd_debug.reports.rank_map import Roles
+from hvd_debug.reports.roles import Roles
 from hvd_debug.reports.timeline import timeline
 from hvd_debug.reports.trace import trace
 from hvd_debug_daemon.collect.history import IntervalHistory

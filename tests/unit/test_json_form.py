@@ -1,12 +1,13 @@
-"""The bundle's own JSON writer, against protobuf's."""
+"""The bundle's own JSON writer and reader, against protobuf's."""
 
 import json
+import re
 
 from google.protobuf.json_format import MessageToDict, Parse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hvd_debug.bundle.json_form import to_json
+from hvd_debug.bundle.json_form import from_json, to_json
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 
@@ -51,6 +52,13 @@ def test_it_writes_what_protobuf_does(chance):
     assert json.loads(to_json(snapshot)) == MessageToDict(
         snapshot, preserving_proto_field_name=True
     )
+
+
+@settings(max_examples=30)
+@given(st.randoms(use_true_random=True))
+def test_it_reads_what_protobuf_does(chance):
+    text = re.sub('"-?Infinity"', "2.5", to_json(fill(Snapshot(), chance)))
+    assert from_json(text.encode(), Snapshot) == Parse(text, Snapshot())
 
 
 @given(st.floats(width=32, min_value=-(2.0**100), max_value=2.0**100))

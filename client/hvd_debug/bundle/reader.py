@@ -8,21 +8,23 @@ import re
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from google.protobuf.json_format import ParseDict, ParseError
 from google.protobuf.message import Message
 
-from hvd_debug_proto.report_pb2 import Parts
+from hvd_debug_proto.report_pb2 import Parts, RankReport
 from hvd_debug_proto.snapshot_pb2 import Incident, Snapshot
 
 from ..errors import HvdDebugError
 from . import layout
 from .checks import InvalidData, check
+from .json_form import from_json
 from .upgrade import upgrade
 
 _M = TypeVar("_M", bound=Message)
@@ -44,7 +46,7 @@ def read_incident(path: Path) -> Incident | None:
     """Reads only the manifest, however large the bundle is."""
     with _opened(path) as archive:
         fields = _manifest(archive).get(layout.INCIDENT)
-        return _parse(json.dumps(fields).encode(), layout.MANIFEST, Incident()) if fields else None
+        return _parse(json.dumps(fields).encode(), layout.MANIFEST, Incident) if fields else None
 
 
 @contextmanager
@@ -97,7 +99,7 @@ def _check_listing(archive: zipfile.ZipFile) -> None:
 
 
 def _manifest(archive: zipfile.ZipFile) -> dict[str, Any]:
-    return _object(_read_file(archive, layout.MANIFEST), layout.MANIFEST)
+    return _object(_whole(archive, layout.MANIFEST), layout.MANIFEST)
 
 
 def _check_format(archive: zipfile.ZipFile, path: Path) -> None:
@@ -125,7 +127,8 @@ def _check_size(archive: zipfile.ZipFile, share: float) -> None:
         ("values", b",[", 1, layout.MAX_VALUES, ""),
     ]
     counts: Counter[str] = Counter()
-    for chunk in chain.from_iterable(_chunks(archive, name) for name in _DATA):
+    readers = [partial(_open(archive, name).read, layout.MIB) for name in _DATA]
+    for chunk in chain.from_iterable(iter(read, b"") for read in readers):
         for what, marks, marks_each, limit, note in limits:
             counts[what] += sum(map(chunk.count, marks))
             if counts[what] > limit * marks_each:
@@ -133,41 +136,32 @@ def _check_size(archive: zipfile.ZipFile, share: float) -> None:
 
 
 def _snapshot(archive: zipfile.ZipFile) -> Snapshot:
-    snapshot = _parse(_read_file(archive, layout.SNAPSHOT), layout.SNAPSHOT, Snapshot())
+    snapshot = _parse(_whole(archive, layout.SNAPSHOT), layout.SNAPSHOT, Snapshot)
     for line in _lines(archive, layout.RANKS):
-        _parse(line, layout.RANKS, snapshot.reports.add())
+        snapshot.reports.add().CopyFrom(_parse(line, layout.RANKS, RankReport))
     for line in _lines(archive, layout.PARTS):
-        snapshot.parts.MergeFrom(_parse(line, layout.PARTS, Parts()))
+        snapshot.parts.MergeFrom(_parse(line, layout.PARTS, Parts))
     return snapshot
 
 
-def _chunks(archive: zipfile.ZipFile, name: str) -> Iterator[bytes]:
+def _open(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
     if name not in archive.namelist():
         raise InvalidData(f"it has no {name}")
-    with archive.open(name) as member:
-        while chunk := member.read(layout.MIB):
-            yield chunk
+    return archive.open(name)
 
 
-def _read_file(archive: zipfile.ZipFile, name: str) -> bytes:
-    if name in archive.namelist():
-        _check_length(archive.getinfo(name).file_size, name)
-    return b"".join(_chunks(archive, name))
+def _whole(archive: zipfile.ZipFile, name: str) -> bytes:
+    return _bounded(_open(archive, name).read, name)
 
 
 def _lines(archive: zipfile.ZipFile, name: str) -> Iterator[bytes]:
-    rest = b""
-    for chunk in _chunks(archive, name):
-        *lines, rest = (rest + chunk).split(b"\n")
-        _check_length(max(map(len, [rest, *lines[:1]])), f"a line of {name}")
-        yield from lines
-    if rest:
-        yield rest
+    return iter(partial(_bounded, _open(archive, name).readline, f"a line of {name}"), b"")
 
 
-def _check_length(length: int, what: str) -> None:
-    if length > layout.MAX_LINE_BYTES:
+def _bounded(read: Callable[[int], bytes], what: str) -> bytes:
+    if len(data := read(layout.MAX_LINE_BYTES + 1)) > layout.MAX_LINE_BYTES:
         raise InvalidData(f"{what} is longer than {layout.MAX_LINE_BYTES // layout.MIB} MiB")
+    return data
 
 
 def _object(text: bytes, name: str) -> dict[str, Any]:
@@ -182,11 +176,13 @@ def _object(text: bytes, name: str) -> dict[str, Any]:
     return value
 
 
-def _parse(text: bytes, name: str, message: _M) -> _M:
+def _parse(text: bytes, name: str, kind: type[_M]) -> _M:
+    with suppress(Exception):  # the library's parser then does better, or says what is wrong
+        return from_json(text, kind)
     fields = _object(text, name)
     try:
         return ParseDict(
-            fields, message, ignore_unknown_fields=True, max_recursion_depth=layout.MAX_NESTING
+            fields, kind(), ignore_unknown_fields=True, max_recursion_depth=layout.MAX_NESTING
         )
     # Which of these a wrong type raises depends on the version of protobuf.
     except (ParseError, TypeError, ValueError, OverflowError, SystemError) as error:

@@ -101,7 +101,7 @@ def _print(verdict: Verdict, snapshot: Snapshot, formats: dict[str, Any]) -> Non
 
         print_verdict(verdict, snapshot, sys.stdout)
     if formats["stacks"]:
-        from ..reports.all_stacks import render_stacks
+        from ..reports.stack_text import render_stacks
 
         click.echo(render_stacks(snapshot))
 

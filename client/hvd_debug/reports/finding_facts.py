@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
 from ..ranks import RankSet, named
 from ..verdict import Finding, Location, Operation, RankState, Side, Straggler, Verdict, Waiting
 from ..wording import describe_difference, duration, file_and_line, in_order, some
+from .grouping import alike
 from .plain import cut
 
 MAX_LINES = 60  # of a fact; one more is kept, to show that it goes on
@@ -28,17 +28,10 @@ class Line(NamedTuple):
     ranks: Sequence[int] = ()  # those that this line and the following ones are about
 
 
-@dataclass(frozen=True)
-class Fact:
+class Fact(NamedTuple):
     label: str
     lines: list[Line]
     rows: int  # the most lines that a terminal shows
-
-
-@dataclass(frozen=True)
-class Waiters:
-    ranks: RankSet
-    operations: list[str]  # empty when not known
 
 
 def fact(label: str, lines: Iterable[Line | str], rows: int = 4) -> Fact:
@@ -86,25 +79,21 @@ def heading(verdict: Verdict) -> str:
     return "delayed" if verdict.status == "hung" and works else verdict.status
 
 
-def waiters(finding: Finding, verdict: Verdict) -> list[Waiters]:
-    """The ranks that a finding holds up, by the operations that they themselves wait on.
+def waiters(finding: Finding, verdict: Verdict) -> list[tuple[RankSet, list[str]]]:
+    """The ranks that a finding holds up, with the operations that they wait on, if those are known.
 
     Those can differ from the finding's: a rank may wait in a barrier for two that are deadlocked
     in `recv`. Ranks on one of the finding's sides are left out, as the side shows them.
     """
     rest = RankSet(finding.waiting_ranks) - RankSet.union(RankSet(s.ranks) for s in finding.sides)
-    alike: dict[tuple[str, ...], RankSet] = {}
-    known: list[RankState | Waiting] = [*(verdict.rank_states or verdict.waits)]
-    for each in known:
-        if each.operations and (ranks := RankSet(each.ranks) & rest):
-            key = tuple(each.operations)
-            alike[key] = alike.get(key, RankSet()) | ranks
-    rest -= RankSet.union(alike.values())
-    groups = [Waiters(ranks, in_order(names)) for names, ranks in alike.items()]
-    groups.sort(key=lambda group: (-len(group.ranks), group.ranks.first))
+    known: Sequence[RankState | Waiting] = verdict.rank_states or verdict.waits
+    waits = alike((tuple(one.operations), RankSet(one.ranks) & rest) for one in known)
+    groups = [(RankSet.union(ranks), in_order(names)) for names, ranks in waits.items() if names]
+    groups = sorted((one for one in groups if one[0]), key=lambda one: (-len(one[0]), one[0].first))
+    rest -= RankSet.union(ranks for ranks, _ in groups)
     # A log or a traceback gives only the operations that the finding's ranks are awaited in.
     awaited_in = [] if groups or finding.sides else in_order(finding.operations)
-    return groups + [Waiters(rest, awaited_in)] * bool(rest)
+    return [*groups, (rest, awaited_in)] if rest else groups
 
 
 def _chain(finding: Finding) -> Iterator[Line]:
@@ -120,16 +109,14 @@ def _chain(finding: Finding) -> Iterator[Line]:
 
 def _waits(finding: Finding, verdict: Verdict) -> Iterator[Fact]:
     held_up = waiters(finding, verdict)
-    by_ranks = (
-        Line([Code(some(group.operations)) or "not known"], list(group.ranks)) for group in held_up
-    )
+    by_ranks = (Line([Code(some(names)) or "not known"], list(ranks)) for ranks, names in held_up)
     if finding.sides:
         yield fact("Waiting on", _sides(finding, verdict), rows=9)
         yield fact("Held up", by_ranks)
         yield fact("Last calls", _histories(finding.sides), rows=17)
     elif len(held_up) > 1:
         yield fact("Waiting on", by_ranks)
-    elif operations := held_up[0].operations if held_up else in_order(finding.operations):
+    elif operations := held_up[0][1] if held_up else in_order(finding.operations):
         words = [Code(some(operations)), *_submitted(operations[0], finding, verdict)]
         yield fact("Waiting on", [Line(words)])
 

@@ -14,8 +14,7 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 from ..ranks import named
 from ..verdict import Finding, Straggler, Verdict
 from ..wording import in_order
-from . import host_facts, job_facts
-from .job_facts import Setting
+from .job_facts import OTHER_LIBRARIES, VERSION_FIELDS, JobFacts, Section, Setting
 from .plain import printable
 from .text import render
 
@@ -38,16 +37,17 @@ _CHECKLIST = f"""**Checklist:**
 
 def render_markdown(verdict: Verdict, snapshot: Snapshot | None) -> str:
     job = snapshot or Snapshot()
-    versions = job_facts.versions(job)
+    facts = JobFacts(verdict, job)
     uses_horovod = "horovod" in verdict.libraries
+    environment = _horovod_template(facts.versions) if uses_horovod else _seen(verdict, facts)
     blocks = [
-        _horovod_template(versions) if uses_horovod else _environment(verdict, job, versions),
+        "\n".join(["**Environment:**", *environment]),
         "**Bug report:**",
         "<!-- Say what you expected, and how to make this happen again. -->",
         _fenced(render(verdict, snapshot).splitlines(), _VERDICT_BYTES),
     ]
     room = MAX_BYTES - sum(_size(block) + 2 for block in blocks) - 200
-    for title, lines in _sections(verdict, job):
+    for title, lines in _sections(verdict, facts):
         if lines and room > 2 * _LINE_BYTES:
             body = _fenced(lines, min(room - 200, _SECTION_BYTES), from_end=title == "Last output")
             blocks.append(f"<details><summary>{title}</summary>\n\n{body}\n\n</details>")
@@ -56,78 +56,58 @@ def render_markdown(verdict: Verdict, snapshot: Snapshot | None) -> str:
     return "\n\n".join([*blocks, f"<sub>Written by hvd-debug from {source}.</sub>"])
 
 
-def _environment(verdict: Verdict, snapshot: Snapshot, versions: list[Setting]) -> str:
+def _seen(verdict: Verdict, facts: JobFacts) -> Iterator[str]:
     """A plain list of the versions that were seen, for a job without Horovod's template."""
-    hosts = {report.identity.host for report in snapshot.reports} - {""}
-    fields = {"Ranks": str(verdict.world_size or ""), "Hosts": str(len(hosts) or "")}
-    wanted = {**job_facts.VERSION_FIELDS, "Other libraries": job_facts.OTHER_LIBRARIES}
-    del wanted["Horovod version"]
-    fields.update((label, _versions(versions, names)) for label, names in wanted.items())
-    lines = [f"- {label}: {value}" for label, value in fields.items() if value]
-    if not versions:
-        lines.append("- Versions: not seen. Add those of Python, MPI or NCCL, and your framework.")
-    return "\n".join(["**Environment:**", *lines])
+    hosts = {report.identity.host for report in facts.reports.values()} - {""}
+    fields: dict[str, object] = {"Ranks": verdict.world_size, "Hosts": len(hosts)}
+    for label, names in {**VERSION_FIELDS, "Other libraries": OTHER_LIBRARIES}.items():
+        fields[label] = names != "horovod" and _versions(facts.versions, names)
+    yield from (f"- {label}: {value}" for label, value in fields.items() if value)
+    if not facts.versions:
+        yield "- Versions: not seen. Add those of Python, MPI or NCCL, and your framework."
 
 
-def _horovod_template(versions: list[Setting]) -> str:
-    frameworks = [
-        name
-        for start, name in _FRAMEWORKS.items()
-        if any(re.match(start, v.name) for v in versions)
-    ]
-    installed = " (all installed)" if len(frameworks) > 1 else ""
-    fields = {"Framework": ", ".join(frameworks) + installed}
-    for label, names in job_facts.VERSION_FIELDS.items():
-        fields[label] = _versions(versions, names)
-    lines = [
-        f"{number}. {label}: {value or 'not seen'}"
-        for number, (label, value) in enumerate(fields.items(), 1)
-    ]
-    return "\n".join(["**Environment:**", *lines, "", _CHECKLIST])
+def _horovod_template(versions: list[Setting]) -> Iterator[str]:
+    found = [name for start, name in _FRAMEWORKS.items() if _versions(versions, f"{start}.*")]
+    installed = " (all installed)" if len(found) > 1 else ""
+    yield f"1. Framework: {', '.join(found) or 'not seen'}{installed}"
+    for number, (label, names) in enumerate(VERSION_FIELDS.items(), 2):
+        yield f"{number}. {label}: {_versions(versions, names) or 'not seen'}"
+    yield from ("", _CHECKLIST)
 
 
 def _versions(versions: list[Setting], names: str) -> str:
-    found = [each for each in versions if re.fullmatch(names, each.name)]
-    return ", ".join(_version(each, names) for each in found[:6])
+    return ", ".join(
+        _code(value if name == names else f"{name} {value}") + (f" on {named(on)}" if on else "")
+        for name, value, on in [each for each in versions if re.fullmatch(names, each.name)][:6]
+    )
 
 
-def _version(version: Setting, names: str) -> str:
-    text = version.value if version.name == names else f"{version.name} {version.value}"
-    return _code(text) + (f" on {named(version.ranks)}" if version.ranks else "")
-
-
-def _sections(verdict: Verdict, snapshot: Snapshot) -> Iterator[tuple[str, list[str]]]:
+def _sections(verdict: Verdict, facts: JobFacts) -> Iterator[Section]:
     """The most useful first, since the last ones are left out when the report is full."""
-    tracebacks = dict(job_facts.first_traceback(snapshot))
+    tracebacks = dict(facts.first_traceback())
     for finding in verdict.findings[:3]:
         title = f"Traceback of rank {finding.ranks[0]}" if finding.ranks else "Traceback"
-        tracebacks.setdefault(title, job_facts.traceback_of(finding, snapshot))
+        tracebacks.setdefault(title, facts.traceback_of(finding))
     yield from tracebacks.items()
-    yield "Source at the cause", list(_source(verdict, snapshot))
-    yield "Launch command", _lines(job_facts.launch_command(snapshot))
-    yield "A rank's command", _lines(job_facts.rank_command(snapshot))
-    yield "Network interfaces", host_facts.interfaces(verdict, snapshot)
-    yield "GPUs", host_facts.gpus(verdict, snapshot)
-    yield "NCCL's counts", host_facts.nccl_counts(snapshot)
-    yield from job_facts.stacks_in_full(verdict, snapshot)
-    yield from host_facts.native_stacks(verdict, snapshot)
+    yield "Source at the cause", list(_source(verdict, facts))
+    yield "Launch command", _lines(facts.launch_command)
+    yield "A rank's command", _lines(facts.rank_command)
+    yield from facts.hardware()
+    yield from facts.threads()
     yield "Operations waited on", in_order({n for f in verdict.findings for n in f.operations})
-    yield "Settings", [_setting(each) for each in job_facts.tuning(snapshot)]
-    yield "Last output", job_facts.output_lines(snapshot.output_tail or snapshot.output_head)
+    settings = [f"{n}={v}" + (f"    ({named(on)})" if on else "") for n, v, on in facts.tuning]
+    yield "Settings", settings
+    yield "Last output", facts.last_output or facts.first_output
 
 
-def _source(verdict: Verdict, snapshot: Snapshot) -> Iterator[str]:
+def _source(verdict: Verdict, facts: JobFacts) -> Iterator[str]:
     causes: list[Finding | Straggler] = [*verdict.findings, *verdict.stragglers]
-    for finding in causes[:5]:
-        if finding.location and (lines := job_facts.source_lines(finding, snapshot)):
-            yield f"{finding.location.file} in {finding.location.function}"
-            for line in lines:
-                yield f"{'>' if line.is_current else ' '} {line.number:4}  {line.text}"
-
-
-def _setting(setting: Setting) -> str:
-    where = f"    ({named(setting.ranks)})" if setting.ranks else ""
-    return f"{setting.name}={setting.value}{where}"
+    for cause in causes[:5]:
+        if (place := cause.location) and (lines := facts.source_lines(cause)):
+            yield f"{place.file} in {place.function}"
+            for number, text in lines.items():
+                yield f"{'>' if number == place.line else ' '} {number:4}  {text}"
 
 
 def _lines(command: str) -> list[str]:

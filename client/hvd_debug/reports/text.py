@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import IO, NamedTuple
+from typing import IO, Optional
 
 import click
 
@@ -14,10 +14,11 @@ from ..ranks import named, ranges
 from ..verdict import Finding, Location, Verdict
 from ..wording import describe_step_time, duration, file_and_line
 from .finding_facts import Aside, Fact, describe, describe_straggler, heading
+from .grouping import alike
 from .job_facts import inferred_numbers
 from .plain import Terminal, accept_any_text, cut, encodable, printable, terminal_of
 from .short_names import ShortNames
-from .stack_lines import stack_lines
+from .stack_text import stack_lines
 from .stack_tree import merged_stacks
 
 COLOURS = {"hung": "red", "failed": "red", "progressing": "green"}
@@ -30,13 +31,8 @@ _LABEL_WIDTH = 15
 # What a row's further lines are indented by: a tree's lines, and a column of ranks.
 _ROW_START = re.compile(r"[ │├└─]*(?:[\d,-]+  +)?")
 
-
-class _Row(NamedTuple):
-    label: str | None  # None for a headline, which has no column of labels
-    text: str
-
-
-_BLANK = _Row(None, "")
+_Row = tuple[Optional[str], str]  # a label and its text. A headline has no column of labels
+_BLANK = (None, "")
 
 
 def print_verdict(verdict: Verdict, snapshot: Snapshot | None, file: IO[str]) -> None:
@@ -93,14 +89,14 @@ def _wrapped(text: str, width: int | None, hanging: str) -> list[str]:
 
 def _rows(verdict: Verdict, snapshot: Snapshot) -> Iterator[_Row]:
     lasted = "" if verdict.hung_seconds is None else f" for {duration(verdict.hung_seconds)}"
-    yield _Row(None, f"{heading(verdict).upper()}{lasted}: {verdict.summary}")
+    yield None, f"{heading(verdict).upper()}{lasted}: {verdict.summary}"
     for index, finding in enumerate(verdict.findings[:_FULL_FINDINGS]):
         if index:
-            yield from (_BLANK, _Row(None, f"Also: {finding.summary}"))
+            yield from (_BLANK, (None, f"Also: {finding.summary}"))
         yield _BLANK
         yield from _facts(describe(finding, verdict))
     for straggler in verdict.stragglers[:_FULL_FINDINGS]:
-        yield from (_BLANK, _Row(None, f"Straggler: {straggler.summary}"), _BLANK)
+        yield from (_BLANK, (None, f"Straggler: {straggler.summary}"), _BLANK)
         yield from _facts(describe_straggler(straggler))
     tree = merged_stacks(verdict, snapshot, brief=True) if verdict.status != "progressing" else []
     blocks = [
@@ -136,12 +132,8 @@ def _facts(facts: list[Fact]) -> Iterator[_Row]:
 
 def _word(word: str | Location) -> str:
     if isinstance(word, Location):
-        return _place(word)
+        return f"{file_and_line(word)} in {word.function}      {word.source}".rstrip()
     return f"   {word}" if isinstance(word, Aside) else word
-
-
-def _place(location: Location) -> str:
-    return f"{file_and_line(location)} in {location.function}      {location.source}".rstrip()
 
 
 def _in_brief(finding: Finding) -> str:
@@ -149,17 +141,14 @@ def _in_brief(finding: Finding) -> str:
 
 
 def _unseen(verdict: Verdict) -> list[str]:
-    alike: dict[tuple[str, str, str], list[str]] = {}
-    for gap in verdict.unseen:
-        whose = f" of {named(gap.ranks)}" if gap.ranks else ""
-        alike.setdefault((whose, gap.why, gap.remedy), []).append(gap.what)
+    gaps = alike(((tuple(gap.ranks), gap.why, gap.remedy), gap.what) for gap in verdict.unseen)
     return [
-        f"{', '.join(what)}{whose}: {why}. {remedy}".rstrip()
-        for (whose, why, remedy), what in alike.items()
+        f"{', '.join(what)}{f' of {named(ranks)}' if ranks else ''}: {why}. {remedy}".rstrip()
+        for (ranks, why, remedy), what in gaps.items()
     ]
 
 
 def _block(label: str, texts: list[str], most: int = _ROWS) -> list[_Row]:
     if len(texts) > most:
         texts = [*texts[:most], "… more with --json or --html"]
-    return [_Row("" if index else label, text) for index, text in enumerate(texts)]
+    return [("" if index else label, text) for index, text in enumerate(texts)]

@@ -16,7 +16,7 @@ from hvd_debug_proto.snapshot_pb2 import Snapshot
 from ..ranks import RankSet
 from ..verdict import Verdict
 from ..wording import duration
-from .rank_map import Roles
+from .roles import Roles
 
 _SLICES, _SLICES_BEFORE = 120, 90  # in a chart; and of those, before a long hang
 _LONG_HANG_S, _FRESH_S = 60, 10

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from statistics import median
 from typing import Any
 
@@ -11,11 +11,11 @@ from hvd_debug_proto import history
 from hvd_debug_proto.report_pb2 import COLLECTIVE, Call, RankReport
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from ..ranks import RankSet
 from ..verdict import Verdict
 from ..wording import file_and_line
+from .job_facts import causes_first
 
-MAX_RANKS = 256
+_MAX_RANKS = 256
 _MAX_TRACKS = 16  # for the calls of one rank that overlap
 _COUNTERS = {
     "operations_per_s": "Operations a second",
@@ -29,33 +29,30 @@ _BY_COLLECTIVES = "aligned with rank {} by the ends of their collectives"
 _BY_READING = "aligned by the moment at which it was read"
 
 _Event = dict[str, Any]
+_Span = tuple[float, float, str, dict[str, Any]]  # an operation's age, length, name and details
 
 
 def trace(verdict: Verdict, snapshot: Snapshot) -> dict[str, Any]:
     """A process for each rank, those at fault first. Its name says how its clock was aligned."""
-    causes = [each.ranks for each in verdict.findings] + [each.ranks for each in verdict.stragglers]
-    blamed = RankSet.union(map(RankSet, causes))
-    reports = sorted(
-        snapshot.reports, key=lambda r: (r.identity.rank not in blamed, r.identity.rank)
-    )
+    reports = list(causes_first(verdict, snapshot).values())
     events: list[_Event] = []
-    for order, (report, shift_s, how) in enumerate(_aligned(reports[:MAX_RANKS])):
+    for order, (report, shift_s, how) in enumerate(_aligned(reports[:_MAX_RANKS])):
         rank, host = report.identity.rank, report.identity.host
         own = [
             {"ph": "M", "name": "process_name", "args": {"name": f"rank {rank} ({host}), {how}"}},
             {"ph": "M", "name": "process_sort_index", "args": {"sort_index": order}},
-            *_operations(report, snapshot, shift_s),
+            *_slices(_spans(report, snapshot), rank, shift_s),
             *_counters(report, shift_s),
         ]
         events += ({"pid": rank + 1, **event} for event in own)  # Perfetto keeps 0 for the kernel
     start = min((event["ts"] for event in events if "ts" in event), default=0)
     for event in events:
         event["ts"] = event.get("ts", start) - start
-    about = {"verdict": verdict.summary, "ranks_left_out": max(len(reports) - MAX_RANKS, 0)}
+    about = {"verdict": verdict.summary, "ranks_left_out": len(reports[_MAX_RANKS:])}
     return {"traceEvents": events, "displayTimeUnit": "ms", "metadata": about}
 
 
-def _aligned(reports: Sequence[RankReport]) -> Iterator[tuple[RankReport, float, str]]:
+def _aligned(reports: list[RankReport]) -> Iterator[tuple[RankReport, float, str]]:
     """Each report, the seconds to add to its ages, and how those were found."""
     ends: dict[tuple[str, int], tuple[float, int]] = {}  # an aligned age, and whose it is
     for report in reports:
@@ -72,54 +69,31 @@ def _aligned(reports: Sequence[RankReport]) -> Iterator[tuple[RankReport, float,
             ends.setdefault(key, (age_s + shift_s, report.identity.rank))
 
 
-def _operations(report: RankReport, snapshot: Snapshot, shift_s: float) -> Iterator[_Event]:
+def _slices(spans: Iterable[_Span], rank: int, shift_s: float) -> Iterator[_Event]:
     """Slices on one track must nest, so operations that overlap go on further tracks."""
-    free_at: list[int] = []
-    for age_s, took_s, name, details in sorted(_spans(report, snapshot), key=lambda s: -s[0]):
-        start, length = _microseconds(age_s + shift_s), max(round(took_s * 1e6), 0)
-        track = next((n for n, at in enumerate(free_at) if at <= start), len(free_at))
-        if track == len(free_at) < _MAX_TRACKS:
-            free_at.append(start)
-            yield {
-                "ph": "M",
-                "tid": _tid(report, track),
-                "name": "thread_name",
-                "args": {"name": "Operations"},
-            }
-        if track < _MAX_TRACKS:
-            free_at[track] = start + length
-            yield {
-                "ph": "X",
-                "tid": _tid(report, track),
-                "name": name,
-                "ts": start,
-                "dur": length,
-                "args": details,
-            }
+    first = (1 << 21) + rank * _MAX_TRACKS  # unique in the trace, and unlike any pid
+    free_at: dict[int, int] = {}
+    for age_s, took_s, name, details in sorted(spans, key=lambda span: -span[0]):
+        start, length = -round((age_s + shift_s) * 1e6), max(round(took_s * 1e6), 0)
+        tid = next((tid for tid, at in free_at.items() if at <= start), first + len(free_at))
+        if tid < first + _MAX_TRACKS:
+            free_at[tid] = start + length
+            yield {"ph": "X", "tid": tid, "name": name, "ts": start, "dur": length, "args": details}
+    for tid in free_at:
+        yield {"ph": "M", "tid": tid, "name": "thread_name", "args": {"name": "Operations"}}
 
 
-def _tid(report: RankReport, track: int) -> int:
-    """Unique in the trace, and unlike any pid."""
-    return (1 << 21) + report.identity.rank * _MAX_TRACKS + track
-
-
-def _spans(
-    report: RankReport, snapshot: Snapshot
-) -> Iterator[tuple[float, float, str, dict[str, Any]]]:
-    """The age, length, name and details of each operation. An open one lasts up to the end."""
-    for source, recording in (
-        ("recorder", report.recording),
-        ("Flight Recorder", report.flight_recorder),
-    ):
+def _spans(report: RankReport, snapshot: Snapshot) -> Iterator[_Span]:
+    """An open operation lasts up to the end."""
+    sources = {"recorder": report.recording, "Flight Recorder": report.flight_recorder}
+    for source, recording in sources.items():
         for call in recording.recent:
             yield call.age_s, call.took_s, call.name, _details(call, source)
         for call in recording.open:
             yield call.age_s, call.age_s, f"{call.name} (open)", _details(call, source)
+    queues = snapshot.parts.names
     for one in report.horovod.process_sets:
-        names = (
-            snapshot.parts.names[one.pending].names if one.pending in snapshot.parts.names else ()
-        )
-        if names:
+        if one.pending in queues and (names := queues[one.pending].names):
             age_s = max(one.unchanged_s, *one.pending_s, 0.0)
             yield age_s, age_s, f"{names[0]} (open)", {"pending": len(names), "process set": one.id}
 
@@ -142,14 +116,6 @@ def _counters(report: RankReport, shift_s: float) -> Iterator[_Event]:
         age_s = report.history.age_s + sum(seconds) + shift_s
         for length_s, value in zip(seconds, history.series(report.history, name)):
             if not math.isnan(value):
-                yield {
-                    "ph": "C",
-                    "name": title,
-                    "ts": _microseconds(age_s),
-                    "args": {"value": round(value, 3)},
-                }
+                reading = {"value": round(value, 3)}
+                yield {"ph": "C", "name": title, "ts": -round(age_s * 1e6), "args": reading}
             age_s -= length_s
-
-
-def _microseconds(age_s: float) -> int:
-    return -round(age_s * 1e6)
