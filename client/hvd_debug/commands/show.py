@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import click
 
 from ..api import open_bundle
-from ..comparison import compare
+from ..reports.comparison import compare
 from ..reports.comparison_text import render_comparison
 from ..verdict import EXIT_HUNG
 from .delivery import deliver, report_options, say_removed

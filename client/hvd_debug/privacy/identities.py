@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
-from itertools import count, islice, product
+from itertools import count, filterfalse, islice, product
 from posixpath import dirname
+from typing import Any
 
+from ..columns import Column
 from ..errors import HvdDebugError
 from .addresses import Addresses
 from .literals import AFTER_AN_ESCAPE, COMMON_WORDS, WORD_END, WORD_START, any_of
@@ -67,6 +68,8 @@ _DOMAIN = r"(?:(?:\.[a-z][a-z0-9-]*){1,8}\.(?:[a-z]{2}|com|org|net|edu|gov|local
 # The pattern that finds the names takes some 200 bytes of memory for each character.
 _MAX_NAME_CHARACTERS = 1 << 20
 _MAX_RANGE = 1 << 15
+_NO_NAMES = ("localhost", "true", "false", "none")
+_PATH_START = rf"(?:(?<![\w.-])|(?<=-[A-Z])|{AFTER_AN_ESCAPE})"
 _STAND_IN = re.compile(r"(host|user|/dir)-\d+")
 # Folders that every machine has, and what follows a Python environment's own folder.
 _SYSTEM = re.compile(r"/(usr|lib\d*|s?bin|etc|proc|sys|dev|dir-\d+)(/|$)")
@@ -75,18 +78,70 @@ _BELOW_A_FOLDER = re.compile(r"/(lib\d*|s?bin|[\w-]+-packages)(/.*)?$|/[^/]+\.\w
 
 
 class Identities:
-    """Call the `note` methods on all text first, and only then the `replace` methods."""
+    """Finds the names in a snapshot's texts and gives each its stand-in."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, cleaned: list[tuple[Column, dict[Any, Any]]], versions: set[tuple[str, str]]
+    ) -> None:
+        """`cleaned` has each text with its secrets hidden. `versions` hold no addresses."""
+        self._versions, self._addresses = versions, Addresses()
         self._names: dict[str, dict[str, None]] = {"host": {}, "user": {}, "/dir": {}}
         self._ranges: dict[str, None] = {}  # which may or may not be of hosts
         self._qualified: dict[str, None] = {}  # which may be known hosts' full names
-        self._homes: dict[str, None] = {}
-        self._addresses = Addresses()
-        self._homes_replaced = False
-        self._characters = 0
+        self._homes: set[str] = set()
+        self._homes_replaced, self._characters = False, 0
+        # Hosts are numbered as they are met, so the ranks' own come first.
+        for column, changes in sorted(cleaned, key=lambda one: one[0].name not in ("host", "user")):
+            for old, new in changes.items():
+                if column.name == "command":  # even a value that is withheld may name a host
+                    self._note_command(old)
+                elif column.is_map:
+                    self._note_variable(new[0], old[1])
+                else:
+                    self._note_field(column.name, new if isinstance(new, str) else "\n".join(new))
+        self._stand_ins = self._numbered()
 
-    def note_field(self, field: str, value: str) -> None:
+        both = {**self._stand_ins["user"], **self._stand_ins["host"]}
+        self._in_text = {
+            name: stand_in
+            for name, stand_in in both.items()
+            if len(name) > 1 and not name.isdigit() and name.lower() not in COMMON_WORDS
+        }
+        # A host called `atlas` is no part of `atlas_loss`. A user's name is one of `asmith_runs`.
+        words = {host for host in self._stand_ins["host"] if host.isalpha()} & self._in_text.keys()
+        names = rf"{any_of(self._in_text.keys() - words)}|(?<!_){any_of(words)}(?!_)"
+        self._name_pattern = re.compile(f"{WORD_START}({names}){WORD_END}{_DOMAIN}")
+        folders = any_of([*self._stand_ins["/dir"], *self._homes, "/root"])
+        self._folder_pattern = re.compile(rf"{_PATH_START}{folders}(?![\w-])|{_HOME.pattern}")
+
+    def replace(self, name: str, text: str) -> str:
+        """A field or variable for a host or a user gets its stand-in even if it is a plain word."""
+        hosts, users = self._stand_ins["host"], self._stand_ins["user"]
+        is_version = "version" in name.lower() or (name, text) in self._versions
+        if name == "function" and text.isidentifier():
+            return text
+        if _USER_VARIABLE.search(name) and text in users:
+            return users[text]
+        if _HOST_VARIABLE.search(name):
+            text = hosts.get(text) or re.sub(_HOST, lambda host: hosts.get(host[0], host[0]), text)
+        if "/" in text:
+            text = self._folder_pattern.sub(self._folder, text)
+        for pattern in _HOST_PLACES if ":" in text or " " in text else ():
+            text = pattern.sub(self._host_in_its_place, text)
+        text = self._name_pattern.sub(self._name, text)
+        return text if is_version else self._addresses.replace(text)
+
+    def removed(self) -> list[str]:
+        hosts, users, folders = (
+            len({new for old, new in table.items() if new != old})
+            for table in self._stand_ins.values()
+        )
+        counts = [(hosts, "host name", "s"), (users, "user name", "s"), (folders, "folder", "s")]
+        counts.append((len(self._addresses.replaced), "address", "es"))
+        phrases = [f"{n} {noun}{plural if n > 1 else ''}" for n, noun, plural in counts if n]
+        return [*phrases, "home folders"] if self._homes_replaced else phrases
+
+    def _note_field(self, field: str, value: str) -> None:
         if field in ("host", "user") and value:
             self._note(field, value)
         elif field in ("file", "working_directory", "target", "log_name"):
@@ -94,9 +149,18 @@ class Identities:
             self._note_folders(folders.get(field, value))
         self._note_text(value)
 
-    def note_variable(self, name: str, value: str) -> None:
-        if name == "HOME" and re.fullmatch(r"(/[^/]{1,255}){1,16}/?", value) and value != "/tmp":
-            self._homes[value.rstrip("/")] = None
+    def _note_command(self, command: Sequence[str]) -> None:
+        for previous, word in zip(["", *command], command):
+            option, _, value = word.rpartition("=")
+            if HOST_OPTIONS.fullmatch(option or previous):
+                self._note_host_list(value)
+            self._note_variable(option, value)
+
+    def _note_variable(self, name: str, value: str) -> None:
+        if "/" in name:  # a script's path
+            self._note_field("file", name)
+        elif name == "HOME" and re.fullmatch(r"(/[^/]{1,255}){1,16}/?", value) and value != "/tmp":
+            self._homes.add(value.rstrip("/"))
         elif _USER_VARIABLE.search(name) and re.fullmatch(r"[^\W\d][\w .-]+", value):
             self._note("user", value)
         elif _HOST_VARIABLE.search(name):
@@ -105,83 +169,22 @@ class Identities:
             self._note_folders(path)
         self._note_text(value)
 
-    def note_command(self, command: Sequence[str]) -> None:
-        for previous, word in zip(["", *command], command):
-            option, _, value = word.rpartition("=")
-            if HOST_OPTIONS.fullmatch(option or previous):
-                self._note_host_list(value)
-            self.note_variable(option, value)
-
     def _note_text(self, text: str) -> None:
+        if text.isalnum():
+            return
         text = re.sub(r"\\[nrt]", "\n", text)  # the n of a written-out \n starts no name
-        for host in _QUALIFIED.findall(text):
-            if not (_SOURCE_FILE.search(host) or _PUBLIC.search(host)):
-                self._qualified[host] = None
+        self._qualified.update(dict.fromkeys(filter(_is_private, _QUALIFIED.findall(text))))
+        self._ranges.update(dict.fromkeys(_HOST_RANGE.findall(text)))
         for user in _HOME.findall(text):
             self._note("user", user.rstrip("."))
-        if "[" in text:
-            self._ranges.update(dict.fromkeys(_HOST_RANGE.findall(text)))
-        if ":" in text or " " in text or "." in text:
-            for pattern in _HOST_PLACES + _LIKELY_HOST_PLACES:
-                for host in pattern.findall(text):
-                    is_word = host.isalpha() and pattern in _LIKELY_HOST_PLACES
-                    if not (is_word or _SOURCE_FILE.search(host) or _PUBLIC.search(host)):
-                        self._note("host", host)
-        if "@" in text:
-            for user, host in _LOGIN.findall(text):
-                if not _PUBLIC.search(host):
-                    self._note("user", user)
+        for pattern in _HOST_PLACES + _LIKELY_HOST_PLACES:
+            for host in filter(_is_private, pattern.findall(text)):
+                if pattern in _HOST_PLACES or not host.isalpha():
                     self._note("host", host)
-
-    def replace_field(self, field: str, value: str) -> str:
-        """A field that holds just a host or a user gets its stand-in even if it is a plain word."""
-        if field == "function" and value.isidentifier():
-            return value
-        stand_in = self._stand_ins.get(field, {}).get(value)
-        return stand_in or self._replace(value, is_version=field.endswith("version"))
-
-    def replace_variable(self, name: str, value: str, is_version: bool) -> str:
-        if _USER_VARIABLE.search(name):
-            return self.replace_field("user", value)
-        if _HOST_VARIABLE.search(name):
-            return self._replace_host_list(value)
-        return self._replace(value, is_version or "VERSION" in name.upper())
-
-    def _replace_host_list(self, value: str) -> str:
-        hosts = self._stand_ins["host"]
-        return self._replace(re.sub(_HOST, lambda host: hosts.get(host[0], host[0]), value), False)
-
-    def _replace(self, text: str, is_version: bool) -> str:
-        if "/" in text:
-            text = self._folder_pattern.sub(self._folder, text)
-        if ":" in text or " " in text:
-            for pattern in _HOST_PLACES:
-                text = pattern.sub(self._host_in_its_place, text)
-        text = self._name_pattern.sub(self._name, text)
-        return text if is_version else self._addresses.replace(text)
-
-    def removed(self) -> list[str]:
-        counts = {
-            ("folder" if kind == "/dir" else f"{kind} name"): len(
-                {new for old, new in table.items() if new != old}
-            )
-            for kind, table in self._stand_ins.items()
-        }
-        phrases = [f"{n} {what}{'s' if n > 1 else ''}" for what, n in counts.items() if n]
-        if addresses := len(self._addresses.replaced):
-            phrases.append(f"{addresses} address{'es' if addresses > 1 else ''}")
-        return [*phrases, "home folders"] if self._homes_replaced else phrases
-
-    def _note(self, kind: str, name: str) -> None:
-        is_address = kind == "host" and re.fullmatch(r"[\d.]+|.*:.*", name)
-        if not is_address and name.lower() not in ("localhost", "true", "false", "none"):
-            if name not in self._names[kind]:
-                self._characters += len(name)
-            self._names[kind][name] = None
-        if self._characters > _MAX_NAME_CHARACTERS:
-            raise HvdDebugError(
-                "There are too many host and user names to anonymize.", "Leave out --anonymize."
-            )
+        for user, host in _LOGIN.findall(text):
+            if not _PUBLIC.search(host):
+                self._note("user", user)
+                self._note("host", host)
 
     def _note_host_list(self, value: str) -> None:
         if re.fullmatch(r"[\w.,:\[\] -]+", value) and "::" not in value:
@@ -196,47 +199,39 @@ class Identities:
                 self._note("/dir", folder)
             folder = folder.rpartition("/")[0]
 
-    @cached_property
-    def _stand_ins(self) -> dict[str, dict[str, str]]:
+    def _note(self, kind: str, name: str) -> None:
+        is_address = kind == "host" and re.fullmatch(r"[\d.]+|.*:.*", name)
+        if not (is_address or name in self._names[kind] or name.lower() in _NO_NAMES):
+            self._names[kind][name] = None
+            self._characters += len(name)
+        if self._characters > _MAX_NAME_CHARACTERS:
+            problem = "There are too many host and user names to anonymize."
+            raise HvdDebugError(problem, "Leave out --anonymize.")
+
+    def _numbered(self) -> dict[str, dict[str, str]]:
+        """For each kind of name, the stand-in of each. A host's names all get the same."""
+        hosts = self._names["host"]
         # x[1-3] is arithmetic, unless its numbers are padded or one of them is a known host.
-        known = {host.partition(".")[0] for host in self._names["host"]}
+        known = {host.partition(".")[0] for host in hosts}
         for each in self._ranges:
             if re.search(r"[\[,]0\d+[,-]", each) or not known.isdisjoint(_expanded(each, 64)):
                 self._note("host", each)
-        for each in [host for host in self._names["host"] if "[" in host]:
-            for host in _expanded(each, _MAX_RANGE):
-                if host not in known:
-                    self._note("host", host)
+        for each in [host for host in hosts if "[" in host]:
+            for host in filterfalse(known.__contains__, _expanded(each, _MAX_RANGE)):
+                self._note("host", host)
         for each in self._qualified:
-            if each.partition(".")[0] not in self._names["host"]:
+            if each.partition(".")[0] not in hosts:
                 self._note("host", each)
-        for home in self._homes:
-            self._names["/dir"].pop(home, None)
         tables = {}
         for kind, names in self._names.items():
-            free = _unused(kind, names)
-            tables[kind] = {n: n if _STAND_IN.fullmatch(n) else next(free) for n in names}
+            free = filterfalse(names.__contains__, map(f"{kind}-{{}}".format, count(1)))
+            kept = (name for name in names if name not in self._homes)
+            tables[kind] = {one: one if _STAND_IN.fullmatch(one) else next(free) for one in kept}
         for host, stand_in in list(tables["host"].items()):
             tables["host"].setdefault(host.partition(".")[0], stand_in)
         for each in self._qualified:
             tables["host"].setdefault(each, tables["host"].get(each.partition(".")[0], each))
         return tables
-
-    @cached_property
-    def _in_text(self) -> dict[str, str]:
-        both = {**self._stand_ins["user"], **self._stand_ins["host"]}
-        return {
-            name: stand_in
-            for name, stand_in in both.items()
-            if len(name) > 1 and not name.isdigit() and name.lower() not in COMMON_WORDS
-        }
-
-    @cached_property
-    def _name_pattern(self) -> re.Pattern[str]:
-        # A host called `atlas` is no part of `atlas_loss`. A user's name is one of `asmith_runs`.
-        words = {host for host in self._stand_ins["host"] if host.isalpha()} & self._in_text.keys()
-        names = rf"{any_of(self._in_text.keys() - words)}|(?<!_){any_of(words)}(?!_)"
-        return re.compile(f"{WORD_START}({names}){WORD_END}{_DOMAIN}")
 
     def _host_in_its_place(self, match: re.Match[str]) -> str:
         start, end = (at - match.start() for at in match.span(1))
@@ -246,25 +241,18 @@ class Identities:
         is_file = match[0].endswith((".py", ".so", ".pt", ".gz", ".sh"))
         return self._in_text[match[1]] + (match[0][len(match[1]) :] if is_file else "")
 
-    @cached_property
-    def _folder_pattern(self) -> re.Pattern[str]:
-        folders = any_of([*self._stand_ins["/dir"], *self._homes, "/root"])
-        start = rf"(?:(?<![\w.-])|(?<=-[A-Z])|{AFTER_AN_ESCAPE})"
-        return re.compile(rf"{start}{folders}(?![\w-])|{_HOME.pattern}")
-
     def _folder(self, match: re.Match[str]) -> str:
         if stand_in := self._stand_ins["/dir"].get(match[0]):
             return stand_in
-        users = self._stand_ins["user"]
-        owner = match[0].rpartition("/")[2]
+        users, owner = self._stand_ins["user"], match[0].rpartition("/")[2]
         stand_in = users.get(owner.rstrip(".")) or next(iter(users.values()), "user-1")
         home = f"/home/{owner if _STAND_IN.fullmatch(owner) else stand_in}"
         self._homes_replaced |= home != match[0]
         return home
 
 
-def _unused(kind: str, taken: dict[str, None]) -> Iterator[str]:
-    return (name for number in count(1) if (name := f"{kind}-{number}") not in taken)
+def _is_private(host: str) -> bool:
+    return not (_SOURCE_FILE.search(host) or _PUBLIC.search(host))
 
 
 def _expanded(hosts: str, most: int) -> Iterator[str]:

@@ -43,18 +43,8 @@ _NO_WORD = re.compile(
     r"(?=.*[\d!#$%&*@^]|(?=.{12})(.*[a-z][A-Z]|.*-.*-))(?=.*[A-Za-z])"
     r"(?![a-z]+\d*(_[a-z]+\d*)+$|.*\.[a-z]{2,4}$)[^\s/=()]{6,}"
 )
-# What rules for passwords bring about: a word with a digit and a symbol, or with digits for vowels.
-_PASSWORD_LIKE = re.compile(
-    r"(?=.{6,64}$)(?=.*[A-Za-z]{2})(?:(?=.*(?:\d|[!#$][A-Z]))[A-Za-z\d]+[!#$&*][\w!#$%&*@^?]*"
-    r"|[A-Z][a-z]*(?:[01345]+[a-z]{2,})+\d*)"
-)
 _LONGEST_JUDGED = 512
 HINT = re.compile(r"(?i)pa[st]|pin|ps?w|secr|cred|auth|cook|key|token|conn|jwt|otp|sig|bear")
-
-
-def is_password_like(value: str) -> bool:
-    """Whether it looks like a password even with no name beside it."""
-    return bool(_PASSWORD_LIKE.fullmatch(value))
 
 
 def is_secret(name: str, value: str, tie: Tie = Tie.ASSIGNED) -> bool:

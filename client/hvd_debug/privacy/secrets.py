@@ -13,9 +13,8 @@ from . import named_secrets
 from .literals import AFTER_AN_ESCAPE, COMMON_WORDS, WORD_END, WORD_START, any_of
 from .marks import MARK, MARK_START
 from .quoted import clean_source
-from .randomness import random_spans
-from .secret_names import is_password_like, is_secret
-from .secret_shapes import by_shape
+from .secret_names import is_secret
+from .secret_shapes import by_shape, is_password_like, random_spans
 from .settings import COMMIT, SHELL_WORD, clean_command, clean_command_line, clean_variable
 
 # A shorter value is hidden where it is found, and not searched for: it would match by chance.
@@ -43,8 +42,6 @@ _SOURCE = re.compile(
     r"|(?P<runs>Command '(?=\[)|(?=\['[^'\n]{1,200}', '-)))"
     r"(?P<code>(?(runs).{1,4096}?(?:'\]|(?!.))|.{1,4096}))"
 )
-# Outside quotes, most symbols could be arithmetic.
-_LONE_WORD = re.compile(r"""(?<=["'])[^\s"']{6,64}(?=["'])|(?<!\S)\w{5,63}!(?!\S)""")
 
 
 class Secrets:
@@ -64,8 +61,6 @@ class Secrets:
         self._public.update(text[start:end] for start, end in random_spans(text))
 
     def hide_in_variable(self, name: str, value: str) -> str:
-        if value.isdecimal() and len(value) < 7:  # in a large job each rank has numbers of its own
-            return clean_variable(name, value, self._withhold)
         self._note_commit(name, value)
         return self.hide_in_text(clean_variable(name, value, self._withhold))
 
@@ -145,9 +140,6 @@ class Secrets:
         searched = _COLOUR.sub(lambda code: "\0" * len(code[0]), text) if "[" in text else text
         spans = [*by_shape(searched), *named_secrets.after_names(searched, is_source)]
         spans += named_secrets.in_columns(searched)
-        spans += (
-            word.span() for word in _LONE_WORD.finditer(searched) if is_password_like(word[0])
-        )
         for start, end in spans:
             value = searched[start : min(end, start + _LONGEST_COPY)].replace("\0", "")
             # The word in "bad token: expired" is too ordinary to be hidden everywhere.

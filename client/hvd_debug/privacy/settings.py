@@ -9,7 +9,8 @@ from functools import lru_cache
 from hvd_debug_daemon.inrank.launchers import LAUNCHERS, OURS, PROGRAMS
 
 from .literals import COMMON_WORDS
-from .secret_names import OPTION, SETTERS, is_password_like, is_secret
+from .secret_names import OPTION, SETTERS, is_secret
+from .secret_shapes import is_password_like
 
 # Given a name and its value, returns what stands for the value.
 Withhold = Callable[[str, str], str]

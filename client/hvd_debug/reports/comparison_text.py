@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import compress
 
-from ..comparison import Change, Comparison, Setting, causes
-from ..ranks import named
+from ..ranks import named, verb
 from ..verdict import RankState, Verdict
 from ..wording import file_and_line, in_order, some
+from .comparison import Change, Comparison, Setting, causes
 from .finding_facts import heading
 from .plain import cut, printable
 
 _ROWS = 20
+_SETTINGS = {"version": "Versions", "script": "Scripts", "environment": "Settings"}
 
 
 def render_comparison(comparison: Comparison) -> str:
@@ -28,11 +30,7 @@ def _lines(comparison: Comparison) -> Iterator[str]:
     for label, moved in (("Moved", True), ("Not moved", False), ("Not seen", None)):
         yield from _block(label, [_change(c) for c in comparison.changes if c.moved is moved])
     if not comparison.same_job:
-        for label, what in (
-            ("Versions", "version"),
-            ("Scripts", "script"),
-            ("Settings", "environment"),
-        ):
+        for what, label in _SETTINGS.items():
             rows = [_setting(one) for one in comparison.settings if one.what == what]
             yield from _block(label, rows or ["no difference seen"])
 
@@ -42,13 +40,11 @@ def _headline(comparison: Comparison) -> str:
         moved = [rank for change in comparison.changes if change.moved for rank in change.ranks]
         return f"ONE JOB: {named(moved) if moved else 'no rank'} moved between the two snapshots"
     again = comparison.again
-    same = ["host"] * bool(again.hosts) + ["rank"] * bool(again.ranks)
-    same += ["line"] * bool(again.locations)
-    listed = " and ".join(filter(None, [", ".join(same[:-1]), *same[-1:]]))
-    verb = "is" if len(same) == 1 else "are"
-    return "TWO JOBS: " + (
-        f"the same {listed} {verb} at fault again" if same else "no fault is seen in both"
-    )
+    same = list(compress(("host", "rank", "line"), (again.hosts, again.ranks, again.locations)))
+    if not same:
+        return "TWO JOBS: no fault is seen in both"
+    listed = " and ".join(", ".join(same).rsplit(", ", 1))
+    return f"TWO JOBS: the same {listed} {verb(same, 'is', 'are')} at fault again"
 
 
 def _status(verdict: Verdict) -> str:
@@ -78,11 +74,8 @@ def _change(change: Change) -> str:
 
 def _state(state: RankState) -> str:
     operations = f" on {some(in_order(state.operations), 1)}" if state.operations else ""
-    return (
-        state.state
-        + operations
-        + (f" at {file_and_line(state.location)}" if state.location else "")
-    )
+    place = f" at {file_and_line(state.location)}" if state.location else ""
+    return state.state + operations + place
 
 
 def _setting(setting: Setting) -> str:
@@ -93,5 +86,5 @@ def _setting(setting: Setting) -> str:
 
 
 def _block(label: str, rows: list[str]) -> list[str]:
-    more = [f"… {len(rows) - _ROWS} more with --json"] * (len(rows) > _ROWS)
-    return [f"  {label * (not n):12} {row}" for n, row in enumerate(rows[:_ROWS] + more)]
+    more = [f"… {len(rows) - _ROWS} more with --json"] if rows[_ROWS:] else []
+    return [f"  {'' if n else label:12} {row}" for n, row in enumerate(rows[:_ROWS] + more)]

@@ -60,7 +60,7 @@ def _lines(
         room = width and width - (0 if label is None else _LABEL_WIDTH)
         for number, line in enumerate(_wrapped(text, room, hanging)):
             if label is not None:
-                yield f"  {click.style(f'{label * (not number):12}', dim=True)} {line}"
+                yield f"  {click.style(('' if number else label).ljust(12), dim=True)} {line}"
             elif index == number == 0:
                 status, colon, rest = line.partition(":")
                 status = click.style(status + colon, fg=COLOURS[heading(verdict)], bold=True)

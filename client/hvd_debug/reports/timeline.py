@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from itertools import chain, groupby
 from statistics import median
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from hvd_debug_proto import history
 from hvd_debug_proto.report_pb2 import History
@@ -19,6 +18,7 @@ from ..wording import duration
 from .roles import Roles
 
 _SLICES, _SLICES_BEFORE = 120, 90  # in a chart; and of those, before a long hang
+_HEIGHT = 100
 _LONG_HANG_S, _FRESH_S = 60, 10
 _LEAST_INTERVALS = 4  # of two bytes each. Fewer would only draw a flat line
 _MAX_LANES = 8
@@ -49,8 +49,7 @@ _MEASURES = (
 )
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(NamedTuple):
     title: str
     latest: str  # the last measurement; empty if there is none
     usual: str  # the median until the job stopped; likewise
@@ -59,34 +58,29 @@ class Chart:
     area: str
 
 
-@dataclass(frozen=True)
-class Lane:
+class Lane(NamedTuple):
     ranks: RankSet
     role: str
     when: str  # its ranks were last measured: "now", unless they have died or fallen silent
     charts: list[Chart]
 
 
-@dataclass(frozen=True)
-class Timeline:
-    WIDTH: ClassVar[int] = _SLICES
-    HEIGHT: ClassVar[int] = 100
-
+class Timeline(NamedTuple):
     lanes: list[Lane]
     span_s: float
     idle_s: float  # since the job completed its last operation
     stop_x: float | None  # where it did so, if it has stopped
     is_squeezed: bool  # a long hang is drawn narrower, to leave room for what led to it
+    WIDTH: int = _SLICES
+    HEIGHT: int = _HEIGHT
 
 
 def timeline(verdict: Verdict, snapshot: Snapshot, roles: Roles) -> Timeline | None:
     """None if no rank has enough of a history to draw."""
     reports = [r for r in snapshot.reports if len(r.history.seconds) >= 2 * _LEAST_INTERVALS]
     histories = {report.identity.rank: report.history for report in reports}
-    span_s = max(
-        (h.age_s + sum(history.series(h, "seconds")) for h in _a_few(list(histories.values()))),
-        default=0.0,
-    )
+    sample = _a_few(list(histories.values()))
+    span_s = max((past.age_s + sum(history.series(past, "seconds")) for past in sample), default=0)
     if not 1 <= span_s < math.inf:
         return None
     idle_s = min((r.progress.idle_s for r in reports if r.progress.seen), default=0.0)
@@ -173,10 +167,10 @@ def _paths(values: list[float], top: float) -> tuple[str, str]:
     line = area = ""
     for is_gap, run in groupby(enumerate(values), key=lambda point: math.isnan(point[1])):
         if not is_gap:
-            points = [(x, round(Timeline.HEIGHT * (1 - value / (top or 1)))) for x, value in run]
+            points = [(x, round(_HEIGHT * (1 - value / (top or 1)))) for x, value in run]
             path = " ".join(f"{x},{y}" for x, y in [*points, (points[-1][0] + 1, points[-1][1])])
             line += f"M{path}"
-            area += f"M{path}V{Timeline.HEIGHT}H{points[0][0]}Z"
+            area += f"M{path}V{_HEIGHT}H{points[0][0]}Z"
     return line, area
 
 

@@ -1,15 +1,12 @@
-"""The HTML report, in a real browser."""
+"""What the HTML report shows, in a real browser."""
 
 from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
-from selenium.webdriver import ActionChains, Keys
-from selenium.webdriver.support.wait import WebDriverWait
 
 from hvd_debug.commands import main
 from hvd_debug.diagnosis import diagnose
-from hvd_debug.reports.html import render_html
 from hvd_debug.verdict import (
     Finding,
     Link,
@@ -21,87 +18,21 @@ from hvd_debug.verdict import (
     Verdict,
     Waiting,
 )
-from tests.browser import set_screen, start_browser
+from tests import page
 from tests.paced_jobs import one_slower, paced_job
+from tests.page import (
+    LOWEST_CONTRAST,
+    card,
+    elements,
+    search,
+    shown_ranks,
+    shows_its_end,
+    texts,
+)
 from tests.unit import report_samples as samples
 from tests.unit.report_samples import hung_job
 
-HOSTILE = "\"'></title></pre></svg><img src=x onerror=alert(1)><script>alert(1)</script>\u202e\x1b"
-LOWEST_CONTRAST = """
-const light = (colour) => colour.match(/[\\d.]+/g).slice(0, 3).map((c) => c / 255)
-  .map((c) => (c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4))
-  .reduce((sum, c, i) => sum + c * [0.2126, 0.7152, 0.0722][i], 0.05);
-const behind = (e) => getComputedStyle(e).backgroundColor === "rgba(0, 0, 0, 0)"
-  ? behind(e.parentElement) : getComputedStyle(e).backgroundColor;
-return Math.min(...[...document.querySelectorAll("header *, main *")]
-  .filter((e) => !e.closest("svg") && e.textContent.trim())
-  .map((e) => light(getComputedStyle(e).color) / light(behind(e)))
-  .map((ratio) => Math.max(ratio, 1 / ratio)));
-"""
-OUT_OF_SIGHT = """
-return [...document.querySelectorAll("tbody tr > *, #search")]
-  .filter((e) => e.textContent.trim() || e.id)
-  .filter((e) => !e.offsetWidth || e.scrollWidth > e.clientWidth + 1
-    || e.getBoundingClientRect().right > e.closest("section").getBoundingClientRect().right)
-  .map((e) => e.outerHTML);
-"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with start_browser() as browser:
-        yield browser
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    def visit(snapshot, verdict=None, **screen):
-        page = tmp_path / "page.html"
-        page.write_text(render_html(verdict or diagnose(snapshot), snapshot), encoding="utf-8")
-        set_screen(browser, **screen)
-        browser.get(page.as_uri())
-        assert browser.get_log("browser") == []  # no script error, and nothing blocked
-        assert browser.execute_script("return performance.getEntriesByType('resource')") == []
-
-    return visit
-
-
-def texts(browser, selector):
-    script = "return [...document.querySelectorAll(arguments[0])].map((e) => e.textContent)"
-    return [" ".join(text.split()) for text in browser.execute_script(script, selector)]
-
-
-def elements(browser, selector):
-    return browser.find_elements("css selector", selector)
-
-
-def card(browser):
-    """The lines of the first card, by their label."""
-    return {
-        fact.find_element("tag name", "dt").text: [
-            " ".join(line.text.split()) for line in fact.find_elements("tag name", "li")
-        ]
-        for fact in elements(browser, ".finding:first-child .facts > div")
-    }
-
-
-def shown_ranks(browser):
-    return texts(browser, "#ranks tbody tr:not([hidden]) th")
-
-
-def search(browser, text):
-    browser.execute_script("document.activeElement.blur()")
-    press(browser, "/")
-    # Pasted, since Chromium ignores a page that changes its history for hundreds of quick keys.
-    browser.execute_cdp_cmd("Input.insertText", {"text": text})
-
-
-def search_text(browser):
-    return browser.execute_script("return document.getElementById('search').value")
-
-
-def press(browser, *keys):
-    ActionChains(browser).send_keys(*keys).perform()
+browser, visit = page.browser, page.visit  # fixtures
 
 
 def test_the_page_shows_the_whole_diagnosis(browser, visit):
@@ -118,51 +49,6 @@ def test_the_page_shows_the_whole_diagnosis(browser, visit):
         "74 s",
     ]
     assert card(browser)["It differs"] == ["KMP_AFFINITY=scatter (unset on 0-1,3)"]
-
-
-@pytest.mark.parametrize("size", [4, 4096])
-def test_the_page_is_readable(browser, visit, size):
-    visit(hung_job(size, late=[size - 2]))
-    assert len(texts(browser, "#map .cell")) == size
-    assert texts(browser, "#map .cause") == [str(size - 2)]
-    for width, scheme in [(1280, "light"), (1280, "dark"), (390, "light"), (320, "dark")]:
-        set_screen(browser, width=width, scheme=scheme)
-        assert browser.execute_script("return document.documentElement.scrollWidth") <= width
-        assert browser.execute_script(LOWEST_CONTRAST) >= 4.5  # WCAG AA
-        colour = browser.execute_script("return getComputedStyle(document.body).backgroundColor")
-        assert (int(colour[4:].split(",")[0]) < 128) == (scheme == "dark")
-
-
-def test_the_map_and_the_search_work_by_keyboard(browser, visit):
-    visit(hung_job(4))
-    for _ in range(10):
-        if browser.switch_to.active_element.get_attribute("id") != "map":
-            press(browser, Keys.TAB)
-    assert texts(browser, "#readout") == ["Rank 2 on node1: Cause"]
-    press(browser, Keys.ARROW_UP, Keys.ARROW_RIGHT)
-    assert texts(browser, "#readout") == ["Rank 1 on node0: Waiting"]
-    press(browser, Keys.ENTER)
-    assert shown_ranks(browser) == ["0-1,3"]
-    press(browser, Keys.ESCAPE, Keys.TAB, "/", "3.WEIGHT")
-    assert texts(browser, "#operations tbody tr:not([hidden]) th") == ["allreduce.3.weight"]
-    assert texts(browser, "#matches") == ["2 of 6 rows"]
-
-
-def test_text_from_the_job_stays_text(browser, visit):
-    tags = "return [...document.querySelectorAll('*')].map((e) => e.tagName)"
-    visit(hung_job(4))
-    ordinary = browser.execute_script(tags)
-    visit(hung_job(4, text=HOSTILE))
-    assert browser.execute_script(tags) == ordinary
-    text = texts(browser, "main")[0]
-    assert "<script>alert(1)</script>\\u202e\\x1b" in text and text.isprintable()
-
-
-def test_the_policy_would_stop_a_script_that_got_in(browser, visit):
-    visit(hung_job(4))
-    add = "const s = document.createElement('script'); s.text = 'window.ran = 1'; document.body"
-    assert browser.execute_script(f"{add}.append(s); return window.ran") is None
-    assert "Content Security Policy" in browser.get_log("browser")[0]["message"]
 
 
 def test_a_verdict_from_a_log_needs_no_snapshot(browser, visit):
@@ -206,23 +92,6 @@ def test_a_logs_page_has_its_traceback_and_no_empty_column(browser, visit):
     assert shows_its_end(browser, ".traceback pre")
 
 
-def shows_its_end(browser, selector):
-    script = """
-    const box = document.querySelector(arguments[0]), text = box.firstChild;
-    const [outer, inner] = [box, text].map((e) => e.getBoundingClientRect());
-    return inner.top < outer.top && inner.bottom <= outer.bottom;
-    """
-    return browser.execute_script(script, selector)
-
-
-def test_the_output_opens_at_its_newest_line(browser, visit):
-    snapshot = hung_job(4)
-    snapshot.output_tail = "".join(f"step {n}\n" for n in range(500))
-    visit(snapshot)
-    elements(browser, "#job summary")[-1].click()
-    assert shows_its_end(browser, "#job details:last-child pre")
-
-
 def test_a_mismatch_gives_each_side_its_own_arguments_and_lines(browser, visit):
     visit(None, samples.mismatch_on_a_gpu())
     assert card(browser)["Waiting on"][:4] == [
@@ -252,42 +121,6 @@ def test_the_card_shows_the_chain_of_waits_and_the_values(browser, visit):
     assert browser.execute_script("return document.documentElement.scrollWidth") <= 320
 
 
-def test_the_search_finds_what_is_copied_from_the_card_and_a_hosts_ranks(browser, visit):
-    visit(hung_job(4))
-    copied = [line.text for line in elements(browser, ".finding .facts li, h1")]
-    assert len(copied) > 5
-    for text in [*copied, "4002"]:
-        search(browser, " ".join(text.split()))
-        assert "2" in shown_ranks(browser), text
-    search(browser, "node1")
-    assert texts(browser, "#matches")[0].startswith("node1 has ranks 2-3 · ")
-    assert texts(browser, "#map .found") == ["2", "3"]
-    search(browser, "in no part of the page")
-    assert texts(browser, "#matches, #map .found") == ["0 of 6 rows"]
-
-
-def test_the_maps_keys_work_after_going_back(browser, visit):
-    visit(hung_job(4))
-    search(browser, "weight")
-    browser.find_element("link text", "Stacks").click()
-    browser.execute_script("document.getElementById('map').focus()")
-    browser.back()
-    WebDriverWait(browser, 60, 0.05).until(lambda _: not texts(browser, "#map .chosen"))
-    browser.execute_script("document.getElementById('map').focus()")
-    press(browser, Keys.ARROW_RIGHT)
-    assert texts(browser, "#map .chosen") == ["3"] and browser.get_log("browser") == []
-
-
-def test_a_phone_shows_the_next_step_at_once_and_the_graph_at_full_size(browser, visit):
-    snapshot = hung_job(4)
-    verdict = replace(diagnose(snapshot), summary="a long error " * 100, hung_seconds=30_000)
-    visit(snapshot, verdict, width=320, height=640)
-    [step, *_] = elements(browser, ".advice li")
-    assert step.rect["y"] + step.rect["height"] <= 640
-    assert min(text.size["height"] for text in elements(browser, "#graph > div > div")) >= 18
-    assert texts(browser, ".status") == ["HUNG for 8 h 20 min"]
-
-
 def test_a_verdict_with_nothing_in_it_still_makes_a_page(browser, visit):
     visit(None, Verdict("unknown", None, "the output shows nothing"))
     assert texts(browser, "h1") == ["The output shows nothing"]
@@ -310,7 +143,7 @@ def test_each_side_shows_its_last_calls(browser, visit):
 
 
 def test_a_log_counts_its_operations_once_and_draws_no_whole_job(browser, tmp_path):
-    log, page = tmp_path / "job.log", tmp_path / "page.html"
+    log, report = tmp_path / "job.log", tmp_path / "page.html"
     header = (
         "[2030-01-01 00:0{}:00.000001: W stall_inspector.cc:107] One or more tensors were "
         "submitted to be reduced, gathered or broadcasted by subset of ranks and are waiting for "
@@ -318,8 +151,8 @@ def test_a_log_counts_its_operations_once_and_draws_no_whole_job(browser, tmp_pa
     )
     lists = [", ".join(f"grad{n}" for n in range(start, start + 6)) for start in (4, 0)]
     log.write_text("".join(f"{header.format(n)}2: [{lists[n]} ...]\n" for n in (0, 1)))
-    CliRunner().invoke(main, ["logs", str(log), "--html", str(page)], catch_exceptions=False)
-    browser.get(page.as_uri())
+    CliRunner().invoke(main, ["logs", str(log), "--html", str(report)], catch_exceptions=False)
+    browser.get(report.as_uri())
     listed = len(texts(browser, "#operations tbody tr"))
     assert texts(browser, "h1")[0].endswith(f"grad0 and {listed - 1} more")
     assert card(browser)["Waiting on"][0].endswith(f"and {listed - 2} more")
@@ -329,11 +162,11 @@ def test_a_log_counts_its_operations_once_and_draws_no_whole_job(browser, tmp_pa
 
 
 def test_a_log_that_gives_the_size_draws_the_silent_rank(browser, tmp_path):
-    log, page = tmp_path / "job.log", tmp_path / "page.html"
+    log, report = tmp_path / "job.log", tmp_path / "page.html"
     waits = "".join(f"[rank{rank}]: RuntimeError: exchange timed out\n" for rank in (0, 1, 3))
     log.write_text("world_size=4\n" + waits)
-    CliRunner().invoke(main, ["logs", str(log), "--html", str(page)], catch_exceptions=False)
-    browser.get(page.as_uri())
+    CliRunner().invoke(main, ["logs", str(log), "--html", str(report)], catch_exceptions=False)
+    browser.get(report.as_uri())
     assert texts(browser, "#map .cell.unseen") == ["2"]
     assert not texts(browser, "#size-unknown")
 
@@ -350,41 +183,6 @@ def test_a_crashed_rank_has_a_line_a_branch_and_its_traceback(browser, visit):
     assert target.is_displayed() and target.text.endswith("ValueError: shard 17 is corrupt")
 
 
-def test_the_search_finds_hosts_paths_errors_and_every_operation(browser, visit):
-    snapshot = samples.crashed_job()
-    snapshot.reports[3].identity.host = "node7"
-    snapshot.reports[1].identity.host = "node5"
-    snapshot.reports[2].ending.message += "." * 300 + "checksum"
-    visit(snapshot)
-    wanted = {"node7": "0-1,3", "/job/data": "2", "valueerror": "2", "checksum": "2"}
-    for text, ranks in {**wanted, "allreduce.3": "0-1,3"}.items():
-        search(browser, text)  # which also shows that / selects the text before
-        assert (search_text(browser), shown_ranks(browser)) == (text, [ranks])
-    search(browser, "3")
-    assert texts(browser, "#matches") == ["Rank 3 is on node7 · 5 of 6 rows"]
-    assert texts(browser, "#map .chosen") == ["3"]
-
-
-def test_going_back_keeps_the_search_and_the_table_in_step(browser, visit):
-    def wait_until_in_step(text, ranks):
-        WebDriverWait(browser, 60, 0.05).until(
-            lambda _: (search_text(browser), shown_ranks(browser)) == (text, ranks)
-        )
-
-    visit(hung_job(4))
-    search(browser, "2")
-    browser.find_element("link text", "Stacks").click()
-    search(browser, "0")
-    wait_until_in_step("0", ["0-1,3"])
-    browser.back()
-    wait_until_in_step("2", ["2"])
-    browser.get("about:blank")
-    browser.back()
-    wait_until_in_step("2", ["2"])
-    browser.refresh()
-    wait_until_in_step("2", ["2"])
-
-
 def test_counts_are_not_rank_numbers_and_operations_sort_by_number(browser, visit):
     snapshot = hung_job(4, operations=101)
     snapshot.reports[0].identity.inferred_from = "its start"
@@ -392,17 +190,6 @@ def test_counts_are_not_rank_numbers_and_operations_sort_by_number(browser, visi
     assert texts(browser, ".legend li") == ["Cause: 1 rank", "Waiting: 3 ranks"]
     assert texts(browser, "#operations tbody th") == [f"allreduce.{n}.weight" for n in range(101)]
     assert texts(browser, ".inferred") == ["The number of rank 0 was inferred from its start."]
-
-
-def test_a_narrow_screen_shows_every_cell_without_scrolling_sideways(browser, visit):
-    visit(hung_job(4, text="_" + samples.tensorflow_name(1)))
-    for width in (320, 390):
-        set_screen(browser, width=width)
-        assert browser.execute_script(OUT_OF_SIGHT) == []
-        assert browser.execute_script("return document.documentElement.scrollWidth") <= width
-    awaited = "document.querySelector('#operations td + td')"
-    label = browser.execute_script(f"return getComputedStyle({awaited}, '::before').content")
-    assert label == '"Awaited"'
 
 
 def test_a_rank_that_may_be_waiting_is_not_drawn_as_not_waiting(browser, visit):

@@ -5,21 +5,23 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import datetime
+from operator import attrgetter
+from posixpath import basename
 from typing import Any, Protocol
 
 from hvd_debug_proto.report_pb2 import RankReport
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
-from .verdict import SCHEMA, Finding, Location, RankState, Straggler, Verdict, as_plain
+from ..verdict import SCHEMA, Finding, Location, RankState, Straggler, Verdict, as_plain
+from .roles import Roles
 
 # Variables that differ between any two launches.
 _PER_LAUNCH = re.compile(
     r"(HVD_DEBUG|SSH|PMIX?|SLURMD?|PBS|LSB|HYDRA|TORCHELASTIC|OMPI_MCA_(orte|ess))_\w+"
     r"|\w*_PORT|_|OLDPWD|SHLVL"
 )
-_Line = tuple[str, str, str]
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,8 @@ class Comparison:
     old: Verdict
     new: Verdict
     again: Fault
-    changes: list[Change] = field(default_factory=list)  # for one job
-    settings: list[Setting] = field(default_factory=list)  # for two
+    changes: list[Change]  # for one job
+    settings: list[Setting]  # for two
 
     def to_dict(self) -> dict[str, Any]:
         verdicts = {"old": self.old.to_dict(), "new": self.new.to_dict()}
@@ -86,32 +88,23 @@ def causes(verdict: Verdict) -> list[Finding | Straggler]:
 
 
 def _again(old: Diagnosed, new: Diagnosed) -> Fault:
-    ranks = [{rank for one in causes(each.verdict) for rank in one.ranks} for each in (old, new)]
-    hosts = [_hosts(each.snapshot, blamed) for each, blamed in zip((old, new), ranks)]
-    lines = [
-        {_line(c.location): c.location for c in causes(d.verdict) if c.location} for d in (old, new)
-    ]
+    (ranks, hosts, lines), (new_ranks, new_hosts, new_lines) = _at_fault(old), _at_fault(new)
     # Each bundle numbers its anonymised hosts anew, so their names cannot be compared.
-    is_known = all(hosts) and not any(host.startswith("host-") for host in hosts[0] | hosts[1])
+    is_known = hosts and new_hosts and not any(one.startswith("host-") for one in hosts | new_hosts)
     return Fault(
-        sorted(ranks[0] & ranks[1]),
-        sorted(hosts[0] & hosts[1]) if is_known else None,
-        [location for line, location in lines[1].items() if line in lines[0]],
+        sorted(ranks & new_ranks),
+        sorted(hosts & new_hosts) if is_known else None,
+        [location for line, location in new_lines.items() if line in lines],
     )
 
 
-def _hosts(snapshot: Snapshot, ranks: set[int]) -> set[str]:
-    hosts = {report.identity.host for report in snapshot.reports if report.identity.rank in ranks}
-    return (hosts | {one.host for one in snapshot.absences if one.rank in ranks}) - {""}
-
-
-def _line(location: Location) -> _Line:
-    """Identify a line by its text, since another job may run an edited copy in another folder."""
-    return (
-        location.file.rpartition("/")[2],
-        location.function,
-        location.source or str(location.line),
-    )
+def _at_fault(found: Diagnosed) -> tuple[set[int], set[str], dict[Any, Location]]:
+    """A line is known by its text, since another job may run an edited copy in another folder."""
+    ranks = {rank for one in causes(found.verdict) for rank in one.ranks}
+    host_of = Roles(found.verdict, found.snapshot).host_of
+    places = filter(None, (one.location for one in causes(found.verdict)))
+    lines = {(basename(at.file), at.function, at.source or at.line): at for at in places}
+    return ranks, {host_of.get(rank, "") for rank in ranks} - {""}, lines
 
 
 def _changes(old: Diagnosed, new: Diagnosed) -> Iterator[Change]:
@@ -163,12 +156,8 @@ def _seconds_between(old: Snapshot, new: Snapshot) -> float:
 
 
 def _settings(old: Snapshot, new: Snapshot) -> Iterator[Setting]:
-    keys: dict[str, Callable[[RankReport], str]] = {
-        "version": lambda report: report.versions,
-        "script": lambda report: report.scripts,
-        "environment": lambda report: report.environment,
-    }
-    for what, key in keys.items():
+    for what in ("version", "script", "environment"):
+        key = attrgetter(what if what == "environment" else f"{what}s")
         before, after = _usual(old, key), _usual(new, key)
         # A package shows only once it is loaded, and a script only while it is on a stack.
         names = before.keys() | after.keys() if what == "environment" else before.keys() & after
