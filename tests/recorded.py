@@ -12,6 +12,7 @@ from hvd_debug_proto.report_pb2 import Parts
 from tests.harness import HOROVOD, NAPPING, ROOT
 
 JOB_BIN = HOROVOD / "bin"
+PYTHON = (JOB_BIN / "python",)
 
 
 @dataclass
@@ -70,3 +71,11 @@ def run_both(tmp_path, source, command=(sys.executable,)):
     plain, recorded = (run(tmp_path, source, command, recorded=on) for on in (False, True))
     assert recorded.seen == plain.seen
     return recorded
+
+
+def mpiexec(ranks):
+    return (JOB_BIN / "mpiexec", "-n", str(ranks), *PYTHON)
+
+
+def last(recorded, name):
+    return [call for call in recorded.recording.recent if call.name == name][-1]

@@ -204,7 +204,9 @@ def test_a_launchers_variables_give_the_rank_and_the_job(launcher, size):
         with subprocess.Popen(["/bin/cat"], env=variables, stdin=-1, stdout=-1) as child:
             os.write(child.stdin.fileno(), b"up\n")
             child.stdout.readline()
-            assert launchers.place_of(child.pid) == (rank, size, child.pid)
+            assert vars(launchers.place_of(child.pid)) == vars(
+                launchers.Place(rank, size, child.pid)
+            )
             assert environment.read(child.pid) == ({}, variables)
         process = RankProcess(rank, size, 1, 0, 0, None, variables)
         return list(describe(Job("id", 1, [], 0, [process])).keys)

@@ -68,7 +68,7 @@ def test_what_the_job_caught_did_not_end_it(tmp_path):
 def test_a_module_that_communicates_after_its_exit_has_caught_it(tmp_path, then, code):
     source = f"""
         import sys
-        from _hvd_debug.inrank.recorder.wrapping import record_startup
+        from _hvd_debug.inrank.recorder.startup import record_startup
         start = record_startup(lambda: None, "library", "start")
         start()
         try:

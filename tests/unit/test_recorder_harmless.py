@@ -1,10 +1,12 @@
 """A job fares the same with the recorder as without: its exceptions, imports and tools."""
 
+import ast
 import sys
 
 import coverage
 import pytest
 
+from tests.harness import ROOT
 from tests.recorded import run, run_both
 
 # Raises, in a forked child for each, at every line of the recorder that `work()` runs. A trace
@@ -41,7 +43,7 @@ def lost_in(work, step=1):
 
 def test_an_exception_raised_at_any_line_of_a_wrapper_reaches_the_job(tmp_path):
     source = """
-from _hvd_debug.inrank.recorder.wrapping import record_startup
+from _hvd_debug.inrank.recorder.startup import record_startup
 start = record_startup(lambda: None, "library", "start")
 def leave():
     try:
@@ -147,7 +149,7 @@ def test_the_jobs_modules_may_shadow_standard_ones(tmp_path):
         import sys
         import struct
         if "_hvd_debug" in sys.modules:
-            from _hvd_debug.inrank.recorder.wrapping import record_startup
+            from _hvd_debug.inrank.recorder.startup import record_startup
             record_startup(lambda: None, "library", "start")()
         import mmap, operator
         print(struct is sys.modules["struct"])
@@ -155,6 +157,21 @@ def test_the_jobs_modules_may_shadow_standard_ones(tmp_path):
     """
     (recorded,) = run_both(tmp_path, source, (sys.executable, "-s")).recorded()
     assert (recorded.recording.started, recorded.ending.exit_code) == (["library"], 3)
+
+
+def test_only_what_no_file_can_shadow_is_imported_openly():
+    """It also keeps the start of a rank short."""
+    allowed = {*sys.builtin_module_names, "__future__", "os", "posixpath"}
+    allowed |= {"_frozen_importlib", "_frozen_importlib_external"}
+    for file in (ROOT / "daemon/hvd_debug_daemon/inrank").rglob("*.py"):
+        nodes = [ast.parse(file.read_text())]
+        for node in nodes:
+            if isinstance(node, ast.Import):
+                assert {alias.name for alias in node.names} <= allowed, file
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level or node.module in allowed, file
+            elif not ast.unparse(node).startswith(("with PrivateImports", "if TYPE_CHECKING")):
+                nodes += [one for one in ast.iter_child_nodes(node) if isinstance(one, ast.stmt)]
 
 
 def test_a_long_message_keeps_both_its_ends(tmp_path):

@@ -1,6 +1,6 @@
 """The ring's writer and reader together, and the reader on damaged files."""
 
-import json
+import ast
 import os
 import sys
 import threading
@@ -46,7 +46,7 @@ def test_open_calls_groups_and_failures_survive_wrapping(tmp_path, ring):
     ring.fail(begin(ring, "send", SEND, group.id, 1, 6, 0), TimeoutError("after 30 s"))
     before = time.monotonic()
     for _ in range(5 * layout.CALLS):
-        ring.end(begin(ring, "Barrier", COLLECTIVE, group.id, ring.groups.count_collective(group)))
+        ring.end(begin(ring, "Barrier", COLLECTIVE, group.id, group.count()))
 
     parts = Parts()
     recorded = read(tmp_path, parts)
@@ -86,12 +86,12 @@ def test_a_busy_thread_does_not_overwrite_the_last_call_of_another(tmp_path, rin
 def test_limits_that_cut_off_a_wait_are_told(tmp_path, ring):
     group = ring.groups.add("world", range(2 * layout.COUNTERS), 0)
     for peer in range(layout.COUNTERS):
-        ring.groups.count_message(group.sent, peer)
+        group.sent.add(peer)
     for peer in (1, 2):
         begin(ring, "Irecv", RECEIVE, group.id, 0, peer)
     assert len(read(tmp_path).recording.groups[0].sent) == layout.COUNTERS
     assert not read(tmp_path).gaps
-    ring.groups.count_message(group.sent, layout.COUNTERS)
+    group.sent.add(layout.COUNTERS)
     assert "counts messages for 4096 peers" in read(tmp_path).gaps[0].why
     begin(ring, "Waitall", RECEIVE, 0, 0, layout.NOTHING, layout.NOTHING, 77)
     assert "77 more requests" in read(tmp_path).gaps[0].why
@@ -135,7 +135,7 @@ def test_reads_of_a_busy_ring_invent_nothing(tmp_path, ring):
 
 RECORD_A_STARTUP = """
     import os, sys
-    from _hvd_debug.inrank.recorder.wrapping import record_startup
+    from _hvd_debug.inrank.recorder.startup import record_startup
     start = record_startup(lambda: None, "library", "start")
     start()
 """
@@ -245,7 +245,7 @@ def damage(data, sound):
         index = data.draw(st.integers(0, len(notes) - 1))
         old = layout.MAPPED_BYTES + sum(map(len, notes[:index]))
         file = file.replace(old.to_bytes(8, sys.byteorder), len(file).to_bytes(8, sys.byteorder))
-        file += json.dumps(spoil(data, json.loads(notes[index]))).encode() + b"\n"
+        file += ascii(spoil(data, ast.literal_eval(notes[index].decode()))).encode() + b"\n"
     return file
 
 
@@ -254,7 +254,7 @@ def test_a_damaged_ring_is_read_or_refused(tmp_path, ring):
     ring.set_started("mpi4py")
     ring.label(begin(ring, "Bcast", COLLECTIVE, group.id, 1, 0, 8, ring.dtype("f")), "a", "[8]")
     ring.fail(begin(ring, "recv", RECEIVE, group.id, 1, 2, 3), OSError("closed"))
-    ring.end(begin(ring, "send", SEND, group.id, ring.groups.count_message(group.sent, 3), 3, 0))
+    ring.end(begin(ring, "send", SEND, group.id, group.sent.add(3), 3, 0))
     sound = (tmp_path / f"ring-{PID}").read_bytes()
     folder, outcomes = tmp_path / "damaged", set()
     folder.mkdir()

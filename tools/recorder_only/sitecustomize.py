@@ -10,5 +10,5 @@ _root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__
 _package = sys.modules["_hvd_debug"] = type(sys)("_hvd_debug")
 _package.__path__ = [os.path.join(_root, "daemon", "hvd_debug_daemon")]
 __import__("_hvd_debug.inrank.recorder", fromlist=["install"]).install(
-    lambda rank=None, world_size=None: os.environ.get("RECORDER_FOLDER")
+    lambda *_numbers: os.environ.get("RECORDER_FOLDER")
 )

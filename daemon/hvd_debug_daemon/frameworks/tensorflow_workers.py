@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from hvd_debug_proto.frames import file_and_function
 from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, StackCall
 
-from ..inrank import tf_config
+from ..inrank import rendezvous
 from . import Membership, Site
 
 LIBRARY = re.compile(r"/libtensorflow_framework\.so[.\d]*$")
@@ -22,7 +22,7 @@ _EXECUTES = re.compile(
 
 
 def membership(variables: Mapping[str, str]) -> Membership | None:
-    parsed = tf_config.parse(variables.get("TF_CONFIG", ""))
+    parsed = rendezvous.tf_workers(variables.get("TF_CONFIG", ""))
     return Membership(parsed[0], len(parsed[1]), tuple(parsed[1])) if parsed else None
 
 

@@ -6,11 +6,9 @@ import os
 import sys
 
 from . import headroom, launchers, procfs, runtime_dir, sidecar_start
-from .isolation import PrivateImports
 from .variables import ADDRESSES, JOB, LOG, PYTHON, PYTHONPATH, RANK_FOLDER
 
 BOOTSTRAP = os.path.join(os.path.dirname(__file__), "bootstrap")
-_PR_SET_PTRACER = 0x59616D61
 
 _folder: str | None = None
 
@@ -20,9 +18,8 @@ def activate() -> None:
     try:
         if not launchers.is_launcher(os.getpid()):
             _restore_this_hosts_path()
-            with PrivateImports():
-                attach()
-            from . import recorder
+            attach()
+            from . import recorder  # not at the top: `run` loads this module too
 
             recorder.install(claim)
     except Exception as error:  # noqa: BLE001
@@ -55,21 +52,17 @@ def attach() -> None:
         _open(place)
 
 
-def claim(rank: int | None = None, world_size: int | None = None) -> str | None:
+def claim(rank: int = 0, world_size: int = 0) -> str | None:
     """This rank's folder. Given its numbers, a process that no launcher numbered becomes a rank."""
-    if (
-        rank is not None
-        and rank >= 0
-        and (_folder is None or _is_undercounted(_folder, world_size))
-    ):
-        _open(launchers.Place(rank, max(world_size or 0, 0), os.getpid()))
+    if world_size > 1 and (_folder is None or _is_undercounted(_folder, world_size)):
+        _open(launchers.Place(rank, world_size, os.getpid()))
     return _folder
 
 
-def _is_undercounted(folder: str, world_size: int | None) -> bool:
+def _is_undercounted(folder: str, world_size: int) -> bool:
     """True if the launcher counted one task for what are several ranks, as with mp.spawn."""
     own = folder == runtime_dir.folder_of(os.getpid(), dict(os.environ))
-    return not own and runtime_dir.read_identity(folder)[1] < (world_size or 0)
+    return not own and runtime_dir.read_identity(folder)[1] < world_size
 
 
 def _open(place: launchers.Place) -> None:
@@ -91,7 +84,9 @@ def _join(folder: str) -> None:
     global _folder
     _folder = os.environ[RANK_FOLDER] = folder
     if os.path.exists("/proc/sys/kernel/yama/ptrace_scope"):
-        _allow_reads_by(runtime_dir.read_identity(folder)[2])
+        from .recorder import native
+
+        native.allow_reads_by(runtime_dir.read_identity(folder)[2])
 
 
 def _is_near_thread_limit(place: launchers.Place) -> bool:
@@ -100,23 +95,6 @@ def _is_near_thread_limit(place: launchers.Place) -> bool:
     if shortage and place.rank == 0 and sys.stderr:
         print(f"hvd-debug: starting no sidecars, as {shortage}", file=sys.stderr)
     return bool(shortage)
-
-
-def _allow_reads_by(reader: int) -> None:
-    """Lets that process and its descendants read this one, which Yama would forbid.
-
-    The grant survives exec but not fork, so each forked worker makes its own.
-    """
-    import ctypes
-
-    prctl = ctypes.CDLL(None).prctl
-    prctl.argtypes = [ctypes.c_int] + [ctypes.c_ulong] * 4
-
-    def allow() -> None:
-        prctl(_PR_SET_PTRACER, reader, 0, 0, 0)
-
-    allow()
-    os.register_at_fork(after_in_child=allow)
 
 
 def job_environment(variables: dict[str, str]) -> dict[str, str]:

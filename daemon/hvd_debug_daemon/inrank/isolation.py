@@ -5,8 +5,8 @@ and lets us drop its frames from stacks.
 
 A job may have its own `json.py` or `signal.py`. A plain import could load that file in place of
 the standard module, or leave the standard module in `sys.modules` for the job's import to find.
-So this package's modules are loaded under `PrivateImports`. A function that imports something
-has to enter it too.
+So this package imports only `os` and what is built into Python, which is also the quickest. The
+few other modules that it needs are imported under `PrivateImports`.
 """
 
 from __future__ import annotations
@@ -30,7 +30,6 @@ _FOLDERS = [_LIBRARY, *(entry for entry in sys.path if entry.endswith("lib-dynlo
 _MODULE_CODE = sys._getframe().f_code
 
 _standard_names: set[str] = set()  # empty outside a job
-_private: dict[str, Any] = {}  # the standard modules that only we have imported
 # For each thread under PrivateImports, the top-level modules to take out of `sys.modules` again.
 _borrowed: dict[int, set[str]] = {}
 
@@ -52,35 +51,24 @@ class PrivateImports:
     """Within this context a standard name gives the standard module, and leaves no trace."""
 
     def __enter__(self) -> None:
-        self._is_outermost = bool(_standard_names) and not is_importing()
-        if self._is_outermost:
-            shadowed = set(filter(_is_shadowed, _standard_names.intersection(sys.modules)))
-            self._shadowing = _take_out(shadowed)
-            lent = {name: one for name, one in _private.items() if _top(name) not in sys.modules}
-            _borrowed[get_ident()] = set(map(_top, lent))
-            sys.modules.update(lent)
+        shadowed = set(filter(_is_shadowed, _standard_names.intersection(sys.modules)))
+        self._shadowing = _take_out(shadowed)
+        _borrowed[get_ident()] = set()
 
     def __exit__(self, *_: object) -> None:
-        if self._is_outermost:
-            _private.update(_take_out(_borrowed.pop(get_ident())))
-            sys.modules.update(self._shadowing)
+        _take_out(_borrowed.pop(get_ident()))
+        sys.modules.update(self._shadowing)
 
 
 def _is_shadowed(name: str) -> bool:
     """The job has imported a file of its own under this standard name."""
     module = sys.modules.get(name)
     file = vars(module).get("__file__") if type(module) is type(sys) else None
-    return isinstance(file, str) and not any(
-        file.startswith(os.path.join(folder, name)) for folder in _FOLDERS
-    )
-
-
-def _top(name: str) -> str:
-    return name.partition(".")[0]
+    return isinstance(file, str) and not file.startswith(tuple(f"{at}/{name}" for at in _FOLDERS))
 
 
 def _take_out(packages: set[str]) -> dict[str, Any]:
-    names = [name for name in list(sys.modules) if _top(name) in packages] if packages else []
+    names = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
     return {name: sys.modules.pop(name) for name in names}
 
 
@@ -94,7 +82,7 @@ class _Importer(SourceFileLoader):
 
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
-        if _top(name) == _top(__name__):
+        if name.startswith(__name__.rpartition(".")[0]):
             spec = PathFinder.find_spec(name, path)
             if spec is not None and spec.origin and spec.origin.endswith(".py"):
                 spec.loader = cls(name, spec.origin)
@@ -108,7 +96,3 @@ class _Importer(SourceFileLoader):
 
     def get_code(self, fullname: str) -> Any:
         return _hide(super().get_code(fullname))
-
-    def exec_module(self, module: Any) -> None:
-        with PrivateImports():
-            super().exec_module(module)

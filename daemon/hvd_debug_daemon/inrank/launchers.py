@@ -9,27 +9,27 @@ processes. The top of that tree is the rank's *root*.
 from __future__ import annotations
 
 import os
-from collections import namedtuple
 
 from . import procfs
 
-# A namedtuple, because every Python of the job loads this module and dataclasses is slow to import.
-Launcher = namedtuple(
-    "Launcher",
-    [
-        "rank",  # the variable with a process's rank
-        "size",  # the variable with the world size
-        "local_size",  # the variable with the number of ranks on this host
-        "commands",  # the programs that users start
-        "daemons",  # the programs that start the ranks on each host
-        "job",  # the variables that together name one launch, on every host
-        "job_option",  # or the option of its daemon that does
-        "address",  # patterns for a host and a number in that name: where the job's hosts can meet
-        "spawned",  # the variable that marks a process started by MPI_Comm_spawn
-        "per_rank",  # a pattern for the variables that it sets for each rank or each launch
-    ],
-    defaults=["", "", "", (), (), (), "", (), "", ""],
-)
+
+class Launcher:
+    """Not a dataclass: every Python of the job loads this module, and that is slow to import."""
+
+    rank = ""  # the variable with a process's rank
+    size = ""  # the variable with the world size
+    local_size = ""  # the variable with the number of ranks on this host
+    commands: tuple[str, ...] = ()  # the programs that users start
+    daemons: tuple[str, ...] = ()  # the programs that start the ranks on each host
+    job: tuple[str, ...] = ()  # the variables that together name one launch, on every host
+    job_option = ""  # or the option of its daemon that does
+    address: tuple[str, ...] = ()  # patterns for a host and a number in that name, to meet at
+    spawned = ""  # the variable that marks a process started by MPI_Comm_spawn
+    per_rank = ""  # a pattern for the variables that it sets for each rank or each launch
+
+    def __init__(self, **fields: str | tuple[str, ...]) -> None:
+        vars(self).update(fields)
+
 
 HOROVOD = Launcher(
     rank="HOROVOD_RANK",
@@ -114,7 +114,10 @@ DAEMONS = frozenset(name for launcher in LAUNCHERS for name in launcher.daemons)
 PROGRAMS = DAEMONS.union(*(launcher.commands for launcher in LAUNCHERS))
 OURS = frozenset({"hvd-debug", "hvd-debug-main", "hvd_debug", "hvd_debug_daemon"})
 
-Place = namedtuple("Place", "rank world_size root")
+
+class Place:
+    def __init__(self, rank: int, world_size: int, root: int) -> None:
+        self.rank, self.world_size, self.root = rank, world_size, root
 
 
 def split_command(words: list[str]) -> tuple[str, list[str]]:

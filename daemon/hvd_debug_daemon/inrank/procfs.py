@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections import namedtuple
 
-# `started` is in clock ticks since boot.
-# With the pid it names one process, even if the pid is reused.
-Stat = namedtuple("Stat", "state parent started")
+
+class Stat:
+    """`started` is in clock ticks since boot. With it a pid names one process, even if reused."""
+
+    def __init__(self, state: str, parent: int, started: int) -> None:
+        self.state, self.parent, self.started = state, parent, started
 
 
 def stat(pid: int) -> Stat:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 
 from . import launchers, procfs, rendezvous, runtime_dir
+from .isolation import PrivateImports
 from .variables import CONTROLLER, PYTHON, PYTHONPATH, RENDEZVOUS
 
 # In the controller's folder: a FIFO that takes a line for each rank, which is its folder's path,
@@ -31,7 +32,8 @@ def start(place: launchers.Place, folder: str) -> int:
     variables = own_environment(dict(os.environ))
     variables["MALLOC_ARENA_MAX"] = "1"  # or glibc keeps freed memory apart for each thread
     variables[RENDEZVOUS] = rendezvous.of(dict(os.environ), procfs.command(os.getpid()))
-    command = [variables.get(PYTHON, ""), "-m", "hvd_debug_daemon", folder, *map(str, place)]
+    numbers = map(str, (place.rank, place.world_size, place.root))
+    command = [variables.get(PYTHON, ""), "-m", "hvd_debug_daemon", folder, *numbers]
     if not os.path.isfile(command[0]):
         os.rmdir(folder)
         raise OSError(f"cannot start {command[0] or PYTHON}")
@@ -81,16 +83,10 @@ def _ask_supervisor(command: list[str], variables: dict[str, str], folder: str) 
 
 
 def _start_orphan(command: list[str], variables: dict[str, str]) -> int:
-    import subprocess
-
     # The shell orphans the sidecar, so the rank never meets it in wait(). In a session of its
     # own, with none of the rank's files, it holds no pipe or PMI socket open.
-    pid = subprocess.run(
-        ["/bin/sh", "-c", '"$@" >/dev/null 2>&1 & echo $!', "sh", *command],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        env=variables,
-        cwd="/",
-        start_new_session=True,
-    ).stdout
-    return int(pid or 0)
+    with PrivateImports():
+        from subprocess import DEVNULL, PIPE, run
+    words = ["/bin/sh", "-c", '"$@" >/dev/null 2>&1 & echo $!', "sh", *command]
+    shell = run(words, stdin=DEVNULL, stdout=PIPE, env=variables, cwd="/", start_new_session=True)
+    return int(shell.stdout or 0)

@@ -117,7 +117,7 @@ static struct members members_of_group(MPI_Group local, MPI_Group remote) {
   fprintf(text, "[%d, [", world_rank);
   int is_known = !is_inter || print_ranks(text, remote, &members);
   is_known &= print_ranks(text, local, &members);
-  fprintf(text, "], %s]\n", is_inter ? "true" : "false");
+  fprintf(text, "], %d]\n", is_inter);
   if (!fclose(text) && is_known) members.note = note(line);
   if (!is_inter) mpi.Group_rank(local, &members.own_rank);
   free(line);

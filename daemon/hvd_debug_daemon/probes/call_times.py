@@ -12,7 +12,7 @@ from .recording import read_file
 from .ring_decoder import CALLS_END, WAITING, word
 
 _NOTE_BYTES = 80  # enough for a call's library and name
-_BACKWARD = b'"DDP backward"'
+_BACKWARD = b"DDP backward"
 
 
 class TimedCall(NamedTuple):

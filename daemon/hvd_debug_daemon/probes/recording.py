@@ -11,9 +11,8 @@ import math
 import os
 import re
 import stat
+import struct
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,15 +29,9 @@ from .ring_decoder import CALLS_END, WAITING, RingDecoder, age, frame, text, wor
 
 MAX_ENDING_BYTES = 1 << 20
 _HEADER_BYTES = layout.HEADER_WORDS * layout.WORD
-_DAMAGE = (
-    TypeError,
-    LookupError,
-    OverflowError,
-    RecursionError,
-    AttributeError,
-    SyntaxError,
-    MemoryError,
-)
+# What parsing, unpacking and protobuf raise on a damaged file, besides ValueError.
+_DAMAGE = (TypeError, LookupError, OverflowError, AttributeError, SyntaxError, struct.error)
+_TOO_DEEP = (RecursionError, MemoryError)  # for the parser
 _ADDRESS = re.compile(rb'^\["mpi", "\w+", \d, (\d{1,19})\]$', re.M)  # in the note of a call
 _NAME_THE_COMPILER = "Set MPICC to the mpicc of the job's MPI, which needs a C compiler."
 POLLING_S = 10.0  # a request that has not been tested for this long is no longer polled
@@ -74,9 +67,13 @@ def ring_paths(folder: Path, pid: int) -> list[Path]:
     The second is left out if it never began to record, as Python's then has mpi4py's calls.
     """
     own, mpi = (folder / f"{kind}-{pid}" for kind in (files.RING, files.MPI_RING))
-    header = (read_file(mpi, _HEADER_BYTES) or b"").ljust(_HEADER_BYTES, b"\0")
-    never_began = word(header, layout.OFF_AT) and not word(header, layout.STARTED_AT)
-    return [own] if never_began else [own, mpi]
+    return [own] if _never_began(read_file(mpi, _HEADER_BYTES)) else [own, mpi]
+
+
+def _never_began(data: bytes | None) -> bool:
+    if data is None or len(data) < _HEADER_BYTES:
+        return False
+    return bool(word(data, layout.OFF_AT) and not word(data, layout.STARTED_AT))
 
 
 def pulse(folder: Path, pid: int) -> Pulse | None:
@@ -94,26 +91,32 @@ def pulse(folder: Path, pid: int) -> Pulse | None:
 
 def read(folder: Path, pid: int, parts: Parts) -> Recorded | None:
     """None if the process has recorded nothing. The groups' members are added to `parts`."""
-    with _damage_as_value_error():
-        ending, recordings = _read_ending(folder / f"ending-{pid}"), []
-        for path in ring_paths(folder, pid):
-            earlier, data = read_file(path, CALLS_END), read_file(path, layout.MAX_FILE_BYTES)
-            if earlier is None or data is None:
-                continue
-            try:
-                _check(data, layout.MAPPED_BYTES)
-            except ValueError:
-                if ending is None:
-                    raise
-                return Recorded(Recording(), ending)
-            decoder = RingDecoder(data, call_sites.known(pid))
-            recordings.append(decoder.recording(earlier, parts))
-            ending = ending or decoder.ending()
-        if recordings or ending:
-            return Recorded(_merged(recordings), ending)
-        if (folder / f"noroom-{pid}").exists():
-            raise ValueError(f"there was no room for its recording in {folder}")
-        return None
+    try:
+        return _read(folder, pid, parts)
+    except (*_DAMAGE, *_TOO_DEEP) as problem:
+        raise ValueError(f"the recording is damaged: {problem!r}") from problem
+
+
+def _read(folder: Path, pid: int, parts: Parts) -> Recorded | None:
+    ending, recordings = _read_ending(folder / f"{files.ENDING}-{pid}"), []
+    for path in ring_paths(folder, pid):
+        earlier, data = read_file(path, CALLS_END), read_file(path, layout.MAX_FILE_BYTES)
+        if earlier is None or data is None:
+            continue
+        try:
+            _check(data, layout.MAPPED_BYTES)
+        except ValueError:
+            if ending is None:
+                raise
+            return Recorded(Recording(), ending)
+        decoder = RingDecoder(data, call_sites.known(pid))
+        recordings.append(decoder.recording(earlier, parts))
+        ending = ending or decoder.ending()
+    if recordings or ending:
+        return Recorded(_merged(recordings), ending)
+    if (folder / f"{files.NO_ROOM}-{pid}").exists():
+        raise ValueError(f"there was no room for its recording in {folder}")
+    return None
 
 
 def _merged(recordings: list[Recording]) -> Recording:
@@ -130,7 +133,7 @@ def check_mpi(folder: Path | None, pid: int) -> None:
     """Under `run --record-mpi`, finds the lines of the rank's calls, or says why it has none."""
     data = folder and read_file(folder / f"{files.MPI_RING}-{pid}", layout.MAX_FILE_BYTES)
     if data and len(data) >= layout.MAPPED_BYTES:
-        if word(data, layout.OFF_AT) and not word(data, layout.STARTED_AT):
+        if _never_began(data):
             why = _why_off(data)
             raise Unreadable(why, _NAME_THE_COMPILER if "mpicc" in why else "")
         call_sites.look_up(pid, map(int, _ADDRESS.findall(data[layout.MAPPED_BYTES :])))
@@ -168,15 +171,6 @@ def add_source_lines(pid: int, calls: Recording) -> None:
         if site.context:
             index = site.line - site.context_start
             site.context_start, site.context[:] = site.line, site.context[index : index + 1]
-
-
-@contextmanager
-def _damage_as_value_error() -> Iterator[None]:
-    """Turns what parsing, unpacking and protobuf raise on a damaged file into ValueError."""
-    try:
-        yield
-    except _DAMAGE as problem:
-        raise ValueError(f"the recording is damaged: {problem}") from problem
 
 
 def read_file(path: Path, limit: int) -> bytes | None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import json
+import ast
 import math
 import struct
 import time
 from collections.abc import Iterator, Mapping
+from functools import cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from hvd_debug_proto.parts import add_members
@@ -50,10 +52,11 @@ class RingDecoder:
         """`frames` are those of return addresses, which compiled code gives as its sites."""
         self._data, self._frames = data, frames
         self._now = time.monotonic()
-        self._notes: dict[int, Any] = {}
+        lines = data[layout.MAPPED_BYTES :].splitlines(keepends=True)
+        notes = dict(zip(accumulate(map(len, lines), initial=layout.MAPPED_BYTES), lines))
+        self._note = cache(lambda offset: ast.literal_eval(notes[offset].decode()))
         self._members: dict[int, list[int]] = {}  # by group id
         self._intercommunicators: set[int] = set()
-        self._noted_bytes = 0
 
     def recording(self, earlier: bytes, parts: Parts) -> Recording:
         groups = dict(self._groups(parts))
@@ -80,17 +83,6 @@ class RingDecoder:
 
     def _site(self, noted: Any) -> Frame | None:
         return frame(noted) if isinstance(noted, list) else self._frames.get(noted)
-
-    def _note(self, offset: int) -> Any:
-        if offset not in self._notes:
-            if not layout.MAPPED_BYTES <= offset < len(self._data):
-                raise ValueError("the recording refers to a note that it does not hold")
-            line = self._data[offset : self._data.index(b"\n", offset)]
-            self._noted_bytes += len(line)
-            if self._noted_bytes > len(self._data):
-                raise ValueError("the recording's notes overlap")
-            self._notes[offset] = json.loads(line)
-        return self._notes[offset]
 
     def _table(self, entry: str, start: int, end: int) -> Iterator[tuple[int, ...]]:
         """The entries between two words, less the unused ones at the end."""
@@ -130,18 +122,15 @@ class RingDecoder:
     def _settled_slots(self, earlier: bytes) -> Iterator[_Slot]:
         """The slots that two reads agree on. The rest may be torn, and are too new to matter."""
         places = range(layout.CALLS_AT, layout.GROUPS_AT, layout.CALL_WORDS)
-        rows = struct.iter_unpack(
-            layout.CALL, self._data[layout.CALLS_AT * layout.WORD : CALLS_END]
+        start = layout.CALLS_AT * layout.WORD
+        reads = (
+            struct.iter_unpack(layout.CALL, one[start:CALLS_END]) for one in (self._data, earlier)
         )
-        for slot in (_Slot(at, *row) for at, row in zip(places, rows) if row[layout.BEGAN]):
-            start = slot.at * layout.WORD
-            if slot.state != layout.FORGOTTEN:
-                # POLLED changes all the time in a slot that is otherwise at rest.
-                rest = slice(
-                    start + layout.STATE * layout.WORD, start + layout.CALL_WORDS * layout.WORD
-                )
-                if self._data[rest] == earlier[rest]:
-                    yield slot
+        for at, row, before in zip(places, *reads):
+            # POLLED changes all the time in a slot that is otherwise at rest.
+            is_settled = row[layout.BEGAN] and row[layout.STATE :] == before[layout.STATE :]
+            if is_settled and row[layout.STATE] != layout.FORGOTTEN:
+                yield _Slot(at, *row)
 
     def _call(self, slot: _Slot) -> Call:
         library, name, kind, site = self._note(slot.place)

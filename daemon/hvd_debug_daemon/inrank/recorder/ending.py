@@ -18,9 +18,9 @@ from posix import getpid
 from time import monotonic
 
 from ..isolation import HIDDEN_FILE
-from . import files, imports, native, session, sites
+from . import files, native, session, sites, when_imported
 from .job_errors import interrupted_us
-from .wrapping import ignore, intercept
+from .wrapping import replace, wrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,29 +47,17 @@ def watch(folder: str) -> None:
     if _hooked:
         return
     _hooked = True
-    sys.exit = native.as_built_in(_wrap_exit(sys.exit, status_at=0))
-    quitter = getattr(sys.modules.get("_sitebuiltins"), "Quitter", None)
-    if quitter is not None:
-        quitter.__call__ = _wrap_exit(quitter.__call__, status_at=1)
+    sys.exit = native.as_built_in(wrap(sys.exit, lambda call: _note_exit(call.argument(0, ""))))
+    quitter = getattr(sys.modules.get("_sitebuiltins"), "Quitter", object)
+    replace(quitter, "__call__", wrap, lambda call: _note_exit(call.argument(1, "code")))
     atexit.register(session.guarded, _write_ending, True)
-    imports.when_imported("threading", _watch_shutdown)
+    when_imported("threading", "ending.watch_shutdown")
 
 
-def _wrap_exit(original: Any, status_at: int) -> Any:
-    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        _note_exit(args[status_at] if len(args) > status_at else kwargs.get("code"))
-
-    return intercept(original, begin, ignore)
-
-
-def _watch_shutdown(threading: Any) -> None:
-    def begin(*_: object) -> bool:
-        # A main thread that merely returned may have left the work to other threads.
-        _write_ending(even_if_normal=False)
-        return True
-
-    if hasattr(threading, "_shutdown"):  # the job may have a threading.py of its own
-        threading._shutdown = intercept(threading._shutdown, begin, lambda *_: _write_ending(True))
+def watch_shutdown(threading: Any) -> None:
+    # A main thread that merely returned may have left the work to other threads.
+    before, after = (lambda _: _write_ending(even_if_normal=False)), (lambda _: _write_ending(True))
+    replace(threading, "_shutdown", wrap, before, after)
 
 
 def _note_exit(status: object) -> None:
@@ -89,7 +77,7 @@ def leaving(code: int | None) -> None:
         _write({**_here(code), **_uncaught()}, orderly=code is None)
 
 
-def staying() -> None:
+def staying(_call: object) -> None:
     """The call announced by `leaving` returned."""
     if not _written and getpid() == _pid:
         files.remove(_file)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections import deque
+from _collections import deque  # type: ignore[import-not-found]
 from itertools import count
-from struct import pack_into
 
 from . import layout
-from .layout import WORD
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,44 +23,47 @@ class Counters(dict):  # type: ignore[type-arg]
     That function is atomic. With `words[at] += 1`, two threads could lose a count for good.
     """
 
-    def __init__(self, table: Groups, group_id: int, kind: int) -> None:
-        self._table, self._group_id, self._kind = table, group_id, kind
+    def __init__(self, ring: Any, group_id: int, kind: int) -> None:
+        self._ring, self._group_id, self._kind = ring, group_id, kind
 
     def __missing__(self, peer: int) -> Any:
-        table = self._table
         if not (self._group_id and 0 <= peer < 1 << 31):  # no rank, such as PROC_NULL
             return layout.UNUSED_AT, int
-        at = table.free_counters.popleft() if table.free_counters else layout.UNCOUNTED_AT
+        free = self._ring.groups.free_counters
+        at = free.popleft() if free else layout.UNCOUNTED_AT
         if at != layout.UNCOUNTED_AT:
-            entry = 0, self._kind, peer, self._group_id
-            pack_into(layout.COUNTER_ENTRY, table.file.memory, at * WORD, *entry)
+            self._ring.write(at, 0, self._kind, peer, self._group_id)
         return self.setdefault(peer, (at, count(1).__next__))
+
+    def add(self, peer: int) -> int:
+        """Counts a message, and returns its number."""
+        at, next_number = self[peer]
+        self._ring.words[at] = number = next_number()
+        return number  # type: ignore[no-any-return]
 
 
 class Group:
     """A communicator, window, file or process group. One that we cannot identify has the id 0."""
 
-    __slots__ = ("at", "collectives", "counter", "id", "members", "received", "sent")
+    def __init__(self, ring: Any, at: int, group_id: int, *members: Sequence[int]) -> None:
+        self.ring, self.at, self.id, self.members = ring, at, group_id, members
+        self.counter, self.collectives = at + layout.GROUP_COLLECTIVES, 0
+        self.sent = Counters(ring, group_id, layout.SEND)
+        self.received = Counters(ring, group_id, layout.RECEIVE)
 
-    def __init__(self, table: Groups, group_id: int, members: Sequence[int]) -> None:
-        self.id = group_id
-        self.at: int = table.free.popleft()
-        self.counter = self.at + layout.GROUP_COLLECTIVES
-        self.collectives = 0
-        self.members = members
-        self.sent = Counters(table, group_id, layout.SEND)
-        self.received = Counters(table, group_id, layout.RECEIVE)
+    def count(self, step: int = 1) -> int:
+        """Counts a collective, and returns its number."""
+        self.ring.words[self.counter] = self.collectives = self.collectives + step
+        return self.collectives
 
 
 class Groups:
-    def __init__(self, file: Any) -> None:
-        """`file` is the Ring that holds this table."""
-        self.file = file
-        self.free = deque(range(layout.GROUPS_AT, layout.COUNTERS_AT, layout.GROUP_WORDS))
-        self.free_counters = deque(
-            range(layout.COUNTERS_AT, layout.COUNTERS_END, layout.COUNTER_WORDS)
-        )
-        self.unknown = Group(self, 0, ())
+    def __init__(self, ring: Any) -> None:
+        self._ring = ring
+        self._free = deque(range(layout.GROUPS_AT, layout.COUNTERS_AT, layout.GROUP_WORDS))
+        counters = range(layout.COUNTERS_AT, layout.COUNTERS_END, layout.COUNTER_WORDS)
+        self.free_counters = deque(counters)
+        self.unknown = Group(ring, self._free.popleft(), 0)
 
     def add(
         self, origin: object, members: Sequence[int], own_rank: int, remote: Sequence[int] = ()
@@ -71,33 +72,24 @@ class Groups:
 
         An intercommunicator has `remote` members too. They come first, as peers count among them.
         """
-        if not self.free:
+        if not self._free:
             return self.unknown
         ours, theirs = _runs(members), _runs(remote)
         description = repr((origin, sorted([ours, theirs]))).encode()
-        group = Group(self, int.from_bytes(description, "big") % _ID_MODULUS + 1, members)
-        note = self.file.note([own_rank, theirs + ours, bool(remote)])
-        pack_into(layout.GROUP_ENTRY, self.file.memory, group.at * WORD, note, 0, group.id)
+        group_id = int.from_bytes(description, "big") % _ID_MODULUS + 1
+        group = Group(self._ring, self._free.popleft(), group_id, members, remote)
+        note = self._ring.note([own_rank, theirs + ours, bool(remote)])
+        self._ring.write(group.at, note, 0, group_id)
         return group
 
     def drop(self, group: Group) -> None:
         if group.id:
-            self.free.append(group.at)
+            self._free.append(group.at)
             for counters in (group.sent, group.received):
                 used = [at for at, _ in counters.values() if at != layout.UNCOUNTED_AT]
                 # Requests may outlive their group, and must not count in another's words.
                 counters.update(dict.fromkeys(counters, (layout.UNUSED_AT, int)))
                 self.free_counters.extend(used)
-
-    def count_collective(self, group: Group, step: int = 1) -> int:
-        self.file.words[group.counter] = group.collectives = group.collectives + step
-        return group.collectives
-
-    def count_message(self, counters: Counters, peer: int) -> int:
-        at, next_number = counters[peer]
-        number: int = next_number()
-        self.file.words[at] = number
-        return number
 
 
 def _runs(members: Sequence[int]) -> list[list[int]]:

@@ -11,7 +11,7 @@ from sys import _getframe
 from . import session
 from .layout import COLLECTIVE
 from .stand_in import stand_in
-from .wrapping import intercept
+from .wrapping import intercept, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,18 +28,15 @@ OPERATIONS = (
 
 def attach(hvd: Any) -> None:
     ring = session.ring()
-    if ring is None or not hasattr(hvd, "synchronize"):
+    if ring is None:
         return
-    wrappers = {"synchronize": _completing(ring, hvd.synchronize)}
+    replace(hvd, "synchronize", _completing, ring)
     for operation in OPERATIONS:
         for name in (operation + "_async", operation + "_async_"):
-            if hasattr(hvd, name):
-                wrappers[name] = _submitting(ring, getattr(hvd, name), operation)
-    for name, wrapper in wrappers.items():
-        setattr(hvd, name, stand_in(getattr(hvd, name), wrapper.__call__, hvd.__name__))
+            replace(hvd, name, _submitting, ring, operation)
 
 
-def _submitting(ring: Ring, original: Any, prefix: str) -> Any:
+def _submitting(original: Any, ring: Ring, prefix: str) -> Any:
     operation = ring.operation(LIBRARY, prefix, COLLECTIVE)
     name_at = original.__code__.co_varnames.index("name")
 
@@ -51,13 +48,14 @@ def _submitting(ring: Ring, original: Any, prefix: str) -> Any:
         ring.post((LIBRARY, handle), slot)
         ring.label(slot, f"{prefix}.{name}" if name else f"{prefix}.noname.{handle}")
 
-    return intercept(original, begin, end)
+    return stand_in(original, intercept(original, begin, end).__call__, "horovod.torch")
 
 
-def _completing(ring: Ring, original: Any) -> Any:
+def _completing(original: Any, ring: Ring) -> Any:
     """Drops the record without counting it as progress, which is read from Horovod's queue."""
-    return intercept(
+    wrapper = intercept(
         original,
         lambda args, kwargs: (LIBRARY, args[0] if args else kwargs.get("handle")),
         lambda key, _: ring.withdraw(key),
     )
+    return stand_in(original, wrapper.__call__, "horovod.torch")

@@ -2,8 +2,8 @@
 
     header | calls | groups | counters | texts | notes
 
-All but the notes is mapped, and made of native 8-byte words. Notes are lines of JSON, appended
-once each and referred to by their offset; 0 refers to none. Times are CLOCK_MONOTONIC seconds.
+All but the notes is mapped, and made of native 8-byte words. A note is a line, a Python literal,
+appended once and referred to by its offset; 0 refers to none. Times are CLOCK_MONOTONIC seconds.
 A name that ends in _AT is an index of words. The strings are formats of the `struct` module.
 """
 
@@ -16,7 +16,7 @@ MAGIC_AT, STARTED_AT, OFF_AT, UNCOUNTED_AT, UNUSED_AT = range(5)
 # When compiled code called MPI_Finalize or MPI_Abort, that call's note, and its exit status.
 LEFT_AT, LEFT_FROM_AT, EXIT_CODE_AT = range(5, 8)
 HEADER_WORDS = 8
-MAGIC = int.from_bytes(b"hvdring2", "little")
+MAGIC = int.from_bytes(b"hvdring3", "little")
 
 # A call's words. BEGAN is written last, so a half-written call reads as an empty slot.
 ENDED, POLLED, POLLED_FROM, STATE, TEXT_SIZE = range(5)

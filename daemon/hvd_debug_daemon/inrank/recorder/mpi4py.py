@@ -1,96 +1,75 @@
-"""mpi4py 3 and 4: start-up, and which methods are recorded."""
+"""mpi4py 3 and 4: start-up, and which methods are recorded.
+
+Positions of arguments count `self`, or a class method's class, as 0.
+"""
 
 from __future__ import annotations
 
-from . import ending, layout, native, session
+from . import ending, native, session
+from .layout import COLLECTIVE, RECEIVE, SEND, STARTUP
 from .mpi4py_calls import Calls
-from .mpi4py_groups import LIBRARY, Communicators, is_running
+from .mpi4py_groups import LIBRARY, Groups, is_running
 from .mpi4py_requests import Requests
-from .mpi4py_windows import WindowsOrFiles
-from .wrapping import Call, record_startup, replace, wrap
+from .startup import record_startup
+from .wrapping import Call, ignore, replace, wrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any
 
-# A collective's buffer form, the position of `root`, and the buffer whose size all must agree on.
-# Positions here count the communicator as 0.
-COLLECTIVES: dict[str, tuple[int | None, str | None]] = {
-    "Barrier": (None, None),
+# The position of `root`, and the buffer whose size all must agree on.
+COLLECTIVES = {
     "Bcast": (2, "buf"),
     "Reduce": (4, "sendbuf"),
-    "Allreduce": (None, "sendbuf"),
-    "Scan": (None, "sendbuf"),
-    "Exscan": (None, "sendbuf"),
-    "Reduce_scatter": (None, "sendbuf"),
-    "Reduce_scatter_block": (None, "sendbuf"),
     "Gather": (3, "sendbuf"),
-    "Allgather": (None, "sendbuf"),
-    "Alltoall": (None, "sendbuf"),
-    "Gatherv": (3, None),
-    "Scatter": (3, None),
-    "Scatterv": (3, None),
-    "Allgatherv": (None, None),
-    "Alltoallv": (None, None),
-    "Alltoallw": (None, None),
-    "Neighbor_allgather": (None, None),
-    "Neighbor_allgatherv": (None, None),
-    "Neighbor_alltoall": (None, None),
-    "Neighbor_alltoallv": (None, None),
-    "Neighbor_alltoallw": (None, None),
+    "Gatherv Scatter Scatterv": (3, ""),
+    "Allreduce Allgather Alltoall Scan Exscan Reduce_scatter Reduce_scatter_block": (0, "sendbuf"),
+    "Barrier Allgatherv Alltoallv Alltoallw Neighbor_allgather Neighbor_allgatherv": (0, ""),
+    "Neighbor_alltoall Neighbor_alltoallv Neighbor_alltoallw": (0, ""),
 }
-SENDS = ("Send", "Bsend", "Ssend", "Rsend")
-# The positions of dest and source.
-EXCHANGES = {"Sendrecv": (2, 5), "sendrecv": (2, 5), "Sendrecv_replace": (2, 4)}
+MESSAGES = {"Send": SEND, "Bsend": SEND, "Ssend": SEND, "Rsend": SEND, "Recv": RECEIVE}
+WAITS_AND_TESTS = "Test Waitall Waitany Waitsome Testall Testany Testsome"
 # Collective over the parent, and return a new communicator.
 DERIVATIONS = (
-    *("Dup", "Dup_with_info", "Clone", "Idup", "Idup_with_info"),
-    *("Split", "Split_type", "Create", "Sub", "Merge"),
-    *("Create_cart", "Create_graph", "Create_dist_graph", "Create_dist_graph_adjacent"),
+    "Dup Dup_with_info Clone Idup Idup_with_info Split Split_type Create Sub Merge"
+    " Create_cart Create_graph Create_dist_graph Create_dist_graph_adjacent"
 )
-# These can block on ranks that we cannot name.
-WITHOUT_GROUP = {
-    "Intracomm": ("Spawn", "Spawn_multiple", "Accept", "Connect"),
-    "Message": ("Probe", "probe"),
-    "Win": ("Start", "Complete", "Wait"),
-}
+FILE_COLLECTIVES = (
+    "Read_all Write_all Read_at_all Write_at_all Read_ordered Write_ordered"
+    " Set_view Set_size Preallocate Sync Set_atomicity Seek_shared"
+)
+COMMUNICATORS = "Comm Intracomm Topocomm Cartcomm Intercomm"
 
 
-def record_import(load: Callable[[Any], Any]) -> Any:
+def record_import(load: Any) -> Any:
     """Importing mpi4py.MPI calls MPI_Init, which waits for every rank."""
 
     def before(call: Call) -> None:
         ring = session.ring()
         if ring is not None:
-            call.open(ring, LIBRARY, "MPI_Init", layout.STARTUP)
+            call.open(ring, STARTUP)
 
-    return wrap(load, before, Call.forget)
+    return wrap(load, before, Call.forget, LIBRARY, "MPI_Init")
 
 
 def attach(mpi: Any) -> None:
     running = is_running(mpi)
-    if running and mpi.COMM_WORLD.size > 1:
-        ring = session.ring(mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size)
-    else:
-        ring = session.ring()
+    ring = session.ring(mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size) if running else session.ring()
     if ring is None:
         return
-    if running:
-        ring.set_started(LIBRARY)
+    ring.set_started(LIBRARY, running)
     for name in ("Init", "Init_thread"):
-        setattr(mpi, name, record_startup(getattr(mpi, name), LIBRARY, name))
+        replace(mpi, name, record_startup, LIBRARY, name)
     # Record Finalize as an ending and not as a wait: finished ranks may sit in it for long, while
     # another saves the results.
-    mpi.Finalize = wrap(mpi.Finalize, lambda _: ending.leaving(None), lambda _: ending.staying())
-    replace(mpi.Comm, "Abort", wrap, _note_abort, lambda _: ending.staying())
+    replace(mpi, "Finalize", wrap, lambda _: ending.leaving(None), ending.staying)
+    replace(mpi.Comm, "Abort", wrap, _note_abort, ending.staying)
     # One recorder must count all calls, as mpi4py on one rank may answer compiled code on another.
-    if native.is_mpi_recorded():
-        return
-    communicators = Communicators(mpi, ring)
-    requests = Requests(communicators)
-    _record_communication(mpi, Calls(communicators, requests), requests)
-    _follow_groups(mpi, communicators, requests)
+    if not native.is_mpi_recorded():
+        groups = Groups(mpi, ring)
+        requests = Requests(groups)
+        _wrap_frequent_calls(mpi, Calls(groups, requests), requests)
+        _wrap_other_calls(mpi, groups, requests)
 
 
 def _note_abort(call: Call) -> None:
@@ -98,43 +77,62 @@ def _note_abort(call: Call) -> None:
     ending.leaving(code if isinstance(code, int) and code else 1)
 
 
-def _record_communication(mpi: Any, calls: Calls, requests: Requests) -> None:
+def _wrap_frequent_calls(mpi: Any, calls: Calls, requests: Requests) -> None:
+    """A name in lower case is the form that pickles, and one with an I returns a request."""
     for cls in (mpi.Comm, mpi.Intracomm, mpi.Topocomm):
-        for name, (root_at, buffer) in COLLECTIVES.items():
-            # The lower-case form has no receive buffer, so its root may come one place sooner.
-            pickled_root_at = max(2, root_at - 1) if root_at else None
-            replace(cls, name, calls.collective, root_at, buffer)
-            replace(cls, name.lower(), calls.collective, pickled_root_at, None)
-            replace(cls, "I" + name.lower(), calls.collective, root_at, buffer, True)
-            replace(cls, name + "_init", requests.persistent, layout.COLLECTIVE)
-    for names, kind in ((SENDS, layout.SEND), (("Recv",), layout.RECEIVE)):
-        for name in names:
-            for form in (name, name.lower()):
-                replace(mpi.Comm, form, calls.message, kind, 2)
-            for form in ("I" + name.lower(), "i" + name.lower()):
-                replace(mpi.Comm, form, calls.message, kind, 2, True)
-            replace(mpi.Comm, name + "_init", requests.persistent, kind)
-    for name in ("Probe", "probe", "Mprobe", "mprobe"):
-        replace(mpi.Comm, name, calls.message, layout.RECEIVE, 1)
-    for name in ("Iprobe", "iprobe", "Improbe", "improbe"):
-        replace(mpi.Comm, name, calls.poll)
-    for name, positions in EXCHANGES.items():
-        replace(mpi.Comm, name, calls.exchange, *positions)
-    for cls, name, make in requests.methods():
-        replace(cls, name, make)
+        for names, (root_at, buffer) in COLLECTIVES.items():
+            for name in names.split():
+                replace(cls, name, calls.collective, root_at, buffer)
+                replace(cls, "I" + name.lower(), calls.collective, root_at, buffer, True)
+                # This form has no receive buffer, so its root may come one place sooner.
+                replace(cls, name.lower(), calls.collective, root_at and max(2, root_at - 1), "")
+    for spell in (str.capitalize, str.lower):
+        for name, kind in MESSAGES.items():
+            replace(mpi.Comm, spell(name), calls.message, kind, 2)
+            replace(mpi.Comm, spell("I" + name), calls.message, kind, 2, True)
+        for name in ("Probe", "Mprobe"):
+            replace(mpi.Comm, spell(name), calls.message, RECEIVE, 1)
+            replace(mpi.Comm, spell("I" + name), calls.poll)
+        replace(mpi.Comm, spell("Sendrecv"), calls.exchange, 5)
+        replace(mpi.Request, spell("Wait"), requests.waiting)
+        for name in WAITS_AND_TESTS.split():
+            replace(mpi.Request, spell(name), requests.completing)
+    replace(mpi.Comm, "Sendrecv_replace", calls.exchange, 4)
 
 
-def _follow_groups(mpi: Any, communicators: Communicators, requests: Requests) -> None:
-    for cls in (mpi.Comm, mpi.Intracomm, mpi.Cartcomm, mpi.Intercomm):
-        for name in DERIVATIONS:
-            replace(cls, name, communicators.derivation, requests.post)
-        replace(cls, "Create_group", communicators.creation_by_group)
-    replace(mpi.Intracomm, "Create_intercomm", communicators.intercommunicator)
-    for name in ("Free", "free", "Disconnect"):
-        replace(mpi.Comm, name, wrap, communicators.release)
-    for owner, names in WITHOUT_GROUP.items():
-        for name in names:
-            replace(getattr(mpi, owner), name, communicators.without_group, f"{owner}.{name}")
-    for owner in ("Win", "File"):
-        for name, make in WindowsOrFiles(communicators, owner).methods():
-            replace(getattr(mpi, owner), name, make)
+def _wrap_other_calls(mpi: Any, groups: Groups, requests: Requests) -> None:
+    def derived(call: Call) -> None:
+        groups.add_child(call)
+        if isinstance(call.result, tuple):  # Idup
+            requests.post(call.result[1], call.slots.pop(), COLLECTIVE, call.group)
+
+    persistent = " ".join(f"{name}_init" for names in COLLECTIVES for name in names.split())
+    # The classes, their methods, and the steps before and after such a call.
+    rows: list[tuple[str, str, Any, Any]] = [
+        (COMMUNICATORS, DERIVATIONS, groups.collective(), derived),
+        (COMMUNICATORS, "Create_group", groups.create_group, groups.created_group),
+        ("Intracomm", "Create_intercomm", groups.unknown_peers, groups.created_intercomm),
+        ("Intracomm", "Spawn Spawn_multiple Accept Connect", groups.unknown_peers, ignore),
+        ("Comm", "Free free Disconnect", groups.release, ignore),
+        ("Comm", "Isendrecv Isendrecv_replace", groups.uncounted, ignore),
+        ("Message", "Probe probe", groups.unknown_peers, ignore),
+        ("Request", "Cancel cancel", requests.cancel, ignore),
+        ("Request", "Free free", requests.free, ignore),
+        (COMMUNICATORS, persistent, ignore, requests.persistent(COLLECTIVE)),
+        ("Comm", "Send_init Bsend_init Ssend_init Rsend_init", ignore, requests.persistent(SEND)),
+        ("Comm", "Recv_init", ignore, requests.persistent(RECEIVE)),
+        ("Prequest", "Start Startall", ignore, requests.started),
+        ("Win", "Create Allocate Allocate_shared", groups.collective(4), derived),
+        ("Win", "Create_dynamic", groups.collective(2), derived),
+        ("Win", "Fence", groups.collective(), ignore),
+        ("Win", "Start Complete Wait", groups.unknown_peers, ignore),
+        ("Win", "Lock Unlock Flush Lock_all Unlock_all Flush_all", groups.lock, groups.locked),
+        ("File", "Open", groups.collective(1), derived),
+        ("File", FILE_COLLECTIVES, groups.collective(), ignore),
+        ("Win File", "Free Close", groups.close, ignore),
+    ]
+    for classes, names, before, after in rows:
+        for cls in classes.split():
+            prefix = "" if cls in COMMUNICATORS.split() else f"{cls}."
+            for name in names.split():
+                replace(getattr(mpi, cls), name, wrap, before, after, LIBRARY, prefix + name)

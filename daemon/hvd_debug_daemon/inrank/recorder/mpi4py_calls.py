@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from .groups import Group
-    from .mpi4py_groups import Handles
+    from .mpi4py_groups import Groups
     from .mpi4py_requests import Requests
 
     Arguments = tuple[Any, ...]
@@ -30,17 +30,15 @@ _NUMERIC_KINDS = "biufc"
 
 
 class Calls:
-    def __init__(self, communicators: Handles, requests: Requests) -> None:
-        self.mpi, self.ring = communicators.mpi, communicators.ring
-        self.communicators, self.requests = communicators, requests
+    def __init__(self, groups: Groups, requests: Requests) -> None:
+        self.mpi, self.ring = groups.mpi, groups.ring
+        self.groups, self.requests = groups, requests
         # NumPy's array type, once the job has imported it, and the note of each dtype.
         self._array: Any = None
         self._dtypes: dict[Any, int] = {}
 
-    def collective(
-        self, original: Any, root_at: int | None, buffer: str | None, posts: bool = False
-    ) -> Any:
-        ring, groups, dtypes = self.ring, self.communicators, self._dtypes
+    def collective(self, original: Any, root_at: int, buffer: str, posts: bool = False) -> Any:
+        ring, groups, dtypes = self.ring, self.groups, self._dtypes
         handle_of, open_call = groups.handle_of, ring.begin
         operation = ring.operation(LIBRARY, original.__name__, COLLECTIVE)
 
@@ -64,15 +62,15 @@ class Calls:
             return slot
 
         def post(slot: int, request: Any) -> None:
-            self.requests.post(handle_of(request), slot, COLLECTIVE, ring.groups.unknown, NOTHING)
+            self.requests.post(request, slot, COLLECTIVE, groups.unknown)
 
         return intercept(original, begin, post if posts else ring.end, self._failed, REFUSALS)
 
     def _failed(self, slot: int, error: BaseException) -> None:
         if was_refused(error):
-            for group in list(self.communicators.values()):
+            for group in list(self.groups.values()):
                 if group.id == self.ring.words[slot + GROUP]:
-                    self.ring.groups.count_collective(group, -1)
+                    group.count(-1)
         self.ring.fail(slot, error)
 
     def _measure(self, data: Any) -> tuple[int, int]:
@@ -92,54 +90,42 @@ class Calls:
         note = self._dtypes[plain] = self.ring.dtype(plain.name)
         return note
 
-    def _sending(self, name: str, dest_at: int, tag_name: str, depth: int) -> Any:
-        """The step that opens a send. `depth` is that of the job's frame, seen from the step."""
-        ring, groups = self.ring, self.communicators
-        handle_of, open_call, tag_at = groups.handle_of, ring.begin, dest_at + 1
-        operation = ring.operation(LIBRARY, name, SEND)
+    def _opening(self, name: str, kind: int, peer_at: int, tag_name: str, depth: int) -> Any:
+        """The step that opens a message. `depth` is that of the job's frame, seen from the step.
+
+        It asks for a Status where only that will tell who has sent.
+        """
+        ring, groups, anybody = self.ring, self.groups, self.mpi.ANY_SOURCE
+        handle_of, open_call, tag_at = groups.handle_of, ring.begin, peer_at + 1
+        operation = ring.operation(LIBRARY, name, kind)
+        sends, has_status = kind == SEND, name.lower() != "irecv"
+        peer_name, no_peer, no_tag = ("dest", None, 0) if sends else ("source", anybody, NOTHING)
 
         def begin(args: Arguments, kwargs: dict[str, Any]) -> Message:
             group, given = groups[handle_of(args[0])], len(args)
-            peer = args[dest_at] if given > dest_at else kwargs["dest"]
+            peer = args[peer_at] if given > peer_at else kwargs.get(peer_name, no_peer)
             if type(peer) is not int:
                 peer = as_int(peer)
-            tag = args[tag_at] if given > tag_at else kwargs.get(tag_name, 0)
-            at, next_number = group.sent[peer]
-            ring.words[at] = number = next_number()
-            slot = open_call(operation, _getframe(depth), group.id, number, peer, tag)
-            return slot, group, peer, None
-
-        return begin
-
-    def _receiving(self, name: str, source_at: int, tag_name: str, depth: int) -> Any:
-        """As `_sending`. It asks for a Status where only that will tell who has sent."""
-        ring, groups, anybody = self.ring, self.communicators, self.mpi.ANY_SOURCE
-        handle_of, open_call, tag_at = groups.handle_of, ring.begin, source_at + 1
-        operation = ring.operation(LIBRARY, name, RECEIVE)
-        has_status = name.lower() != "irecv"
-
-        def begin(args: Arguments, kwargs: dict[str, Any]) -> Message:
-            group, given = groups[handle_of(args[0])], len(args)
-            peer = args[source_at] if given > source_at else kwargs.get("source", anybody)
-            if type(peer) is not int:
-                peer = as_int(peer)
-            tag = args[tag_at] if given > tag_at else kwargs.get(tag_name, NOTHING)
-            slot = open_call(operation, _getframe(depth), group.id, 0, peer, tag)
-            status = None
-            if peer == anybody and has_status:
+            tag = args[tag_at] if given > tag_at else kwargs.get(tag_name, no_tag)
+            number, status = 0, None
+            if sends:
+                at, next_number = group.sent[peer]
+                ring.words[at] = number = next_number()
+            elif peer == anybody and has_status:
                 status = ask_for(args, kwargs, tag_at + 1, "status", self.mpi.Status)
+            slot = open_call(operation, _getframe(depth), group.id, number, peer, tag)
             return slot, group, peer, status
 
         return begin
 
     def message(self, original: Any, kind: int, peer_at: int, posts: bool = False) -> Any:
         """A send, a receive or a blocking probe. The tag always follows the peer."""
-        name, handle_of = original.__name__, self.communicators.handle_of
-        begin = (self._sending if kind == SEND else self._receiving)(name, peer_at, "tag", 2)
+        name, post_request = original.__name__, self.requests.post
+        begin = self._opening(name, kind, peer_at, "tag", 2)
         end = self._received if kind == RECEIVE and name.lower() != "probe" else self._ended
 
         def post(message: Message, request: Any) -> None:
-            self.requests.post(handle_of(request), message[0], kind, message[1], message[2])
+            post_request(request, message[0], kind, message[1], message[2])
 
         return intercept(original, begin, post if posts else end, self._message_failed, REFUSALS)
 
@@ -155,11 +141,11 @@ class Calls:
     def _message_failed(self, message: Message, error: BaseException) -> None:
         self.ring.fail(message[0], error)
 
-    def exchange(self, original: Any, dest_at: int, source_at: int) -> Any:
+    def exchange(self, original: Any, source_at: int) -> Any:
         """Sendrecv, as a send and a receive that are both waited on."""
-        send = self._sending(original.__name__, dest_at, "sendtag", 3)
-        receive = self._receiving(original.__name__, source_at, "recvtag", 3)
-        nobody = self.mpi.PROC_NULL
+        send = self._opening(original.__name__, SEND, 2, "sendtag", 3)
+        receive = self._opening(original.__name__, RECEIVE, source_at, "recvtag", 3)
+        nobody, end_send, end_receive = self.mpi.PROC_NULL, self.ring.end, self._received
 
         def begin(args: Arguments, kwargs: dict[str, Any]) -> tuple[Message, Message]:
             sent = send(args, kwargs)
@@ -175,8 +161,8 @@ class Calls:
             return both
 
         def end(both: tuple[Message, Message], _: object) -> None:
-            self.ring.end(both[0][0])
-            self._received(both[1], None)
+            end_send(both[0][0])
+            end_receive(both[1], None)
 
         def fail(both: tuple[Message, Message], error: BaseException) -> None:
             for message in both:
@@ -186,7 +172,7 @@ class Calls:
 
     def poll(self, original: Any) -> Any:
         """Iprobe and Improbe. Those that find nothing make one posted receive, which is polled."""
-        ring, groups, anybody = self.ring, self.communicators, self.mpi.ANY_SOURCE
+        ring, groups, anybody = self.ring, self.groups, self.mpi.ANY_SOURCE
         operation = ring.operation(LIBRARY, original.__name__, RECEIVE)
         consumes = original.__name__.lower() == "improbe"
 
@@ -200,7 +186,7 @@ class Calls:
             if found is not None and found is not False:
                 ring.withdraw(key)
                 if consumes:
-                    ring.groups.count_message(group.received, peer)
+                    group.received.add(peer)
                 return
             caller = _getframe(2)
             slot = ring.posted.get(key)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import struct
 from sys import _getframe
 
 from .layout import COLLECTIVE, NOTHING, ONE_OF_SEVERAL, RECEIVE, SEND, WAITED_ON
 from .mpi4py_groups import LIBRARY
-from .wrapping import Call, ignore, intercept, wrap
+from .ring import UnfitNumber
+from .wrapping import Call, intercept
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Sequence
+    from collections.abc import Sequence
     from types import FrameType
     from typing import Any
 
     from .groups import Group
-    from .mpi4py_groups import Handles
+    from .mpi4py_groups import Groups
+    from .wrapping import Step
 
     Request = tuple[int, Group, int]  # kind, group and peer
     # One call of a wait or test: its requests' handles, the slots of those that it waits for, the
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     Completion = tuple[list[int], dict[int, int], Sequence[int], Any]
 
 # The errors that we meet in reading bad arguments. mpi4py will refuse those arguments too.
-REFUSALS = (TypeError, ValueError, AttributeError, LookupError, struct.error)
+REFUSALS = (TypeError, ValueError, AttributeError, LookupError, UnfitNumber)
 # A wait summarises requests that have no slot, in one slot for each group, peer and direction.
 MAX_SUMMARIES = 32
 
@@ -46,34 +47,23 @@ def ask_for(args: tuple[Any, ...], kwargs: dict[str, Any], at: int, name: str, m
 class Requests:
     """The newest requests have a slot in `ring.posted`. All are in `_pending`, by MPI handle."""
 
-    def __init__(self, communicators: Handles) -> None:
-        self.mpi, self.ring = communicators.mpi, communicators.ring
-        self.communicators, self.handle_of = communicators, communicators.handle_of
+    def __init__(self, groups: Groups) -> None:
+        self.mpi, self.ring = groups.mpi, groups.ring
+        self.groups, self.handle_of = groups, groups.handle_of
         self._nobody, self._anybody = self.mpi.PROC_NULL, self.mpi.ANY_SOURCE
         # These two grow only as MPI's own table of requests does.
         self._pending: dict[int, Request] = {}
         self._persistent: dict[int, tuple[str, int, Request]] = {}  # name, tag and the rest
 
-    def post(self, handle: int, slot: int, kind: int, group: Group, peer: int) -> None:
+    def post(self, request: Any, slot: int, kind: int, group: Group, peer: int = NOTHING) -> None:
         if peer == self._nobody and kind != COLLECTIVE:
             self.ring.end(slot)
         else:
+            handle = self.handle_of(request)
             self._pending[handle] = kind, group, peer
             self.ring.post(handle, slot)
 
-    def methods(self) -> Iterator[tuple[type, str, Callable[[Any], Any]]]:
-        """Each method to replace, with the function that makes its wrapper."""
-        for spell in (str.capitalize, str.lower):
-            yield self.mpi.Request, spell("wait"), self._waiting
-            yield self.mpi.Request, spell("test"), self._completing
-            for name in ("waitall", "waitany", "waitsome", "testall", "testany", "testsome"):
-                yield self.mpi.Request, spell(name), self._completing
-            yield self.mpi.Request, spell("cancel"), lambda original: wrap(original, self._cancel)
-            yield self.mpi.Request, spell("free"), lambda original: wrap(original, self._free)
-        for name in ("Start", "Startall"):
-            yield self.mpi.Prequest, name, lambda original: wrap(original, ignore, self._start)
-
-    def _waiting(self, original: Any) -> Any:
+    def waiting(self, original: Any) -> Any:
         """Wait for one request. It is common in inner loops, so it has its own, cheaper steps."""
         ring, pending, handle_of, anybody = self.ring, self._pending, self.handle_of, self._anybody
 
@@ -94,9 +84,8 @@ class Requests:
         def end(call: tuple[int, Any, Any], _: object) -> None:
             slot, receive, status = call
             if receive:
-                at, next_number = receive[1].received[
-                    receive[2] if status is None else status.source
-                ]
+                _, group, peer = receive
+                at, next_number = group.received[peer if status is None else status.source]
                 ring.words[at] = next_number()
             ring.end(slot)
 
@@ -104,7 +93,7 @@ class Requests:
             original, begin, end, lambda call, error: ring.fail(call[0], error), REFUSALS
         )
 
-    def _completing(self, original: Any) -> Any:
+    def completing(self, original: Any) -> Any:
         """Wraps Waitall, Waitany, Waitsome and every kind of Test."""
         ring, pending, handle_of, name = self.ring, self._pending, self.handle_of, original.__name__
         waits, which = name.lower().startswith("wait"), name[len("wait") :]
@@ -116,7 +105,9 @@ class Requests:
 
         def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Completion:
             if which:
-                handles = self._handles(args[1] if len(args) > 1 else kwargs["requests"])
+                handles = list(
+                    map(handle_of, _listed(args[1] if len(args) > 1 else kwargs["requests"]))
+                )
             else:
                 handles = [handle_of(args[0])]
             slots: dict[int, int] = {}
@@ -190,12 +181,8 @@ class Requests:
         for handle in slots:
             self._pending.pop(handle, None)
 
-    def _handles(self, requests: Any) -> list[int]:
-        # Going through any other kind of sequence could run the job's own code.
-        return list(map(self.handle_of, requests)) if type(requests) in (list, tuple) else []
-
-    def persistent(self, original: Any, kind: int) -> Any:
-        """`Send_init` and the like, which say what each `Start` of their request will do."""
+    def persistent(self, kind: int) -> Step:
+        """The step after `Send_init` and the like, which say what each `Start` will do."""
 
         def after(call: Call) -> None:
             peer = tag = NOTHING
@@ -203,33 +190,38 @@ class Requests:
                 peer, tag = call.argument(2, "dest"), call.argument(3, "tag", 0)
             elif kind == RECEIVE:
                 peer, tag = call.argument(2, "source", self._anybody), call.argument(3, "tag", tag)
-            request = kind, self.communicators.group_of(call.args[0]), as_int(peer)
-            self._persistent[self.handle_of(call.result)] = original.__name__, as_int(tag), request
+            request = kind, self.groups.of(call.args[0]), as_int(peer)
+            self._persistent[self.handle_of(call.result)] = call.name, as_int(tag), request
 
-        return wrap(original, ignore, after)
+        return after
 
-    def _start(self, call: Call) -> None:
-        several, groups = isinstance(call.args[0], type), self.ring.groups
-        for handle in self._handles(call.argument(1, "requests") if several else call.args[:1]):
-            if handle not in self._persistent:
+    def started(self, call: Call) -> None:
+        several = isinstance(call.args[0], type)
+        for request in _listed(call.argument(1, "requests") if several else call.args[:1]):
+            if self.handle_of(request) not in self._persistent:
                 continue
-            name, tag, (kind, group, peer) = self._persistent[handle]
-            number = groups.count_collective(group) if kind == COLLECTIVE else 0
+            name, tag, (kind, group, peer) = self._persistent[self.handle_of(request)]
+            number = group.count() if kind == COLLECTIVE else 0
             if kind == SEND:
-                number = groups.count_message(group.sent, peer)
+                number = group.sent.add(peer)
             operation = self.ring.operation(LIBRARY, name, kind)
             slot = self.ring.begin(operation, call.caller, group.id, number, peer, tag)
-            self.post(handle, slot, kind, group, peer)
+            self.post(request, slot, kind, group, peer)
 
-    def _cancel(self, call: Call) -> None:
+    def cancel(self, call: Call) -> None:
         if call.args and isinstance(call.args[0], self.mpi.Request):
             self._pending.pop(self.handle_of(call.args[0]), None)
             self.ring.withdraw(self.handle_of(call.args[0]))
 
-    def _free(self, call: Call) -> None:
-        self._cancel(call)
+    def free(self, call: Call) -> None:
+        self.cancel(call)
         if call.args and isinstance(call.args[0], self.mpi.Request):
             self._persistent.pop(self.handle_of(call.args[0]), None)
+
+
+def _listed(requests: Any) -> Sequence[Any]:
+    """Going through any other kind of sequence could run the job's own code."""
+    return requests if type(requests) in (list, tuple) else ()
 
 
 def _completed(result: Any, handles: list[int]) -> Sequence[int]:

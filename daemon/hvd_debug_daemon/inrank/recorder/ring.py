@@ -6,17 +6,19 @@ never is. Threads need no lock: a slot belongs to whoever took it from the queue
 
 from __future__ import annotations
 
+from _collections import OrderedDict, deque  # type: ignore[import-not-found]
 from _thread import _local
 from _weakref import ref
-from collections import OrderedDict, deque
-from json import dumps
 from posix import readlink
-from struct import Struct
 from time import monotonic
 
+from ..isolation import PrivateImports
 from . import files, layout, sites
 from .groups import Groups
 from .layout import BEGAN, NOTHING, POLLED, POLLED_FROM, POSTED, STATE, TEXT_SIZE, THREAD, WORD
+
+with PrivateImports():
+    import _struct
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +26,9 @@ if TYPE_CHECKING:
 
     Site = tuple[ref[CodeType], int]  # the code that made a call, and the note that describes it
 
-_write_call = Struct(layout.NEW_CALL).pack_into
+_write_call = _struct.Struct(layout.NEW_CALL).pack_into
+# What `Ring.begin` raises for a detail that is no 64-bit integer.
+UnfitNumber = _struct.error  # type: ignore[attr-defined]
 
 # Slots are held by requests that nobody waits on yet, by calls that raised, and by each thread's
 # last call. These limits leave the rest for calls in progress.
@@ -60,11 +64,11 @@ class Ring:
     def __init__(self, path: str) -> None:
         self._path: str | None = path
         self._notes: dict[str, int] = {}
+        self._dtypes: dict[tuple[str, str], int] = {}
         self._use(files.create_ring(path))
         self.groups = Groups(self)
         self._thread = _ThisThread()
         self._operations: dict[tuple[str, str, int], Operation] = {}
-        self._dtypes: dict[tuple[str, str], int] = {}
         self._on_gpu: set[int] = set()
         self._started: list[str] = []
 
@@ -75,9 +79,12 @@ class Ring:
         self._failed: deque[int] = deque()
         self._last_of_thread: OrderedDict[int, int] = OrderedDict()
 
+    def write(self, at: int, *words: int) -> None:
+        _struct.pack_into(f"={len(words)}q", self.memory, at * WORD, *words)
+
     def note(self, value: object) -> int:
         """The offset of a note with this value."""
-        line = dumps(value) + "\n"
+        line = ascii(value) + "\n"
         if line not in self._notes and self._path is not None:
             self._notes[line] = files.append(self._path, line.encode())
         return self._notes.get(line, 0)
@@ -115,7 +122,7 @@ class Ring:
             seen = self._place(operation, caller)
         if not self.free:
             raise MemoryError("more calls are open at once than the ring has slots")
-        slot = self.free.popleft()
+        slot: int = self.free.popleft()
         try:
             _write_call(
                 self.memory, slot * WORD, self._thread.id, seen[1],
@@ -159,8 +166,8 @@ class Ring:
 
     def end_on_host(self, slot: int) -> None:
         """End a call that, on a GPU, has only been queued there and may still be stuck."""
-        self.times[slot + layout.ENDED] = monotonic()
         if self.words[slot + layout.DTYPE] in self._on_gpu:
+            self.times[slot + layout.ENDED] = monotonic()  # first, or it would read as posted
             self.words[slot + STATE] = layout.ON_DEVICE
         self.end(slot)
 

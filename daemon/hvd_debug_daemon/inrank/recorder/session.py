@@ -4,26 +4,23 @@ from __future__ import annotations
 
 from posix import getpid, register_at_fork
 
-from ..isolation import PrivateImports
 from .job_errors import interrupted_us, leave_traceback
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any, Optional
+    from typing import Any
 
     from .ring import Ring
 
-    Claim = Callable[..., Optional[str]]
-
-_claim: Claim
+_claim: Callable[..., str | None]
 _on_claimed: Callable[[str], None]
 _folder: str | None = None
 _ring: Ring | None = None
 _off = False
 
 
-def begin(claim: Claim, on_claimed: Callable[[str], None]) -> None:
+def begin(claim: Callable[..., str | None], on_claimed: Callable[[str], None]) -> None:
     """`on_claimed` is given the rank's folder when this process first has one."""
     global _claim, _on_claimed
     _claim, _on_claimed = claim, on_claimed
@@ -31,23 +28,22 @@ def begin(claim: Claim, on_claimed: Callable[[str], None]) -> None:
     guarded(folder)
 
 
-def folder(*numbers: int) -> str | None:
-    """The rank's private folder, given the rank and the world size if they are known."""
+def folder(rank: object = None, world_size: object = None) -> str | None:
+    """The rank's private folder. With these numbers, a process that is no rank yet becomes one."""
     global _folder
-    if _folder is None or numbers:
-        with PrivateImports():
-            known, _folder = _folder, _claim(*numbers) or _folder
-        if _folder is not None and known is None:
-            _on_claimed(_folder)
+    known = _folder
+    if isinstance(rank, int) and isinstance(world_size, int) and 0 <= rank < world_size:
+        _folder = _claim(rank, world_size)
+    _folder = _folder or _claim()
+    if _folder is not None and known is None:
+        _on_claimed(_folder)
     return _folder
 
 
-def ring(*numbers: int) -> Ring | None:
+def ring(*numbers: object) -> Ring | None:
     """The ring, made on first use. None outside a rank, and once the recorder is off."""
     global _ring
-    if _off or (_ring is not None and not numbers):
-        return _ring
-    place = folder(*numbers)
+    place = None if _off else folder(*numbers)
     if place is not None and _ring is None:
         from .ring import Ring
 

@@ -9,12 +9,12 @@ That is why the methods on the way to a call get what they need as default argum
 
 from __future__ import annotations
 
-from types import FunctionType, MethodType
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+# As in the module `types`, which a job may shadow.
+FunctionType, MethodType = type(lambda: 0), type((lambda: 0).__get__(0))
 _DOC: Any = property(lambda self: self._original.__doc__)  # `help` bypasses __getattribute__
 
 

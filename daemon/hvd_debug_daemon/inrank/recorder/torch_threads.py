@@ -23,10 +23,10 @@ class GroupThreads:
         self._threads: set[str] = set()
         self._earlier: set[str] = set()
 
-    def before_group(self) -> None:
+    def before_group(self, _call: object) -> None:
         self._earlier = set(posix.listdir(_TASKS))
 
-    def after_group(self) -> None:
+    def after_group(self, _call: object) -> None:
         now = set(posix.listdir(_TASKS))
         self._threads = (self._threads & now) | (now - self._earlier)
 

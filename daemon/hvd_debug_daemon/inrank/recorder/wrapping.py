@@ -9,7 +9,7 @@ from __future__ import annotations
 from sys import _getframe, is_finalizing
 
 from ..isolation import HIDDEN_FILE
-from . import layout, session
+from . import layout, native, session
 from .job_errors import interrupted_us, leave_traceback
 from .stand_in import stand_in
 
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
     from .groups import Group
     from .ring import Ring
+
+    Step = Callable[["Call"], object]
 
 _UNSET = object()
 
@@ -87,19 +89,22 @@ def was_refused(error: BaseException) -> bool:
 class Call:
     """One call of a wrapped function, as the steps before and after it see it."""
 
-    __slots__ = ("args", "group", "kwargs", "result", "slots")
+    __slots__ = ("args", "group", "kwargs", "library", "name", "result", "ring", "slots")
+    result: Any
+    ring: Ring  # which has the `slots`
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args = args
-        self.kwargs = kwargs
-        self.result: Any = None
-        self.group: Group | None = None
-        self.slots: list[tuple[Ring, int]] = []
+    def __init__(
+        self, library: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.library, self.name = library, name
+        self.args, self.kwargs = args, kwargs
+        self.group: Any = None  # of a collective
+        self.slots: list[int] = []
 
     @property
     def caller(self) -> FrameType:
         """The nearest frame that is not ours. An exit handler has none, and gets the wrapper's."""
-        frame = _getframe(1)
+        frame = _getframe(3)  # the wrapper's, or another of ours
         while frame.f_code.co_filename == HIDDEN_FILE and frame.f_back is not None:
             frame = frame.f_back
         return frame
@@ -107,110 +112,63 @@ class Call:
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
-    def open(self, ring: Ring, library: str, name: str, kind: int, *details: int) -> int:
+    def open(self, ring: Ring, kind: int, *details: int) -> int:
         """Record it. `details` are the arguments of `Ring.begin` from `group` on."""
-        slot = ring.begin(ring.operation(library, name, kind), self.caller, *details)
-        self.slots.append((ring, slot))
+        slot = ring.begin(ring.operation(self.library, self.name, kind), self.caller, *details)
+        self.ring = ring
+        self.slots.append(slot)
         return slot
 
-    def open_collective(
-        self, ring: Ring, library: str, name: str, group: Group, *details: int
-    ) -> int:
+    def open_collective(self, group: Group, *details: int) -> int:
         self.group = group
-        sequence = ring.groups.count_collective(group)
-        return self.open(ring, library, name, layout.COLLECTIVE, group.id, sequence, *details)
-
-    def end(self) -> None:
-        while self.slots:
-            ring, slot = self.slots.pop()
-            ring.end_on_host(slot)
+        return self.open(group.ring, layout.COLLECTIVE, group.id, group.count(), *details)
 
     def forget(self) -> None:
         """Take back the record of a call that turned out not to communicate."""
         while self.slots:
-            ring, slot = self.slots.pop()
-            ring.forget(slot)
+            self.ring.forget(self.slots.pop())
             if self.group is not None:
-                ring.groups.count_collective(self.group, -1)
-
-    def post(self, key: object) -> None:
-        """Leave it open, as it has returned a request."""
-        if self.slots:
-            ring, slot = self.slots.pop()
-            ring.post(key, slot)
+                self.group.count(-1)
 
     def fail(self, error: BaseException) -> None:
         if self.slots and was_refused(error):
             self.forget()
-        while self.slots:
-            ring, slot = self.slots.pop()
-            ring.fail(slot, error)
+        for slot in self.slots:
+            self.ring.fail(slot, error)
 
 
 def wrap(
-    original: Any, before: Callable[[Call], object], after: Callable[[Call], object] = Call.end
+    original: Any, before: Step, after: Step = ignore, library: str = "", name: str = ""
 ) -> Any:
-    """`original`, with a step before it, and another once it has returned."""
+    """`original`, with a step before it, and another once it has returned.
+
+    The record that `before` opens ends with the call, unless `after` takes it from `call.slots`.
+    """
 
     def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        call = Call(args, kwargs)
+        call = Call(library, name, args, kwargs)
         before(call)
         return call
 
     def end(call: Call, result: Any) -> None:
         call.result = result
         after(call)
+        for slot in call.slots:
+            call.ring.end_on_host(slot)
 
     return intercept(original, begin, end, Call.fail)
 
 
-def wrap_method(
-    original: Any, before: Callable[[Call], object], after: Callable[[Call], object] = Call.end
-) -> Any:
-    """`wrap` for pybind11, which knows a `super()` call by its frame's name and first argument."""
-
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(self, *args, **kwargs)
-
-    if hasattr(method.__code__, "replace"):  # from Python 3.8
-        method.__code__ = method.__code__.replace(co_name=original.__name__)
-    return stand_in(original, wrap(method, before, after).__call__)
-
-
-def replace(cls: type, name: str, make: Callable[..., Any], *details: Any) -> None:
-    """Replace a method, if this version of the class has it, by `make(method, *details)`."""
-    from .native import set_method
-
-    method: Any = vars(cls).get(name)
-    if hasattr(method, "__func__"):  # a classmethod, or pybind11's instancemethod
-        set_method(cls, name, type(method)(make(method.__func__, *details)))
-    elif method is not None:
-        set_method(cls, name, make(method, *details))
-
-
-def record_startup(
-    original: Any,
-    library: str,
-    name: str,
-    numbers: Callable[[Call], tuple[object, object]] | None = None,
-) -> Any:
-    """Wrap a function that every rank of the job must reach.
-
-    `numbers` picks the rank and the world size out of the call's arguments. With them, a process
-    that no launcher marked as a rank becomes one.
-    """
-
-    def before(call: Call) -> None:
-        rank, size = numbers(call) if numbers else (None, None)
-        known = isinstance(rank, int) and isinstance(size, int) and 0 <= rank < size and size > 1
-        ring = session.ring(rank, size) if known else session.ring()  # type: ignore[arg-type]
-        if ring is not None:
-            ring.set_started(library, False)
-            call.open(ring, library, name, layout.STARTUP)
-
-    def after(call: Call) -> None:
-        for ring, _ in call.slots:
-            ring.set_started(library)
-        call.end()
-
-    return wrap(original, before, after)
+def replace(owner: Any, name: str, make: Callable[..., Any], *details: Any) -> None:
+    """Replace a module's function or a class's method, if it has one, by `make(it, *details)`."""
+    original: Any = vars(owner).get(name)
+    if original is None:
+        return
+    if isinstance(owner, type) and hasattr(original, "__func__"):
+        # A classmethod, or pybind11's instancemethod.
+        wrapper = type(original)(make(original.__func__, *details))
+    else:
+        wrapper = make(original, *details)
+    # Only an assignment makes a new special method take effect.
+    is_plain_method = isinstance(owner, type) and not name.startswith("__")
+    (native.set_method if is_plain_method else setattr)(owner, name, wrapper)
