@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from .isolation import PrivateImports
 from .procfs import stat
 from .variables import ADDRESSES, JOB, RUNTIME_DIR
 
@@ -56,7 +57,8 @@ def read_identity(folder: str) -> tuple[int, int, int]:
 
 def job_id(key: str) -> str:
     """A short name for a job, from its `run`'s folder or whatever else sets it apart here."""
-    from zlib import crc32
+    with PrivateImports():
+        from zlib import crc32
 
     return f"{crc32(ascii((os.uname().nodename, key)).encode()):08x}"
 
