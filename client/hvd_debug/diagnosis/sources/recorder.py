@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from hvd_debug_proto.report_pb2 import COLLECTIVE, RECEIVE, SEND, STARTUP, Call, Group, RankReport
+from hvd_debug_proto.report_pb2 import (
+    COLLECTIVE,
+    RECEIVE,
+    SEND,
+    STARTUP,
+    Call,
+    Group,
+    RankReport,
+    Recording,
+)
 
 from ...ranks import RankSet
 from ..evidence import Evidence
@@ -23,7 +32,9 @@ _Marks = dict[int, list[Marked]]
 
 def ledgers(states: ThreadStates) -> Iterator[Ledger]:
     evidence = states.evidence
-    reports = {r: one for r, one in evidence.reports.items() if one.HasField("recording")}
+    reports = {rank: evidence.reports[rank] for rank in evidence.having("recording")}
+    if not any(_has_calls(report.recording) for report in reports.values()):
+        return
     # A recording that could not be read is empty, and comes with a gap.
     by_rank = {
         rank: one.recording for rank, one in reports.items() if one.recording.groups or not one.gaps
@@ -53,7 +64,15 @@ def ledgers(states: ThreadStates) -> Iterator[Ledger]:
     yield from _without_a_group(evidence, marked, set(members))
 
 
+def _has_calls(recording: Recording) -> bool:
+    """Horovod's calls only give lines to the operations in its own queue."""
+    calls = (call for call in recording.open if call.library != "horovod")
+    return bool(recording.groups or recording.recent or next(calls, None))
+
+
 def _marked(evidence: Evidence, report: RankReport) -> list[Marked]:
+    if not (report.recording.open or report.HasField("ending")):
+        return []
     waited = waited_on(evidence, report)
     marked = [
         Marked(call, Stage.RUNNING, None if _is_posting_a_batch(evidence, report, call) else True)

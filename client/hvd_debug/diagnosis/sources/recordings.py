@@ -77,7 +77,7 @@ class Recordings:
             earlier = () if is_one_late else self.by_rank[rank].recent
             key = (
                 (count.collectives, count.at_least, count.completed),
-                *((_signature(one.call), one.stage, one.blocks) for one in calls),
+                *((_signature(m.call), m.stage, m.blocks, m.call.site.line) for m in calls),
                 *(_signature(c) for c in earlier if c.group == group and c.kind == COLLECTIVE),
             )
             alike.setdefault(key, []).append(rank)
