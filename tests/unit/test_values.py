@@ -123,6 +123,20 @@ def test_a_test_of_the_ranks_number_is_named_and_the_number_is_not(finding_of, s
     assert finding.cause == "`if me == 0:` (train.py:3) lets only rank 0 reach this call"
 
 
+@pytest.mark.parametrize(("test", "is_named"), [("me == 1", True), ("rank < 0", False)])
+def test_a_way_round_a_call_is_told_by_its_outcomes_and_not_by_a_name(finding_of, test, is_named):
+    program = f"""
+        me = rank
+        for step in range(4):
+            meet()
+            if {test}:
+                continue
+            meet("gather")
+            me == 2 and meet("extra")
+    """
+    assert (test in finding_of(program, 1 if is_named else 2).cause) == is_named
+
+
 def test_a_flag_in_a_function_that_only_one_side_is_in(finding_of):
     program = """
         def maybe_log():

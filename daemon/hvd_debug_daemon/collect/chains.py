@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from itertools import compress, islice
 from typing import NamedTuple
 
 from hvd_debug_proto.frames import file_and_function
@@ -40,29 +42,16 @@ _MAX_CHAINS = 8
 _EXIT_STATUS = 52  # in /proc/PID/stat
 _POOL_CALLER = re.compile(r"/multiprocessing/pool\.py$|/concurrent/futures/_base\.py$")
 _POOL_WORKER = re.compile(r"/multiprocessing/pool\.py:worker$|/process\.py:_process_worker$")
-
-
-class _Step(NamedTuple):
-    awaited: Awaited
-    process: Process | None = None
-    thread: Sample | None = None
-    exit_status: int | None = None
-
-    def message(self, parts: Parts) -> Step:
-        step = Step(kind=self.awaited.kind, target=self.awaited.target, holder=self.process)
-        if self.thread:
-            step.holder.threads.append(self.thread.message(parts))
-        if self.exit_status is not None:
-            step.exit_status = self.exit_status
-        return step
+_NEXT_TASK = "queues.py:get"  # where an idle worker waits
 
 
 class Followed(NamedTuple):
-    tid: int
-    steps: list[_Step]
+    chain: Chain
+    stacks: Parts  # of its holders
 
     def message(self, parts: Parts) -> Chain:
-        return Chain(tid=self.tid, steps=[step.message(parts) for step in self.steps])
+        parts.MergeFrom(self.stacks)
+        return self.chain
 
 
 def follow(
@@ -74,47 +63,54 @@ def follow(
     those, since the holder may be another rank. `with_paths` lets the variables of a loop that
     polls be read, to find its file.
     """
-    with ExitStack() as resources:
-        follower = _Follower(rank, family, resources, to_the_end, with_paths)
-        starts = [
-            (one, thread)
-            for one in ([rank, *family] if to_the_end else [rank])
-            for thread in one.threads
-            if thread is rank.threads[0] or any(frame.own for frame in thread.frames)
-        ]
-        chains = [Followed(t.tid, follower.steps(one, t)) for one, t in starts[:_MAX_CHAINS]]
-    return [chain for chain in chains if chain.steps]
+    starts = [
+        (one, thread)
+        for one in ([rank, *family] if to_the_end else [rank])
+        for thread in one.threads
+        if thread is rank.threads[0] or any(frame.own for frame in thread.frames)
+    ]
+    with _Follower(rank, family, to_the_end, with_paths) as follower:
+        found = [follower.follow(*start) for start in starts[:_MAX_CHAINS]]
+    return [one for one in found if one.chain.steps]
 
 
-class _Follower:
+class _Follower(ExitStack):
+    """Stays attached to each Python that it has read, until it is closed."""
+
     def __init__(
-        self,
-        rank: Child,
-        family: list[Child],
-        resources: ExitStack,
-        to_the_end: bool,
-        with_paths: bool,
+        self, rank: Child, family: list[Child], to_the_end: bool, with_paths: bool
     ) -> None:
-        self._rank, self._resources, self._to_the_end = rank, resources, to_the_end
-        self._with_paths = with_paths
+        super().__init__()
+        self._rank, self._to_the_end, self._with_paths = rank.process.pid, to_the_end, with_paths
         self._known = {one.process.pid: one for one in (rank, *family)}
         self._stacks: dict[int, dict[int, list[SourceFrame]]] = {}
 
-    def steps(self, owner: Child, thread: Sample) -> list[_Step]:
-        steps: list[_Step] = []
-        seen = {thread.tid}
+    def follow(self, owner: Child, start: Sample) -> Followed:
+        chain, stacks = Chain(tid=start.tid), Parts()
         with suppress(OSError, Invalid):  # a process has ended or run on; the steps so far hold
-            while len(steps) < _MAX_STEPS and (found := self._awaited(owner, thread)):
-                steps += (self._step(owner, one) for one in found[: _MAX_STEPS - len(steps)])
-                last = steps[-1]
-                if not (last.process and last.thread) or last.thread.tid in {0, *seen}:
-                    break
-                owner, thread = self._known[last.process.pid], last.thread
-                seen.add(thread.tid)
-        for _, holder, end, _ in steps[-1:]:
-            if holder and end and end.tid and holder.pid != self._rank.process.pid:
-                end.still_s = process.longest_sleep_s(holder.pid, end.tid)
-        return steps
+            for awaited, holder, thread in islice(self._steps(owner, start), _MAX_STEPS):
+                step = chain.steps.add(kind=awaited.kind, target=awaited.target, holder=holder)
+                if thread:
+                    step.holder.threads.append(thread.message(stacks))
+                elif holder and holder.state == "Z":
+                    step.exit_status = _exit_status(holder.pid)
+        for end in (step.holder for step in chain.steps[-1:] if step.holder.pid != self._rank):
+            for last in (one for one in end.threads if one.tid):
+                last.still_s = round(process.longest_sleep_s(end.pid, last.tid), 1)
+        return Followed(chain, stacks)
+
+    def _steps(
+        self, owner: Child, start: Sample
+    ) -> Iterator[tuple[Awaited, Process | None, Sample | None]]:
+        thread: Sample | None = start
+        seen = {0}  # a task has no tid, and its own wait comes with it
+        while thread and thread.tid not in seen:
+            seen.add(thread.tid)
+            found, holder, thread = self._awaited(owner, thread), None, None
+            for awaited in found:
+                holder, thread = self._holder(owner, awaited)
+                yield awaited, holder, thread
+            owner = self._known[holder.pid] if holder and thread else owner
 
     def _awaited(self, owner: Child, thread: Sample) -> list[Awaited]:
         pid, call = owner.process.pid, thread.system_call or SystemCall()
@@ -122,7 +118,8 @@ class _Follower:
             return []
         if syscalls.asks_for_a_file_lock(pid, thread.tid):
             return [Awaited(Step.FILE_LOCK, call.target, file_locks.holder(pid, call.target))]
-        stack = self._python(owner).get(thread.pthread) if thread.is_sleeping else None
+        may_poll = thread.pthread and thread.is_sleeping and (self._with_paths or self._to_the_end)
+        stack = self._python(owner).get(thread.pthread) if may_poll else None
         if stack and self._with_paths and (file := polled_files.awaited(pid, stack)):
             return [file]
         if not self._to_the_end:
@@ -147,28 +144,22 @@ class _Follower:
 
     def _pool_worker(self, owner: Child, waiter: Sample) -> list[Awaited]:
         """A worker that has a task. If none has, the task went with a worker that died."""
-        pid = owner.process.pid
-        its_own = [one for one in self._known.values() if one.process.parent_pid == pid]
-        idle = 0
-        for one, thread in ((p, t) for p in (owner, *its_own) for t in p.threads):
-            names = list(map(file_and_function, thread.frames))
-            at = next((i for i, name in enumerate(names) if _POOL_WORKER.search(name)), None)
-            if at is None or thread is waiter:
-                continue
-            if not any(name.endswith("queues.py:get") for name in names[at + 1 : at + 2]):
-                if one is not owner:
-                    return [Awaited(Step.CHILD, pid=one.process.pid)]
-                if names[at + 1 :]:
-                    return [Awaited(Step.FUTURE, pthread=thread.pthread)]
-            elif one is not owner:
-                idle += 1
+        for thread in owner.threads:
+            if thread is not waiter and _pool_call(thread) not in (None, "", _NEXT_TASK):
+                return [Awaited(Step.FUTURE, pthread=thread.pthread)]
+        its_own = [c for c in self._known.values() if c.process.parent_pid == owner.process.pid]
+        calls = [(one, _pool_call(thread)) for one in its_own for thread in one.threads]
+        if busy := [one for one, call in calls if call not in (None, _NEXT_TASK)]:
+            return [Awaited(Step.CHILD, pid=busy[0].process.pid)]
+        if all(call is None for _, call in calls):
+            return []
         # The pool's own threads run the user's code too: a generator of tasks, or a callback.
         for thread in owner.threads:
             in_pool = any("pool.py:_handle_" in file_and_function(frame) for frame in thread.frames)
-            if idle and in_pool and any(frame.own for frame in thread.frames):
+            if in_pool and any(frame.own for frame in thread.frames):
                 return [Awaited(Step.THREAD, pthread=thread.pthread)]
         is_complete = len(self._known) <= children.MAX_CHILDREN
-        is_lost = idle and is_complete and any("/pool.py" in f.file for f in waiter.frames)
+        is_lost = is_complete and any("/pool.py" in frame.file for frame in waiter.frames)
         return [Awaited(Step.LOST_TASK)] if is_lost else []
 
     def _child(self, pid: int, child: int) -> list[Awaited]:
@@ -188,46 +179,51 @@ class _Follower:
                 return [Awaited(Step.CHILD, pid=failed[0])]
         return found[:1] if len(found) == len(ends) and len({e.pid for e in found}) == 1 else []
 
-    def _step(self, owner: Child, awaited: Awaited) -> _Step:
+    def _holder(self, owner: Child, awaited: Awaited) -> tuple[Process | None, Sample | None]:
         pid = owner.process.pid
         if awaited.task:
             frames = source.frames(awaited.task, process.link(pid, "cwd"), is_main=True)
             threads.add_source(pid, frames)
             task = Sample(0, None, None, name=awaited.task[0].function, frames=frames)
-            return _Step(awaited, Process(pid=pid), task)
+            return Process(pid=pid), task
         if awaited.pthread:
             thread = next((t for t in owner.threads if t.pthread == awaited.pthread), None)
-            return _Step(awaited, Process(pid=pid) if thread else None, thread)
+            return Process(pid=pid) if thread else None, thread
         if not awaited.pid:
-            return _Step(awaited)
+            return None, None
         if awaited.pid == pid or not self._to_the_end or not self._may_read(awaited.pid):
-            return _Step(awaited, Process(pid=awaited.pid))
+            return Process(pid=awaited.pid), None
         if awaited.pid not in self._known:
             described = children.read([awaited.pid], [], 0.0, stacks=True)
             self._known.update((one.process.pid, one) for one in described)
         if (holder := self._known.get(awaited.pid)) is None:
-            return _Step(awaited)
-        if holder.process.state == "Z":
-            return _Step(awaited, holder.process, None, _exit_status(awaited.pid))
-        return _Step(awaited, holder.process, _busy_thread(holder, awaited))
+            return None, None
+        return holder.process, None if holder.process.state == "Z" else _busy_thread(
+            holder, awaited
+        )
 
     def _may_read(self, pid: int) -> bool:
         """Another user's command line and code stay out of this job's bundle, even for root."""
-        return os.stat(f"/proc/{pid}").st_uid == os.stat(f"/proc/{self._rank.process.pid}").st_uid
+        return os.stat(f"/proc/{pid}").st_uid == os.stat(f"/proc/{self._rank}").st_uid
 
     def _python(self, owner: Child) -> python_waits.Stacks:
         pid = owner.process.pid
         if pid not in self._stacks:
-            self._stacks[pid] = {}
+            self._stacks[pid] = stacks = {}
             with suppress(OSError, Invalid, Unreadable):
-                if any(thread.pthread for thread in owner.threads):
-                    python = self._resources.enter_context(python_frames.attach(pid))
-                    for thread in python.threads():
-                        with suppress(Invalid):  # it is running
-                            stack = with_source(thread.frames())
-                            own = threads.since_fork(tuple(scope.place for scope in stack))
-                            self._stacks[pid][thread.pthread] = stack[len(stack) - len(own) :]
+                for thread in self.enter_context(python_frames.attach(pid)).threads():
+                    with suppress(Invalid):  # it is running
+                        stack = with_source(thread.frames())
+                        own = threads.since_fork(tuple(scope.place for scope in stack))
+                        stacks[thread.pthread] = stack[len(stack) - len(own) :]
         return self._stacks[pid]
+
+
+def _pool_call(thread: Sample) -> str | None:
+    """The `file:function` that a pool's worker has called, or "". None for any other thread."""
+    names = [file_and_function(frame).rpartition("/")[2] for frame in thread.frames]
+    is_worker = (_POOL_WORKER.search(file_and_function(frame)) for frame in thread.frames)
+    return next(compress([*names[1:], ""], is_worker), None)
 
 
 def _busy_thread(holder: Child, awaited: Awaited) -> Sample:

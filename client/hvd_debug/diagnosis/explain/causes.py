@@ -1,6 +1,7 @@
 """Names the cause of a finding, where the evidence shows one, and gives the advice for that cause.
 
-Each function looks for one cause. The first that finds its own decides.
+Each function looks for one cause. The first that finds its own decides. Lines and values say which
+statement it is; its text only chooses the words.
 """
 
 from __future__ import annotations
@@ -10,11 +11,12 @@ import re
 import signal
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import dropwhile
+from itertools import accumulate, dropwhile
 from typing import NamedTuple
 
 from hvd_debug_proto import history
 from hvd_debug_proto.frames import below_own_code, file_and_function, function_name
+from hvd_debug_proto.output_pb2 import Error
 from hvd_debug_proto.report_pb2 import COLLECTIVE, Branch, Call
 
 from ...ranks import RankSet, named, verb
@@ -22,6 +24,7 @@ from ...verdict import Finding
 from ...wording import duration, file_and_line, some
 from ..advice import advise, are_messages
 from ..chains import FILES
+from ..error_kinds import classify, headline
 from ..evidence import Evidence, location_of
 from ..ledger import JOIN
 from ..ranks.threads import ThreadView, threads_of
@@ -33,7 +36,8 @@ _AGREED = re.compile(r"(?i)all_?reduce|all_?gather|bcast|broadcast")
 _BACKWARD = r"/torch/(_tensor|autograd/\w+)\.py:backward$"
 _DDP_FORWARD = r"/torch/nn/parallel/distributed\.py:forward$"
 _GROUP_SIZE = re.compile(r"_\d+of(\d+)$")  # Horovod adds this to each name of a grouped call
-_OUT_OF_MEMORY = re.compile(r"(?i)out ?of ?memory|MemoryError|can't allocate|ResourceExhausted")
+_NAMES_THE_RANK = re.compile(r"(?i)rank\b|is_\w*(main|master|chief|leader|root|zero)|process_index")
+_OUT_OF_MEMORY = {Error.GPU_MEMORY: "gpu_memory", Error.HOST_MEMORY: "host_memory"}
 _GROWTH, _GROWTH_GIB = 1.2, 0.1  # the least factor and amount by which memory counts as grown
 _RANKS_CHECKED = 8
 _SAME_GROUP = "and the training loop use the same group, in an order that differs between ranks"
@@ -106,13 +110,13 @@ def _handling_an_error(parting: Parting) -> Party | None:
 
 def _led_by_the_error(parting: Parting, finding: Finding, party: Party) -> Finding:
     error = party.read[min(party.read)].handled
-    message = error.message.strip().partition("\n")[0]
+    message = headline(error.message)
     said = f"{error.exception}: {message}" if message else error.exception
     raised = location_of(error.frames)
     where = f", raised at {file_and_line(raised)} `{raised.source}`" if raised else ""
     topics = ["error_in_handler"] if finding.sides else ["error_first"]
-    if _OUT_OF_MEMORY.search(said):
-        topics.append("gpu_memory" if re.search("CUDA|GPU|HIP", said) else "host_memory")
+    if memory := _OUT_OF_MEMORY.get(classify(said)):
+        topics.append(memory)
     elif error.exception == "StopIteration":
         topics = ["uneven_steps"]
     ranks, waiting = finding.ranks, finding.waiting_ranks
@@ -231,15 +235,12 @@ def _callback(parting: Parting) -> Cause | None:
     """The finding has the advice for a library's callback already."""
     if not any(caller_of(party.frames) for party in parting.parties):
         return None
-    guards = (fork for fork in _own(parting) if fork.separates and _may_have_skipped(parting, fork))
+    guards = (fork for fork in _ways_round(parting) if fork.separates)
     return Cause(next((f"{_quoted(fork)} lets a rank skip a call" for fork in guards), ""), ())
 
 
 def _differing_value(parting: Parting) -> Cause | None:
-    counted = {one.expression for fork in parting.forks for one in fork.counters}
-    for fork in sorted(parting.forks, key=lambda fork: not fork.branch.exit):
-        if not any(one.expression not in counted for one in fork.operands):
-            continue
+    for fork in sorted(filter(parting.differing, parting.forks), key=lambda f: not f.branch.exit):
         if fork.branch.kind == Branch.LOOP and fork.separates:
             topic = "agree" if fork.location.source.startswith("while") else "uneven_steps"
             if f"range({fork.operands[0].expression}," in fork.location.source:
@@ -260,27 +261,30 @@ def _one_side_only(parting: Parting) -> Cause | None:
         )
         is_guard = fork.branch.kind == Branch.IF and fork.separates and not may_be_paired
         is_early_return = fork.branch.exit == "return" and not fork.operands
-        is_on_rank = fork.is_on_the_rank and (is_early_return or not fork.branch.exit)
-        if is_guard and is_on_rank and fork.outcomes_differ is not False:
+        is_guard = is_guard and (is_early_return or not fork.branch.exit)
+        if is_guard and fork.outcomes_differ is not False and _tests_the_rank(fork):
             topic = "ddp_forward" if _waits_in_ddp(party) else "out_of_condition"
             text = f"{_quoted(fork)} lets only {named(party.ranks)} reach this call"
             return Cause(text, (topic,))
     return None
 
 
+def _tests_the_rank(fork: Fork) -> bool:
+    """A call such as `hvd.rank()` cannot be read, so then only its name tells."""
+    is_seen = bool(fork.outcomes_differ) and fork.uses_own_number
+    return is_seen or bool(_NAMES_THE_RANK.search(fork.location.source))
+
+
 def _skipped_call(parting: Parting) -> Cause | None:
     """No value shows it any more, but the source has a way round one side's call."""
-    ways = [fork for fork in _own(parting) if _may_have_skipped(parting, fork)]
-    loops = [fork for fork in _own(parting) if fork.branch.kind == Branch.LOOP and fork.separates]
-    left = ""
-    if loops and not parting.is_in_a_later_round(loops[0]):
-        party = parting.theirs if loops[0].arms[0] else parting.ours
-        is_left = party.lines.get((loops[0].branch.site.file, loops[0].branch.site.function))
-        if is_left is None or is_left > loops[0].branch.last_line or len(parting.forks) > 1:
-            left = (
-                f"{named(party.ranks)} left {_quoted(loops[0])} after fewer calls than the others"
-            )
-    is_uneven = bool(left) and loops[0].branch.is_open
+    ways, left, is_uneven = _ways_round(parting), "", False
+    loop = next((f for f in _own(parting) if f.branch.kind == Branch.LOOP and f.separates), None)
+    if loop and not parting.is_in_a_later_round(loop):
+        party = parting.theirs if loop.arms[0] else parting.ours
+        line = party.lines.get((loop.branch.site.file, loop.branch.site.function))
+        if line is None or line > loop.branch.last_line or len(parting.forks) > 1:
+            left = f"{named(party.ranks)} left {_quoted(loop)} after fewer calls than the others"
+            is_uneven = loop.branch.is_open
     if not ways:
         return Cause(left, ("uneven_steps",)) if is_uneven else None
     text = " or ".join(map(_quoted, ways[:2])) + " lets a rank skip a call"
@@ -288,24 +292,19 @@ def _skipped_call(parting: Parting) -> Cause | None:
     return cause._replace(topics=(*cause.topics, "uneven_steps")) if is_uneven else cause
 
 
-def _may_have_skipped(parting: Parting, fork: Fork) -> bool:
-    branch = fork.branch
-    if branch.kind not in (Branch.IF, Branch.EXCEPT) or _AGREED.search(fork.location.source):
-        return False
-    is_open = branch.is_open or fork.is_on_the_rank
-    return is_open and (fork.separates or bool(branch.exit) or branch.kind == Branch.EXCEPT)
+def _ways_round(parting: Parting) -> list[Fork]:
+    forks = (fork for fork in _own(parting) if fork.may_skip_a_call)
+    return [fork for fork in forks if not _AGREED.search(fork.location.source)]
 
 
 def _skipping(parting: Parting, fork: Fork, text: str) -> Cause:
     """A branch that some ranks take. In DDP, the call that it skips is often the backward pass."""
-    topic = "agree_on_errors" if fork.branch.kind == Branch.EXCEPT else "agree"
+    is_handler = fork.branch.kind == Branch.EXCEPT
+    topic = "agree_on_errors" if is_handler else "agree"
     for party, arm in zip((parting.ours, parting.theirs), fork.arms):
         loss = re.search(r"(\w+)\)?\.backward\(", party.call.source if party.call else "")
         if arm and loss and party.is_in(_BACKWARD) and fork.branch.exit != "break":
-            if (
-                re.search(rf"\b{loss[1]}\b", fork.location.source)
-                or fork.branch.kind == Branch.EXCEPT
-            ):
+            if is_handler or re.search(rf"\b{loss[1]}\b", fork.location.source):
                 text += ", which leaves a forward pass with no backward pass"
             return Cause(text, (topic, "backward_everywhere"))
     return Cause(text, (topic,))
@@ -350,15 +349,14 @@ def _memory_grew(evidence: Evidence, finding: Finding) -> Cause | None:
         # Every rank grows as it starts, so only the later half of its training counts.
         training = dropwhile(lambda interval: interval[0] == 0, intervals)
         known = [(gib, seconds) for _, gib, seconds in training if not math.isnan(gib)]
-        total_s, span_s = sum(seconds for _, seconds in known), 0.0
-        later: list[float] = []
-        for gib, seconds in reversed(known):
-            if span_s < total_s / 2 or len(later) < 2:
-                later.append(gib)
-                span_s += seconds
-        if len(known) > 2 and later[0] >= max(later[-1] * _GROWTH, later[-1] + _GROWTH_GIB):
-            text = f"the memory of rank {rank} grew from {later[-1]:.1f} to {later[0]:.1f} GiB in "
-            return Cause(f"{text}the {duration(span_s)} before it was killed", ("memory_grew",))
+        if len(known) <= 2:
+            continue
+        spans = list(accumulate(seconds for _, seconds in reversed(known)))
+        back = next(n for n, span in enumerate(spans) if n and span >= spans[-1] / 2)
+        before, last = known[-1 - back][0], known[-1][0]
+        if last >= max(before * _GROWTH, before + _GROWTH_GIB):
+            text = f"the memory of rank {rank} grew from {before:.1f} to {last:.1f} GiB in the "
+            return Cause(f"{text}{duration(spans[back])} before it was killed", ("memory_grew",))
     return None
 
 

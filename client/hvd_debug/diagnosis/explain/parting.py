@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from typing import NamedTuple
 
-from hvd_debug_proto.frames import function_name, source_line
+from hvd_debug_proto.frames import file_and_function, function_name, source_line
 from hvd_debug_proto.report_pb2 import Branch, Ending, Frame, ThreadValues
 from hvd_debug_proto.report_pb2 import Value as Reading
 
@@ -19,9 +20,8 @@ from ..ranks.threads import explaining_thread, loop_thread
 
 _MOST = 8
 _MOST_ALONE = 5
-# A variable that holds the rank's number, or is made from it, differs in a healthy job too.
-_OWN_NUMBER = re.compile(r"(?i)(^|[._'])(rank|seed|pid)s?(_?id)?('\])?$")
-_ON_THE_RANK = re.compile(r"(?i)rank\b|is_\w*(main|master|chief|leader|root|zero)|process_index")
+# These differ in a healthy job too, but on two ranks no value shows that. So the name hides them.
+_ALWAYS_DIFFERS = re.compile(r"(?i)(^|[._'])(rank|seed|pid)s?(_?id)?('\])?$")
 _OUTSIDE, _INSIDE, _IN_ELSE = range(3)
 
 
@@ -51,14 +51,47 @@ class Party:
 
     def is_in(self, pattern: str) -> Frame | None:
         """Its innermost frame whose `file:function` has this pattern."""
-        found = (f for f in self.frames[::-1] if re.search(pattern, f"{f.file}:{function_name(f)}"))
-        return next(found, None)
+        return next(
+            (f for f in self.frames[::-1] if re.search(pattern, file_and_function(f))), None
+        )
 
     def arm_of(self, branch: Branch) -> int:
         line = self.lines.get((branch.site.file, branch.site.function), 0)
         if not branch.first_line <= line <= branch.last_line:
             return _OUTSIDE
         return _IN_ELSE if 0 < branch.else_line <= line and not branch.exit else _INSIDE
+
+
+class _Variable(NamedTuple):
+    """An expression, with its value on each rank of the two sides."""
+
+    expression: str
+    ours: dict[int, str]
+    theirs: dict[int, str]
+
+    @property
+    def is_own_number(self) -> bool:
+        is_equal = all(value == str(rank) for rank, value in (self.ours | self.theirs).items())
+        return is_equal and "len(" not in self.expression
+
+    @property
+    def is_alike_within_sides(self) -> bool:
+        return all(len(set(side.values())) == 1 for side in (self.ours, self.theirs))
+
+    def tells(self, is_decisive: bool) -> bool:
+        """`is_decisive` says that the test which uses it comes out differently on the sides."""
+        sides = set(self.ours.values()), set(self.theirs.values())
+        count = len(self.ours | self.theirs)
+        if self.is_own_number or _ALWAYS_DIFFERS.search(self.expression) or sides[0] & sides[1]:
+            return False
+        if is_decisive or (self.is_alike_within_sides and count > 2):
+            return True
+        # Any two ranks differ in a loss or a time, so those tell nothing unless one is no number.
+        has_fractions = [any(map(_is_fraction, side)) for side in sides]
+        if any(has_fractions):
+            return not all(has_fractions)
+        # A side of one rank is alike by itself. So is one that has nothing, where others have some.
+        return count == 2 or any(side <= {"0", "None"} for side in sides)
 
 
 @dataclass(frozen=True)
@@ -89,39 +122,50 @@ class Fork:
         return ours.isdisjoint(theirs)
 
     @property
-    def is_on_the_rank(self) -> bool:
-        """Whether it tests the rank's number, by the look of its source or of its values."""
-        numbers = (_is_own_number(*pair) for pair in self._pairs(Reading.OPERAND))
-        is_seen = bool(self.outcomes_differ) and any(numbers)
-        return is_seen or bool(_ON_THE_RANK.search(self.location.source))
+    def uses_own_number(self) -> bool:
+        """Whether one of its values is the rank's number, on every rank that has it."""
+        return any(one.is_own_number for one in self._variables(Reading.OPERAND))
+
+    @property
+    def may_skip_a_call(self) -> bool:
+        """Whether it has a way round a side's call, which ranks are not seen to take alike."""
+        kind, exit = self.branch.kind, self.branch.exit
+        if kind != Branch.IF or not (self.separates or exit):
+            return kind == Branch.EXCEPT
+        if any(one.is_open for one in (self.ours | self.theirs).values()) or self.outcomes_differ:
+            return True
+        return self.outcomes_differ is None and not exit and self.uses_own_number
 
     @cached_property
     def operands(self) -> list[Value]:
         """The values of its test, its bound or its arguments that tell the sides apart."""
-        is_decisive = self.outcomes_differ
-        if is_decisive is False:
+        if (is_decisive := self.outcomes_differ) is False:
             return []
-        pairs = self._pairs(Reading.OPERAND)
-        return [self._value(*pair) for pair in pairs if _tells(*pair, bool(is_decisive))]
+        compared = (one for one in self._variables(Reading.OPERAND) if one.ours and one.theirs)
+        return [self._value(one) for one in compared if one.tells(bool(is_decisive))]
 
     @cached_property
     def counters(self) -> list[Value]:
         """Its counts of turns, whether they differ or not."""
-        pairs = self._pairs(Reading.COUNTER)
-        return [self._value(*pair) for pair in pairs if all(map(_is_alike, pair[1:]))]
+        return [self._value(v) for v in self._variables(Reading.COUNTER) if v.is_alike_within_sides]
 
-    def alone(self, *roles: int) -> Iterator[Value]:
+    def alone(self, role: int) -> Iterator[Value]:
         """The values of the first rank that has this branch."""
         for rank, branch in islice((self.ours or self.theirs).items(), 1):
-            for one in branch.values:
-                if one.role in roles and not _OWN_NUMBER.search(one.source):
-                    yield Value(one.source, _shown(one), [rank], self.location)
+            for name, value in _shown(branch, role).items():
+                if not _ALWAYS_DIFFERS.search(name):
+                    yield Value(name, value, [rank], self.location)
 
-    def _pairs(self, role: int) -> Iterator[tuple[str, dict[int, str], dict[int, str]]]:
-        ours, theirs = (_by_expression(side, role) for side in (self.ours, self.theirs))
-        return ((name, ours[name], theirs[name]) for name in ours if name in theirs)
+    def _variables(self, role: int) -> Iterator[_Variable]:
+        """Those that were read on every rank that has this branch."""
+        shown = {rank: _shown(one, role) for rank, one in (self.ours | self.theirs).items()}
+        for name in _shown(self.branch, role):
+            if all(name in values for values in shown.values()):
+                ours, theirs = ({r: shown[r][name] for r in s} for s in (self.ours, self.theirs))
+                yield _Variable(name, ours, theirs)
 
-    def _value(self, name: str, ours: dict[int, str], theirs: dict[int, str]) -> Value:
+    def _value(self, variable: _Variable) -> Value:
+        name, ours, theirs = variable
         value, others = (" or ".join(dict.fromkeys(side.values())) for side in (ours, theirs))
         return Value(name, value, sorted(ours), self.location, others, sorted(theirs))
 
@@ -185,15 +229,19 @@ class Parting:
                 return loop.separates and is_later
         return False
 
+    def differing(self, fork: Fork) -> list[Value]:
+        """Its operands, but for the counters of loops, which differ as a result of parting."""
+        counted = {one.expression for other in self.forks for one in other.counters}
+        return [one for one in fork.operands if one.expression not in counted]
+
     def values(self) -> list[Value]:
         if not self.finding.sides or not self.theirs.read:
             return self._of_one_side()
         forks = sorted(
             self.forks, key=lambda f: (f.branch.kind == Branch.CALL, not f.outcomes_differ)
         )
-        counted = {one.expression for fork in self.forks for one in fork.counters}
         counters = [c for f in self.forks if not self.is_in_a_later_round(f) for c in f.counters]
-        values = [one for fork in forks for one in fork.operands if one.expression not in counted]
+        values = [one for fork in forks for one in self.differing(fork)]
         # The other side has left the function with this test, or has never entered it.
         entered = (f for f in reversed(self.forks) if f.branch.outcome and not self._is_shared(f))
         uncompared = (f for f in entered if f.outcomes_differ is None and not f.branch.exit)
@@ -248,38 +296,6 @@ def _party(
     return Party(ranks, next((view.frames for view in views.values()), ()), read, operations, call)
 
 
-def _by_expression(branches: dict[int, Branch], role: int) -> dict[str, dict[int, str]]:
-    found: dict[str, dict[int, str]] = {}
-    for rank, branch in branches.items():
-        for one in branch.values:
-            if one.role == role:
-                found.setdefault(one.source, {})[rank] = _shown(one)
-    return {name: by_rank for name, by_rank in found.items() if len(by_rank) == len(branches)}
-
-
-def _tells(name: str, ours: dict[int, str], theirs: dict[int, str], is_decisive: bool) -> bool:
-    """`is_decisive` says that the test which uses the value comes out differently on the sides."""
-    both = {**ours, **theirs}
-    if _is_own_number(name, ours, theirs) or set(ours.values()) & set(theirs.values()):
-        return False
-    if is_decisive or (_is_alike(ours) and _is_alike(theirs) and len(both) > 2):
-        return True
-    # Any two ranks differ in a loss or a time, so those tell nothing unless one is not a number.
-    if any(map(_is_fraction, both.values())):
-        return any(not any(map(_is_fraction, side.values())) for side in (ours, theirs))
-    # A side of one rank is alike by itself. So is one that has nothing, where others have some.
-    return len(both) == 2 or any(set(side.values()) <= {"0", "None"} for side in (ours, theirs))
-
-
-def _is_own_number(name: str, ours: dict[int, str], theirs: dict[int, str]) -> bool:
-    is_equal = all(value == str(rank) for rank, value in {**ours, **theirs}.items())
-    return bool(_OWN_NUMBER.search(name)) or (is_equal and "len(" not in name)
-
-
-def _is_alike(values: dict[int, str]) -> bool:
-    return len(set(values.values())) == 1
-
-
 def _is_fraction(value: str) -> bool:
     try:
         return math.isfinite(float(value)) and not value.lstrip("-").isdecimal()
@@ -287,8 +303,8 @@ def _is_fraction(value: str) -> bool:
         return False
 
 
-def _shown(reading: Reading) -> str:
-    return reading.number or repr(reading.text)
+def _shown(branch: Branch, role: int) -> dict[str, str]:
+    return {one.source: one.number or repr(one.text) for one in branch.values if one.role == role}
 
 
 def _distinct(values: list[Value]) -> list[Value]:
