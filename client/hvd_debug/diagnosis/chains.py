@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
@@ -11,6 +10,7 @@ from itertools import zip_longest
 from hvd_debug_proto.report_pb2 import Process, Step
 
 from ..verdict import Finding, Link
+from ..wording import signal_name
 from .evidence import Evidence
 from .ranks.doing import doing
 from .ranks.threads import ThreadView, explaining_thread, loop_thread
@@ -213,6 +213,4 @@ def _command(process: Process) -> list[str]:
 
 
 def _ending(status: int) -> str:
-    if status >= 0:
-        return f"it exited with status {status}"
-    return f"{next((s.name for s in signal.Signals if s == -status), 'a signal')} killed it"
+    return f"{signal_name(-status)} killed it" if status < 0 else f"it exited with status {status}"

@@ -7,34 +7,24 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from ..inrank.procfs import read_proc
 from . import peers
 
-# A row of /proc/locks. One with an arrow is a request that waits for the lock of the same number.
-_ROW = re.compile(r"^(\d+): +(-> +)?(?:FLOCK|POSIX|OFDLCK) +\w+ +\w+ +(-?\d+) \w+:\w+:(\d+)", re.M)
-
-
-class _Lock(NamedTuple):
-    number: int
-    is_request: bool
-    pid: int  # of the process that took it, which may have ended; -1 for an open file's own lock
-    inode: int
+# A row of /proc/locks: its number, an arrow if it is a request that waits for the lock of that
+# number, the pid of its taker, which may have ended, and the inode. Devices are compared later,
+# since overlayfs and btrfs give `stat` other numbers than here.
+_ROW = r"(?m)^(\d+): +(-> +)?(?:FLOCK|POSIX|OFDLCK) +\w+ +\w+ +(-?\d+) \w+:\w+:{inode} "
 
 
 def holder(pid: int, path: str) -> int:
     """Who holds the lock on what `pid` knows as `path`; 0 if nobody here does."""
     with suppress(OSError, ValueError):
         file = os.stat(f"/proc/{pid}/root{path}")
-        # Devices are compared later: overlayfs and btrfs give `stat` other numbers than here.
-        locks = [lock for lock in _locks() if lock.inode == file.st_ino]
-        in_the_way = {lock.number for lock in locks if lock.is_request and lock.pid == pid}
-        takers = [
-            lock.pid
-            for lock in locks
-            if not lock.is_request and (lock.number in in_the_way or not in_the_way)
-        ]
+        rows = re.findall(_ROW.format(inode=file.st_ino), Path("/proc/locks").read_text())
+        in_the_way = {number for number, arrow, taker in rows if arrow and int(taker) == pid}
+        held = [(number, int(taker)) for number, arrow, taker in rows if not arrow]
+        takers = [taker for number, taker in held if number in in_the_way or not in_the_way]
         # A lock outlives its taker in the children that inherited the descriptor.
         for candidates in [takers, peers.all_processes()] if takers else []:
             for other, fd in _descriptors(candidates, path, file):
@@ -51,11 +41,6 @@ def opener(pid: int, path: str) -> int:
         # Another waiter opens the file for a moment at each attempt, so look twice.
         return peers.eldest({other for other, _ in _descriptors(others, path, file)})
     return 0
-
-
-def _locks() -> list[_Lock]:
-    rows = _ROW.findall(Path("/proc/locks").read_text())
-    return [_Lock(int(n), bool(arrow), int(pid), int(inode)) for n, arrow, pid, inode in rows]
 
 
 def _descriptors(pids: Iterable[int], path: str, file: os.stat_result) -> Iterator[tuple[int, int]]:

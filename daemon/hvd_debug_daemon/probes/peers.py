@@ -64,14 +64,8 @@ def _tcp_end(pid: int, name: str) -> tuple[str, str] | None:
     own = next((row for row in rows if row.name == name), None)
     if own is None:
         return None
-    there = [row for row in rows if row.local.port == own.peer.port]
-    ends = [
-        row.name
-        for row in there
-        if (row.local.host, row.peer.host) == (own.peer.host, own.local.host)
-        and row.peer.port == own.local.port
-    ]
+    ends = [row.name for row in rows if (row.local, row.peer) == (own.peer, own.local)]
     if ends == ["socket:[0]"]:
-        hosts = (own.peer.host, "0.0.0.0", "::")
-        ends = [r.name for r in there if r.state == tcp_table.LISTENING and r.local.host in hosts]
+        there = [own.peer._replace(host=host) for host in (own.peer.host, "0.0.0.0", "::")]
+        ends = [row.name for row in rows if row.state == tcp_table.LISTENING and row.local in there]
     return next(iter(ends), ""), str(own.peer)

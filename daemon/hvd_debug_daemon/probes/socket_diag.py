@@ -14,7 +14,7 @@ from typing import NamedTuple
 # From linux/sock_diag.h, inet_diag.h, unix_diag.h, tcp.h and net/tcp_states.h.
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
 _SHOW_INFO, _SHOW_PEER, _ANSWER = 2, 4, 2  # both INET_DIAG_INFO and UNIX_DIAG_PEER are 2
-_ANY_STATE, _CONNECTED = -1, 1 << 1 | 1 << 8  # the latter is ESTABLISHED or CLOSE_WAIT
+_STATES = ~(1 << 6)  # all but TIME_WAIT, in which no process has the socket
 _HEADER, _ATTRIBUTE = struct.Struct("=IHH8x"), struct.Struct("=HH")
 _INET_INODE, _UNIX_INODE = struct.Struct("=68xI"), struct.Struct("=4xI8x")  # in a socket's message
 _TCP_INFO = struct.Struct("=44xI4xI64xQQ16xII")  # the fields of `Traffic`
@@ -44,7 +44,7 @@ class Traffic(NamedTuple):
 def tcp_traffic() -> dict[str, Traffic]:
     found = {}
     for family in (socket.AF_INET, socket.AF_INET6):
-        request = struct.pack("=BBBxI48x", family, socket.IPPROTO_TCP, _SHOW_INFO, _CONNECTED)
+        request = struct.pack("=BBBxi48x", family, socket.IPPROTO_TCP, _SHOW_INFO, _STATES)
         for name, info in _ask(request, _INET_INODE):
             if len(info) >= _TCP_INFO.size:
                 found[name] = Traffic(*_TCP_INFO.unpack_from(info))
@@ -53,7 +53,7 @@ def tcp_traffic() -> dict[str, Traffic]:
 
 def unix_peer(name: str) -> str:
     """The socket at the other end; "" if there is none."""
-    request = struct.pack("=B3xi4xI8x", socket.AF_UNIX, _ANY_STATE, _SHOW_PEER)
+    request = struct.pack("=B3xi4xI8x", socket.AF_UNIX, _STATES, _SHOW_PEER)
     (inode,) = struct.unpack("=I", dict(_ask(request, _UNIX_INODE)).get(name, bytes(4)))
     return f"socket:[{inode}]" if inode else ""
 

@@ -61,17 +61,28 @@ def contexts(
     pid: int, wanted: set[tuple[str, int]]
 ) -> dict[tuple[str, int], tuple[int, list[str]]]:
     """For each (file, line), the number of the first line around it, and those lines."""
-    files = {file: _lines(f"/proc/{pid}/root{file}") for file in {file for file, _ in wanted}}
+    files = {file: text(pid, file).split("\n") for file in {file for file, _ in wanted}}
     result = {}
     for file, line in wanted:
         start = max(line - _CONTEXT_LINES, 1)
-        lines = files[file][start - 1 : line + _CONTEXT_LINES]
+        lines = files[file][start - 1 : line + _CONTEXT_LINES] if any(files[file]) else []
         result[file, line] = (start, [each[:MAX_LINE].rstrip() for each in lines])
     return result
 
 
 def text(pid: int, file: str) -> str:
-    return "\n".join(_lines(f"/proc/{pid}/root{file}"))
+    """Reads only a regular source file, since the process chose this name and we may be root."""
+    path = file.lstrip("/")
+    with suppress(OSError, ValueError), ExitStack() as stack:  # a damaged name may hold a NUL
+        root = os.open(f"/proc/{pid}/root", os.O_PATH)
+        stack.callback(os.close, root)
+        stack.enter_context(capabilities.without_tracing())
+        is_source = file.startswith("/") and _SOURCE.search(path)
+        if is_source and stat.S_ISREG(os.lstat(path, dir_fd=root).st_mode):
+            opener = partial(os.open, dir_fd=root)
+            with open(path, encoding="utf-8-sig", errors="replace", opener=opener) as opened:
+                return opened.read(_MAX_FILE)
+    return ""
 
 
 def is_of_a_framework(file: str) -> bool:
@@ -86,7 +97,7 @@ def polls(pid: int, frame: Frame) -> str:
 
 
 def line(pid: int, file: str, number: int) -> str:
-    return "".join(_lines(f"/proc/{pid}/root{file}")[number - 1 : number]).strip()[:MAX_LINE]
+    return "".join(text(pid, file).split("\n", number)[number - 1 : number]).strip()[:MAX_LINE]
 
 
 def checksums(pid: int, files: Iterable[str]) -> dict[str, str]:
@@ -101,18 +112,3 @@ def checksums(pid: int, files: Iterable[str]) -> dict[str, str]:
         for file, code in texts.items()
         if code
     }
-
-
-def _lines(in_proc: str) -> list[str]:
-    """Reads only a regular source file, since the process chose this name and we may be root."""
-    folder, _, path = in_proc.partition("/root/")
-    path = path.lstrip("/")
-    with suppress(OSError, ValueError), ExitStack() as stack:  # a damaged name may hold a NUL
-        root = os.open(f"{folder}/root", os.O_PATH)
-        stack.callback(os.close, root)
-        stack.enter_context(capabilities.without_tracing())
-        if _SOURCE.search(path) and stat.S_ISREG(os.lstat(path, dir_fd=root).st_mode):
-            opener = partial(os.open, dir_fd=root)
-            with open(path, encoding="utf-8-sig", errors="replace", opener=opener) as opened:
-                return opened.read(_MAX_FILE).split("\n")
-    return []

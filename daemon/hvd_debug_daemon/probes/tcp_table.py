@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import ipaddress
 import os
+import socket
 import struct
 import time
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from ..inrank.procfs import read_proc
@@ -16,14 +17,8 @@ ESTABLISHED, SYN_SENT, LISTENING = 1, 2, 10
 
 
 class Endpoint(NamedTuple):
-    words: str  # the address, as 32-bit words in the host's byte order
+    host: str
     port: int
-
-    @property
-    def host(self) -> str:
-        numbers = (int(self.words[i : i + 8], 16) for i in range(0, len(self.words), 8))
-        address = ipaddress.ip_address(b"".join(struct.pack("=I", number) for number in numbers))
-        return str(getattr(address, "ipv4_mapped", None) or address)
 
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
@@ -60,6 +55,11 @@ def _read(pid: int, protocol: str) -> tuple[float, list[Row]]:
     return time.monotonic(), found
 
 
+@lru_cache(maxsize=1024)
 def _endpoint(text: str) -> Endpoint:
+    """The address is written as 32-bit words in the host's byte order."""
     words, _, port = text.partition(":")
-    return Endpoint(words, int(port, 16))
+    count = len(words) // 8
+    packed = struct.pack(f"={count}I", *struct.unpack(f">{count}I", bytes.fromhex(words)))
+    host = socket.inet_ntop(socket.AF_INET if count == 1 else socket.AF_INET6, packed)
+    return Endpoint(host.removeprefix("::ffff:"), int(port, 16))

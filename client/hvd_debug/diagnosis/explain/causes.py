@@ -1,7 +1,6 @@
 """Names the cause of a finding, where the evidence shows one, and gives the advice for that cause.
 
-Each function looks for one cause. The first that finds its own decides. Lines and values say which
-statement it is; its text only chooses the words.
+Each function yields one cause if it finds it, and the first in `_CAUSES` to do so decides.
 """
 
 from __future__ import annotations
@@ -11,8 +10,7 @@ import re
 import signal
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import accumulate, dropwhile
-from typing import NamedTuple
+from itertools import accumulate, dropwhile, permutations
 
 from hvd_debug_proto import history
 from hvd_debug_proto.frames import below_own_code, file_and_function, function_name
@@ -43,9 +41,9 @@ _RANKS_CHECKED = 8
 _SAME_GROUP = "and the training loop use the same group, in an order that differs between ranks"
 
 
-class Cause(NamedTuple):
-    text: str
-    topics: tuple[str, ...]  # its rows in advice.py
+class Cause:
+    def __init__(self, text: str, *topics: str) -> None:
+        self.text, self.topics = text, topics  # the topics are rows of advice.py
 
 
 def with_causes(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
@@ -85,7 +83,7 @@ def _with_cause(evidence: Evidence, finding: Finding) -> Finding:
         finding = replace(finding, ranks=[], waiting_ranks=waiting, summary=summary, values=[])
         return _with(evidence, finding, cause)
     looks = (_finalizer,) if finding.kind == "deadlock" else _CAUSES
-    return _with(evidence, finding, next(filter(None, (look(parting) for look in looks)), None))
+    return _with(evidence, finding, next((one for look in looks for one in look(parting)), None))
 
 
 def _with(evidence: Evidence, finding: Finding, cause: Cause | None) -> Finding:
@@ -146,8 +144,8 @@ def _two_threads(parting: Parting) -> Cause | None:
             if "/threading.py" not in files or not _shares_a_group(evidence, rank, view, views[0]):
                 continue
             if "/checkpoint/state_dict_saver.py" in files:
-                return Cause(f"the thread of `async_save` {_SAME_GROUP}", ("async_save",))
-            return Cause(f"the thread `{view.thread.name}` {_SAME_GROUP}", ("two_threads",))
+                return Cause(f"the thread of `async_save` {_SAME_GROUP}", "async_save")
+            return Cause(f"the thread `{view.thread.name}` {_SAME_GROUP}", "two_threads")
     return None
 
 
@@ -169,15 +167,6 @@ def _shares_a_group(evidence: Evidence, rank: int, one: ThreadView, loop: Thread
     return False
 
 
-def _finalizer(parting: Parting) -> Cause | None:
-    for party in parting.parties:
-        if frame := party.is_in(r":__del__$|/weakref\.py:__call__$"):
-            text = f"on {named(party.ranks)} the call is made by a finalizer "
-            text += f"({file_and_line(frame)}), which the garbage collector runs when it chooses"
-            return Cause(text, ("finalizer",))
-    return None
-
-
 def _no_join(evidence: Evidence, finding: Finding) -> Cause | None:
     """The others are in `hvd.join()`, and these ranks have ended or wait outside Horovod."""
 
@@ -192,112 +181,109 @@ def _no_join(evidence: Evidence, finding: Finding) -> Cause | None:
     if any(pending(rank) != {JOIN} for rank in waiting):
         return None
     text = f"{named(finding.ranks)} went on without calling `hvd.join()`, in which the others wait"
-    return Cause(text, ("join_everywhere",))
+    return Cause(text, "join_everywhere")
 
 
-def _grouped_lengths(parting: Parting) -> Cause | None:
+def _finalizer(parting: Parting) -> Iterator[Cause]:
+    for party in parting.parties:
+        if frame := party.is_in(r":__del__$|/weakref\.py:__call__$"):
+            text = f"on {named(party.ranks)} the call is made by a finalizer "
+            text += f"({file_and_line(frame)}), which the garbage collector runs when it chooses"
+            yield Cause(text, "finalizer")
+
+
+def _grouped_lengths(parting: Parting) -> Iterator[Cause]:
     ours, theirs = (
         {found[1] for found in map(_GROUP_SIZE.search, party.operations) if found}
         for party in (parting.ours, parting.theirs)
     )
-    if len(ours) != 1 or len(theirs) != 1 or ours == theirs:
-        return None
-    text = f"the grouped call has {min(ours)} tensors on {named(parting.ours.ranks)}"
-    return Cause(f"{text}, and {min(theirs)} on {named(parting.theirs.ranks)}", ("same_group",))
+    if len(ours) == len(theirs) == 1 and ours != theirs:
+        text = f"the grouped call has {min(ours)} tensors on {named(parting.ours.ranks)}"
+        yield Cause(f"{text}, and {min(theirs)} on {named(parting.theirs.ranks)}", "same_group")
 
 
-def _optimizer_state(parting: Parting) -> Cause | None:
+def _optimizer_state(parting: Parting) -> Iterator[Cause]:
     """Both sides came to broadcast the optimizer's state, or one has finished doing so."""
-    inside = [party for party in parting.parties if party.is_in(":broadcast_optimizer_state$")]
     is_guarded = any(fork.separates and fork.branch.kind == Branch.IF for fork in parting.forks)
-    if not inside or is_guarded:
-        return None
-    text = f"the optimizer of {named(inside[0].ranks)} has state that the others' lacks"
-    return Cause(text, ("same_optimizer",))
+    for party in parting.parties:
+        if party.is_in(":broadcast_optimizer_state$") and not is_guarded:
+            text = f"the optimizer of {named(party.ranks)} has state that the others' lacks"
+            yield Cause(text, "same_optimizer")
 
 
-def _step_without_averaging(parting: Parting) -> Cause | None:
+def _step_without_averaging(parting: Parting) -> Iterator[Cause]:
     """One side has gone through the very step in which the other still waits for gradients."""
     is_guarded = any(f.separates and f.branch.kind != Branch.CALL for f in _own(parting))
-    for ahead, behind in _both_ways(parting):
+    for ahead, behind in permutations((parting.ours, parting.theirs)):
         done = f"{named(ahead.ranks)} finished"
         if parting.turn_is_the_same and not is_guarded and _is_further(ahead, behind):
             if behind.is_in(_BACKWARD):
                 text = f"{done} this step's backward pass without waiting for the others, "
-                return Cause(text + "as when it leaves parameters unused", ("unused_parameters",))
+                yield Cause(text + "as when it leaves parameters unused", "unused_parameters")
             if behind.is_in(r"keras/.*:fit$") and ahead.is_in(r"keras/.*:on_train_batch_end"):
                 text = f"{done} this step without averaging gradients, so its optimizer "
-                return Cause(text + "is not Horovod's", ("wrap_optimizer",))
-    return None
+                yield Cause(text + "is not Horovod's", "wrap_optimizer")
 
 
-def _callback(parting: Parting) -> Cause | None:
+def _callback(parting: Parting) -> Iterator[Cause]:
     """The finding has the advice for a library's callback already."""
-    if not any(caller_of(party.frames) for party in parting.parties):
-        return None
-    guards = (fork for fork in _ways_round(parting) if fork.separates)
-    return Cause(next((f"{_quoted(fork)} lets a rank skip a call" for fork in guards), ""), ())
+    if any(caller_of(party.frames) for party in parting.parties):
+        guards = (fork for fork in _ways_round(parting) if fork.separates)
+        yield Cause(next((f"{_quoted(fork)} lets a rank skip a call" for fork in guards), ""))
 
 
-def _differing_value(parting: Parting) -> Cause | None:
+def _one_side_only(parting: Parting) -> Iterator[Cause]:
+    """A side is under a test of the rank's number, and the other side is not."""
+    for fork in _own(parting):
+        branch, party = fork.branch, parting.ours if fork.arms[0] else parting.theirs
+        if branch.kind != Branch.IF or not fork.separates or fork.outcomes_differ is False:
+            continue
+        # A side that has passed both arms may have sent in its own what the other still awaits.
+        may_be_paired = branch.else_line and not all(fork.arms) and are_messages(party.operations)
+        is_guard = not branch.exit or (branch.exit == "return" and not fork.operands)
+        # A call such as `hvd.rank()` cannot be read, so then only its name tells.
+        is_seen = fork.outcomes_differ and fork.uses_own_number
+        is_on_the_rank = is_seen or _NAMES_THE_RANK.search(fork.location.source)
+        if is_guard and is_on_the_rank and not may_be_paired:
+            topic = "ddp_forward" if _waits_in_ddp(party) else "out_of_condition"
+            yield Cause(f"{_quoted(fork)} lets only {named(party.ranks)} reach this call", topic)
+
+
+def _differing_value(parting: Parting) -> Iterator[Cause]:
     for fork in sorted(filter(parting.differing, parting.forks), key=lambda f: not f.branch.exit):
         if fork.branch.kind == Branch.LOOP and fork.separates:
             topic = "agree" if fork.location.source.startswith("while") else "uneven_steps"
             if f"range({fork.operands[0].expression}," in fork.location.source:
                 topic = "same_start"
-            return Cause(f"{_quoted(fork)} makes more turns on some ranks", (topic,))
+            yield Cause(f"{_quoted(fork)} makes more turns on some ranks", topic)
         if fork.branch.kind == Branch.IF and (fork.outcomes_differ or fork.separates):
-            return _skipping(parting, fork, f"the ranks decide {_quoted(fork)} differently")
-    return None
+            yield _skipping(parting, fork, f"the ranks decide {_quoted(fork)} differently")
 
 
-def _one_side_only(parting: Parting) -> Cause | None:
-    """A side is under a test of the rank's number, and the other side is not."""
-    for fork in _own(parting):
-        party = parting.ours if fork.arms[0] else parting.theirs
-        # A side that has passed both arms may have sent in its own what the other still awaits.
-        may_be_paired = (
-            fork.branch.else_line and not all(fork.arms) and are_messages(party.operations)
-        )
-        is_guard = fork.branch.kind == Branch.IF and fork.separates and not may_be_paired
-        is_early_return = fork.branch.exit == "return" and not fork.operands
-        is_guard = is_guard and (is_early_return or not fork.branch.exit)
-        if is_guard and fork.outcomes_differ is not False and _tests_the_rank(fork):
-            topic = "ddp_forward" if _waits_in_ddp(party) else "out_of_condition"
-            text = f"{_quoted(fork)} lets only {named(party.ranks)} reach this call"
-            return Cause(text, (topic,))
-    return None
-
-
-def _tests_the_rank(fork: Fork) -> bool:
-    """A call such as `hvd.rank()` cannot be read, so then only its name tells."""
-    is_seen = bool(fork.outcomes_differ) and fork.uses_own_number
-    return is_seen or bool(_NAMES_THE_RANK.search(fork.location.source))
-
-
-def _skipped_call(parting: Parting) -> Cause | None:
+def _skipped_call(parting: Parting) -> Iterator[Cause]:
     """No value shows it any more, but the source has a way round one side's call."""
-    ways, left, is_uneven = _ways_round(parting), "", False
+    left, topics = [], []
     loop = next((f for f in _own(parting) if f.branch.kind == Branch.LOOP and f.separates), None)
     if loop and not parting.is_in_a_later_round(loop):
         party = parting.theirs if loop.arms[0] else parting.ours
         line = party.lines.get((loop.branch.site.file, loop.branch.site.function))
         if line is None or line > loop.branch.last_line or len(parting.forks) > 1:
-            left = f"{named(party.ranks)} left {_quoted(loop)} after fewer calls than the others"
-            is_uneven = loop.branch.is_open
-    if not ways:
-        return Cause(left, ("uneven_steps",)) if is_uneven else None
-    text = " or ".join(map(_quoted, ways[:2])) + " lets a rank skip a call"
-    cause = _skipping(parting, ways[0], "; ".join(filter(None, [left, text])))
-    return cause._replace(topics=(*cause.topics, "uneven_steps")) if is_uneven else cause
+            left = [f"{named(party.ranks)} left {_quoted(loop)} after fewer calls than the others"]
+            topics = ["uneven_steps"] if loop.branch.is_open else []
+    if ways := _ways_round(parting):
+        text = " or ".join(map(_quoted, ways[:2])) + " lets a rank skip a call"
+        yield _skipping(parting, ways[0], "; ".join([*left, text]), *topics)
+    elif topics:
+        yield Cause(*left, *topics)
 
 
 def _ways_round(parting: Parting) -> list[Fork]:
+    """A test of a collective call's result comes out alike on all ranks."""
     forks = (fork for fork in _own(parting) if fork.may_skip_a_call)
     return [fork for fork in forks if not _AGREED.search(fork.location.source)]
 
 
-def _skipping(parting: Parting, fork: Fork, text: str) -> Cause:
+def _skipping(parting: Parting, fork: Fork, text: str, *further: str) -> Cause:
     """A branch that some ranks take. In DDP, the call that it skips is often the backward pass."""
     is_handler = fork.branch.kind == Branch.EXCEPT
     topic = "agree_on_errors" if is_handler else "agree"
@@ -306,19 +292,18 @@ def _skipping(parting: Parting, fork: Fork, text: str) -> Cause:
         if arm and loss and party.is_in(_BACKWARD) and fork.branch.exit != "break":
             if is_handler or re.search(rf"\b{loss[1]}\b", fork.location.source):
                 text += ", which leaves a forward pass with no backward pass"
-            return Cause(text, (topic, "backward_everywhere"))
-    return Cause(text, (topic,))
+            return Cause(text, topic, "backward_everywhere", *further)
+    return Cause(text, topic, *further)
 
 
-def _forward_alone(parting: Parting) -> Cause | None:
+def _forward_alone(parting: Parting) -> Iterator[Cause]:
     """DDP's forward pass broadcasts the model's buffers."""
-    for one, other in _both_ways(parting):
+    for one, other in permutations((parting.ours, parting.theirs)):
         if _waits_in_ddp(one) and other.frames and not other.is_in(_DDP_FORWARD):
             if other.is_in(_BACKWARD):
                 text = f"{named(one.ranks)} began a forward pass with no backward pass before it"
-                return Cause(text, ("backward_everywhere", "ddp_forward"))
-            return Cause(f"DDP's forward pass runs only on {named(one.ranks)}", ("ddp_forward",))
-    return None
+                yield Cause(text, "backward_everywhere", "ddp_forward")
+            yield Cause(f"DDP's forward pass runs only on {named(one.ranks)}", "ddp_forward")
 
 
 def _waits_in_ddp(party: Party) -> bool:
@@ -356,7 +341,7 @@ def _memory_grew(evidence: Evidence, finding: Finding) -> Cause | None:
         before, last = known[-1 - back][0], known[-1][0]
         if last >= max(before * _GROWTH, before + _GROWTH_GIB):
             text = f"the memory of rank {rank} grew from {before:.1f} to {last:.1f} GiB in the "
-            return Cause(f"{text}{duration(spans[back])} before it was killed", ("memory_grew",))
+            return Cause(f"{text}{duration(spans[back])} before it was killed", "memory_grew")
     return None
 
 
@@ -374,10 +359,6 @@ def _parts(parting: Parting) -> Iterator[str]:
                 place = f"{file}:{frame.line} in {function_name(frame)}"
                 yield f"{named(party.ranks)}: {place}" + (f" → {below}" if below else "")
             return
-
-
-def _both_ways(parting: Parting) -> list[tuple[Party, Party]]:
-    return [(parting.ours, parting.theirs), (parting.theirs, parting.ours)]
 
 
 def _is_further(one: Party, other: Party) -> bool:

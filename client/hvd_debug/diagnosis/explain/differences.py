@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from functools import cache, partial
+from typing import NamedTuple
 
 from hvd_debug_proto.report_pb2 import RankReport
 
@@ -33,8 +34,7 @@ def bears_on_a_hang(difference: Difference) -> bool:
     return difference.what != "host"
 
 
-@dataclass(frozen=True)
-class _Trait:
+class _Trait(NamedTuple):
     what: str
     key: Callable[[RankReport], str]  # equal for alike ranks, and empty if it was not read
     name: str = ""  # for a single setting, whose key is its value; else the key is of a table
@@ -55,7 +55,7 @@ _TRAITS = (
 class _Others:
     """One trait of the ranks that no finding names."""
 
-    def __init__(self, evidence: Evidence, trait: _Trait, ranks: RankSet) -> None:
+    def __init__(self, evidence: Evidence, ranks: RankSet, trait: _Trait) -> None:
         self._evidence, self._trait = evidence, trait
         self._alike: dict[str, list[int]] = {}
         for rank in ranks:
@@ -92,19 +92,19 @@ class _Others:
 class Differences:
     def __init__(self, evidence: Evidence, suspects: RankSet) -> None:
         self._evidence = evidence
-        self._others = [_Others(evidence, t, evidence.reported - suspects) for t in _TRAITS]
+        self._others = cache(partial(_Others, evidence, evidence.reported - suspects))
 
     def of(self, ranks: RankSet) -> list[Difference]:
-        ranks &= self._evidence.reported
-        found = [difference for others in self._others for difference in others.compare(ranks)]
-        return [one for one in found if not self._is_expected(one, ranks)]
-
-    def _is_expected(self, difference: Difference, ranks: RankSet) -> bool:
-        """Leave out a login's variables, per-rank CPU binding, and a host with other ranks too."""
-        if difference.what == "environment":
-            return bool(_OF_A_LOGIN.fullmatch(difference.name))
-        if difference.what == "affinity":
-            return len(difference.others) < 2
-        if difference.what == "host":
-            return RankSet(self._evidence.hosts[difference.value or ""]) != ranks
-        return False
+        """Leaves out a login's variables, per-rank CPU binding, and a host with other ranks too."""
+        evidence = self._evidence
+        if not (ranks := ranks & evidence.reported):
+            return []
+        has_a_host = RankSet(evidence.hosts[evidence.host(ranks.first)]) == ranks
+        traits = (trait for trait in _TRAITS if has_a_host or trait.what != "host")
+        return [
+            one
+            for trait in traits
+            for one in self._others(trait).compare(ranks)
+            if not (one.what == "environment" and _OF_A_LOGIN.fullmatch(one.name))
+            if not (one.what == "affinity" and len(one.others) < 2)
+        ]

@@ -14,6 +14,7 @@ from hvd_debug_proto.frames import file_and_function, function_name, source_line
 from hvd_debug_proto.report_pb2 import Branch, Ending, Frame, ThreadValues
 from hvd_debug_proto.report_pb2 import Value as Reading
 
+from ...ranks import RankSet
 from ...verdict import Finding, Location, Value
 from ..evidence import Evidence
 from ..ranks.threads import explaining_thread, loop_thread
@@ -285,7 +286,7 @@ def _party(
     is_late: bool = False,
 ) -> Party:
     thread_of = explaining_thread if is_late else loop_thread
-    having = [rank for rank in ranks if rank in evidence.reports and evidence.reports[rank].values]
+    having = list(evidence.having("values") & RankSet(ranks))
     views = {rank: view for rank in having or ranks[:1] if (view := thread_of(evidence, rank))}
     read = {
         rank: one

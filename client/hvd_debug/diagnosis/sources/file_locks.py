@@ -25,7 +25,7 @@ def file_lock_waits(evidence: Evidence, waiting: RankSet) -> Iterator[Wait]:
     those may release it while the holder's loop waits.
     """
     alike: dict[tuple[int, str, Location | None, bool], dict[int, float]] = {}
-    for rank in evidence.where(lambda report: report.chains) - waiting:
+    for rank in evidence.having("chains") - waiting:
         loop = loop_thread(evidence, rank)
         step = next(iter(steps_of(evidence, rank, loop)), None)
         if not (loop and step and step.kind in (Step.FILE_LOCK, Step.LOCK_FILE)):
