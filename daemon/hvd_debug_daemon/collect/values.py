@@ -105,7 +105,7 @@ class _Reader:
     def _callee(self, scope: Scope, call: ast.Call) -> Activation | None:
         """Its locals are gone, but its arguments, its `self` and its globals are still there."""
         target = scope.object(call.func)
-        target = target and (target.attribute("__wrapped__") or target)
+        target = target and (target.attributes().get("__wrapped__") or target)
         if not target or not (start := python_frames.start_of(target)):
             return None
         (frame,) = source.frames([start], self._folder, is_main=False)

@@ -24,6 +24,7 @@ _MAX_BASES = 64
 _MAX_MEMBERS = 128
 _MAX_DIGITS = 5  # of 30 bits each
 _MAX_TEXT = 1024
+_HEAP_TYPE = 1 << 9  # a flag of each type that was made at run time
 
 
 class Pages(Memory):
@@ -39,6 +40,8 @@ class Pages(Memory):
         if self._reads > _MAX_READS or size < 0:
             raise Invalid
         start = address % _PAGE
+        if 0 < size <= _PAGE - start:
+            return self._page(address - start)[start : start + size]
         pages = range(address - start, address + size, _PAGE)
         return b"".join(map(self._page, pages))[start : start + size]
 
@@ -258,7 +261,8 @@ class Object(NamedTuple):
     def _class_attribute(self, name: str) -> Object | None:
         heap = self.heap
         for base in heap.bases(self.address if self.is_a("type") else self._type):
-            if found := heap.names(base.dict).get(name):
+            # A type that is compiled in has only compiled methods, and a tensor's has hundreds.
+            if base.flags & _HEAP_TYPE and (found := heap.names(base.dict).get(name)):
                 if found.type_name.endswith("_tuplegetter"):  # a field of a named tuple
                     index = heap.memory.word(found.address + cpython.SIZE)
                     return next(iter(self.items()[index:]), None)
