@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections import defaultdict
 
 from hvd_debug_daemon.clock import Clock
 from hvd_debug_proto.service_pb2 import COUNTERS
@@ -37,8 +38,7 @@ class StragglerWatch:
         self._sampler = SuspectSampler(look)
         # When each thing that the user has been told of was last seen.
         self._ranks: dict[int, float] = {}
-        self._turns_at = -math.inf
-        self._trends_at: dict[str, float] = {}
+        self._kinds: dict[str, float] = defaultdict(lambda: -math.inf)  # turns, and the trends
         self._signs = (False, False)
         self._changed_at, self._looked_at, self._cost_s = -math.inf, clock.monotonic(), 0.0
 
@@ -71,32 +71,28 @@ class StragglerWatch:
                 verdict = Diagnosis(seen.snapshot).verdict  # without secrets
             self.trends, self.step_times = verdict.trends, verdict.step_times
             self._tell_stragglers(verdict.stragglers)
-            self._tell_trends(verdict.trends)
+            for trend in (one for one in verdict.trends if self._is_news(one.kind)):
+                began = time.strftime("%H:%M", time.localtime(time.time() - trend.seconds))
+                say(f"since about {began}, {trend.summary}")
 
     def _tell_stragglers(self, found: list[Straggler]) -> None:
         now = self._clock.monotonic()
         for straggler in found:
             if straggler.kind == "turns":
-                is_new, self._turns_at = now - self._turns_at >= _TREND_GONE_AFTER_S, now
+                is_new = self._is_news("turns")
             else:
                 is_new = not self._ranks.keys() >= set(straggler.ranks)
                 self._ranks.update(dict.fromkeys(straggler.ranks, now))
             if is_new:
                 differences = "; ".join(map(describe_difference, straggler.differences[:4]))
-                say(
-                    f"straggler: {straggler.summary}"
-                    + (differences and f". It differs: {differences}")
-                )
+                differences = differences and f". It differs: {differences}"
+                say(f"straggler: {straggler.summary}{differences}")
         if gone := RankSet(rank for rank, at in self._ranks.items() if now - at >= _GONE_AFTER_S):
             say(f"{named(gone)} no longer {verb(gone, 'holds', 'hold')} the others up")
             self._ranks = {rank: at for rank, at in self._ranks.items() if rank not in gone}
-        is_remembered = self._ranks or now - self._turns_at < _GONE_AFTER_S
+        is_remembered = self._ranks or now - self._kinds["turns"] < _GONE_AFTER_S
         self.stragglers = found or (self.stragglers if is_remembered else [])
 
-    def _tell_trends(self, found: list[Trend]) -> None:
-        now = self._clock.monotonic()
-        for trend in found:
-            if now - self._trends_at.get(trend.kind, -math.inf) >= _TREND_GONE_AFTER_S:
-                began = time.strftime("%H:%M", time.localtime(time.time() - trend.seconds))
-                say(f"since about {began}, {trend.summary}")
-            self._trends_at[trend.kind] = now
+    def _is_news(self, kind: str) -> bool:
+        before, self._kinds[kind] = self._kinds[kind], self._clock.monotonic()
+        return self._kinds[kind] - before >= _TREND_GONE_AFTER_S

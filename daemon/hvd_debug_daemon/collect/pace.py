@@ -34,8 +34,8 @@ class PaceMeter:
         self._sampler = QueueSampler(pid)
         self._measured_at = clock.monotonic()
         self._cpu_s: float | None = None
-        self._totals: dict[str, int] = {}  # each library's count of operations
-        self._counting = ""  # the library whose count has been seen to grow
+        self._counted: int | None = None  # operations, by Horovod's and Flight Recorder's counts
+        self._is_counted = False  # that count has been seen to grow
         self._operations = 0.0
         self._memory_left: int | None = None
 
@@ -57,14 +57,18 @@ class PaceMeter:
         shares = [share for share in (queued, calls.share) if share is not None and share >= 0]
         # Until its first operation the rank is starting up, and its waits say nothing of its pace.
         waiting = min(sum(shares), 1.0) if shares and completed_at else math.nan
-        counted = self._count()
-        rate = calls.calls_per_s if counted is None else counted / seconds
+        before, self._counted = (
+            self._counted,
+            self._counters.flight.completed + self._sampler.handles,
+        )
+        new = 0 if before is None else max(self._counted - before, 0)
+        self._is_counted = self._is_counted or new > 0
+        rate = new / seconds if self._is_counted else calls.calls_per_s
         self._operations += 0.0 if math.isnan(rate) else rate * seconds
 
         trainer = (self.waiting.calls[-1].thread if self.waiting.calls else 0) or self._pid
-        starved = (
-            self._cores.take(trainer, seconds * (1 - waiting if waiting >= 0 else 1)) / seconds
-        )
+        working_s = seconds if math.isnan(waiting) else seconds * (1 - waiting)
+        starved = self._cores.take(trainer, working_s) / seconds
         memory_gib = resident_bytes / (1 << 30)
         interval = Interval(seconds, rate, waiting, cpu, memory_gib, starved, calls.in_flight)
         self._history.add(interval, has_worked=completed_at > since)
@@ -93,14 +97,6 @@ class PaceMeter:
     def _read_waits(self, since: float, now: float) -> None:
         with suppress(Invalid):  # Flight Recorder was changing, and is read the next time
             self.waiting.read(since, now, self._counters.flight.recorders)
-
-    def _count(self) -> int | None:
-        """The operations since the last call, by Horovod's or Flight Recorder's own count."""
-        before = self._totals
-        self._totals = {"flight": self._counters.flight.completed, "horovod": self._sampler.handles}
-        grown = {name: total - before.get(name, total) for name, total in self._totals.items()}
-        self._counting = next((name for name in grown if grown[name] > 0), self._counting)
-        return max(grown[self._counting], 0) if self._counting else None
 
 
 def _memory_left(pid: int) -> int:

@@ -7,6 +7,7 @@ from bisect import bisect
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from types import ModuleType
+from typing import NamedTuple
 
 from hvd_debug_proto.frames import below_own_code, file_and_function, innermost_own
 from hvd_debug_proto.report_pb2 import Frame, Place, Profile, RankReport, StackCall, SystemCall
@@ -21,7 +22,7 @@ from ..probes.sampler import Look
 from ..probes.scheduling import CoreWaits
 from ..probes.threads import Sample
 
-MAX_RUNS = 60
+_MAX_RUNS = 60
 _MAX_PLACES = 24
 _MAX_CHILDREN = 4
 _PAUSE_S = 30.0  # a longer pause between two runs begins a new profile
@@ -41,14 +42,19 @@ _PHASES = {
     ),
 }
 
-_Run = list[tuple[float, bytes]]  # each sample's time, and its serialised `Place`
+_Stacks = list[tuple[Sample, list[float]]]  # a thread's distinct stacks, and when each was seen
+
+
+class _Run(NamedTuple):
+    samples: list[tuple[float, bytes]]  # each one's time, and its serialised `Place`
+    waiting: float
+    starved: float
 
 
 class ProfileHistory:
     def __init__(self, pid: int, clock: Clock) -> None:
         self._pid, self._clock = pid, clock
-        self._runs: deque[_Run] = deque(maxlen=MAX_RUNS)
-        self._starved: deque[float] = deque(maxlen=MAX_RUNS)
+        self._runs: deque[_Run] = deque(maxlen=_MAX_RUNS)
         self._helpers: Counter[tuple[int, bytes]] = Counter()  # by phase and serialised `Frame`
         self._awaiting: dict[bytes, list[Frame]] = {}  # the places at which it waits for helpers
         self._irregular: dict[bytes, float] = {}
@@ -57,22 +63,20 @@ class ProfileHistory:
     def sample(self, loaded: list[ModuleType], children: list[int], *, on_gpu: bool) -> None:
         """Adds a run of one second."""
         if self._clock.monotonic() - self._sampled_at > _PAUSE_S:
-            for kept in (self._runs, self._starved, self._helpers, self._awaiting):
+            for kept in (self._runs, self._helpers, self._awaiting):
                 kept.clear()
         cores = CoreWaits(self._pid)
         cores.take(self._pid, 0.0)
         looks = sampler.sample(self._pid, children[:_MAX_CHILDREN] if self._awaiting else [])
         stacks = {thread: self._stacks(thread[0], each) for thread, each in looks.items() if each}
-        trainer = self._training_thread(stacks)
-        threads.add_lines(self._pid, list({id(one): one for one in stacks[trainer]}.values()))
-        known: dict[int, bytes] = {}
-        for one in stacks[trainer]:
-            known[id(one)] = known.get(id(one)) or self._place(one, loaded, on_gpu)
-        run = [(look.at, known[id(one)]) for look, one in zip(looks[trainer], stacks.pop(trainer))]
+        trainer = stacks.pop(self._training_thread(stacks))
+        threads.add_lines(self._pid, [sample for sample, _ in trainer])
+        places = [(self._place(sample, loaded, on_gpu), times) for sample, times in trainer]
+        samples = [(at, place.SerializeToString()) for place, times in places for at in times]
+        waiting = sum(len(times) for p, times in places if p.HasField("call")) / len(samples)
+        self._runs.append(_Run(samples, waiting, cores.take(self._pid, 1 - waiting)))
         for (pid, _), helper in stacks.items() if self._awaiting else ():
             self._note_helper(helper, is_child=pid != self._pid)
-        self._runs.append(run)
-        self._starved.append(cores.take(self._pid, 1 - _share_in_calls(run)))
         self._sampled_at = self._clock.monotonic()
 
     def add_to(self, report: RankReport, calls: Sequence[TimedCall]) -> None:
@@ -80,9 +84,11 @@ class ProfileHistory:
         age_s = self._clock.monotonic() - self._sampled_at
         if not self._runs or age_s > _KEPT_S:
             return
-        samples = [sample for run in self._runs for sample in run]
-        profile = Profile(samples=len(samples), age_s=round(age_s, 1), starved=_mean(self._starved))
-        profile.waiting.extend(map(_share_in_calls, self._runs))
+        samples = [sample for run in self._runs for sample in run.samples]
+        profile = report.profile
+        profile.samples, profile.age_s = len(samples), round(age_s, 1)
+        profile.starved = _mean([run.starved for run in self._runs])
+        profile.waiting.extend(run.waiting for run in self._runs)
         if age_s < _CALLS_KEPT_S:
             self._irregular = _irregular(samples, calls)
         for key, count in Counter(key for _, key in samples).most_common(_MAX_PLACES):
@@ -90,57 +96,53 @@ class ProfileHistory:
             place.MergeFromString(key)
             if key in self._awaiting and self._helpers:
                 place.helper.MergeFromString(self._helper_for(place.phase))
-        report.profile.CopyFrom(profile)
 
-    def _note_helper(self, samples: list[Sample], *, is_child: bool) -> None:
+    def _note_helper(self, stacks: _Stacks, *, is_child: bool) -> None:
         """Counts the lines of a child, or of a thread that serves the training thread."""
-        counts = Counter(map(id, samples))
-        for one in {id(one): one for one in samples}.values():
-            if (frame := innermost_own(one.frames)) and not _awaits_a_helper(one.frames):
-                threads.add_source(self._pid, one.frames)
-                if is_child or any(depends_on(own, one.frames) for own in self._awaiting.values()):
-                    self._helpers[_phase(one.frames), frame.SerializeToString()] += counts[id(one)]
+        for frames, times in ((sample.frames, times) for sample, times in stacks):
+            if (frame := innermost_own(frames)) and not _awaits_a_helper(frames):
+                threads.add_source(self._pid, frames)
+                if is_child or any(depends_on(own, frames) for own in self._awaiting.values()):
+                    self._helpers[_phase(frames), frame.SerializeToString()] += len(times)
 
     def _helper_for(self, phase: int) -> bytes:
         """The busiest line of those in this phase, so a loader's worker before another child."""
         return max(self._helpers, key=lambda one: (one[0] == phase, self._helpers[one]))[1]
 
-    def _stacks(self, pid: int, looks: list[Look]) -> list[Sample]:
-        """One for each look. Equal looks share theirs."""
-        folder, known = process.link(self._pid, "cwd"), {}
-        for stack, is_running in {(look.stack, look.is_running) for look in looks}:
+    def _stacks(self, pid: int, looks: list[Look]) -> _Stacks:
+        """The commonest first."""
+        alike = defaultdict(list)
+        for look in looks:
+            alike[look.stack, look.is_running].append(look.at)
+        folder, stacks = process.link(self._pid, "cwd"), []
+        for (stack, is_running), times in sorted(alike.items(), key=lambda one: -len(one[1])):
             is_main = bool(stack) and not stack[0].file.endswith("/threading.py")
             frames = source.frames(threads.since_fork(stack), folder, is_main=is_main)
             # Take any sleep for a futex, so that a call that may wait counts.
             call = None if is_running else SystemCall(name="futex")
-            known[stack, is_running] = Sample(pid if is_main else 0, None, call, frames=frames)
-        return [known[look.stack, look.is_running] for look in looks]
+            stacks.append((Sample(pid if is_main else 0, None, call, frames=frames), times))
+        return stacks
 
-    def _training_thread(self, stacks: dict[tuple[int, int], list[Sample]]) -> tuple[int, int]:
+    def _training_thread(self, stacks: dict[tuple[int, int], _Stacks]) -> tuple[int, int]:
         """The main thread or, if it only waits, the one with the most distinct stacks."""
         fitness = {}
-        for thread, samples in stacks.items():
-            distinct = {id(one): one for one in samples}
-            usual = distinct[Counter(map(id, samples)).most_common(1)[0][0]]
-            if thread[0] == self._pid:
-                threads.add_source(self._pid, usual.frames)
-                if not hands_over(usual.frames):
-                    fitness[thread] = usual.tid == self._pid, len(distinct)
+        for thread in (one for one in stacks if one[0] == self._pid):
+            usual, _ = stacks[thread][0]
+            threads.add_source(self._pid, usual.frames)
+            if not hands_over(usual.frames):
+                fitness[thread] = usual.tid == self._pid, len(stacks[thread])
         if not fitness:
             raise Unreadable("no thread was in the job's own code", "Sample it again later.")
         return max(fitness, key=fitness.__getitem__)
 
-    def _place(self, sample: Sample, loaded: list[ModuleType], on_gpu: bool) -> bytes:
+    def _place(self, sample: Sample, loaded: list[ModuleType], on_gpu: bool) -> Place:
+        place = Place(frame=innermost_own(sample.frames) or Frame(), phase=_phase(sample.frames))
         call = frameworks.recognise(sample, loaded, on_gpu=on_gpu)
-        is_wait = call is not None and call.step in (StackCall.NO_STEP, StackCall.DEVICE_SYNC)
-        key = Place(
-            frame=innermost_own(sample.frames) or Frame(),
-            call=call if is_wait else None,
-            phase=_phase(sample.frames),
-        ).SerializeToString()
-        if not is_wait and _awaits_a_helper(sample.frames):
-            self._awaiting[key] = sample.frames
-        return key
+        if call is not None and call.step in (StackCall.NO_STEP, StackCall.DEVICE_SYNC):
+            place.call.CopyFrom(call)
+        elif _awaits_a_helper(sample.frames):
+            self._awaiting[place.SerializeToString()] = sample.frames
+        return place
 
 
 def _awaits_a_helper(frames: Sequence[Frame]) -> bool:
@@ -157,12 +159,9 @@ def _mean(values: Sequence[float]) -> float:
     return sum(values) / len(values)  # `statistics` would add a megabyte to every sidecar
 
 
-def _share_in_calls(run: _Run) -> float:
-    counts = Counter(key for _, key in run)
-    return sum(n for key, n in counts.items() if Place.FromString(key).HasField("call")) / len(run)
-
-
-def _irregular(samples: _Run, calls: Sequence[TimedCall]) -> dict[bytes, float]:
+def _irregular(
+    samples: list[tuple[float, bytes]], calls: Sequence[TimedCall]
+) -> dict[bytes, float]:
     """The share of the time by which each place makes long stretches of work exceed short ones.
 
     A stretch lies between two recorded calls, and is compared with those that lead to the same

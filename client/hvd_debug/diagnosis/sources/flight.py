@@ -28,10 +28,12 @@ _UNTITLED = ("default_pg", "undefined")
 
 def ledgers(states: ThreadStates) -> Iterator[Ledger]:
     evidence = states.evidence
-    reports = {rank: one for rank, one in evidence.reports.items() if one.flight_recorder.groups}
+    recording = evidence.where(
+        lambda r: r.flight_recorder.groups, evidence.having("flight_recorder")
+    )
+    reports = {rank: evidence.reports[rank] for rank in recording}
     by_rank = {rank: report.flight_recorder for rank, report in reports.items()}
     recorded = Recordings(by_rank, Stage.DONE, _entry_of)
-    recording = RankSet(by_rank)
     marked = {rank: _marked(states, one) for rank, one in reports.items() if by_rank[rank].open}
     for (name, order), call in blocking(marked).items():
         users = recorded.groups.get(name)

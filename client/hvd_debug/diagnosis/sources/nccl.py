@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import attrgetter
 
 from hvd_debug_proto.output_pb2 import Stall
 from hvd_debug_proto.report_pb2 import StackCall
@@ -32,8 +33,9 @@ def _by_load(states: ThreadStates) -> Iterator[Ledger]:
     cases are left to the stacks, which only suspect a rank.
     """
     evidence = states.evidence
-    idle = evidence.where(lambda report: states.gpu_is_busy(report) is False)
-    busy = evidence.where(states.gpu_is_busy)
+    with_gpus = evidence.where(attrgetter("surroundings.gpus"))
+    idle = evidence.where(lambda report: states.gpu_is_busy(report) is False, with_gpus)
+    busy = evidence.where(states.gpu_is_busy, with_gpus)
     if len(idle) != 1 or len(busy) < 2 or idle | busy != evidence.world:
         return
     calls = filter(None, map(states.stack_call, busy))
@@ -95,8 +97,8 @@ def describe_counts(evidence: Evidence, ranks: RankSet) -> Iterator[str]:
 
 def _stuck_communicators(evidence: Evidence) -> dict[str, dict[int, NcclCommunicator]]:
     found: dict[str, dict[int, NcclCommunicator]] = {}
-    for rank, report in evidence.reports.items():
-        for member in report.surroundings.nccl:
+    for rank in evidence.where(attrgetter("surroundings.nccl")):
+        for member in evidence.reports[rank].surroundings.nccl:
             if member.stuck_apart:
                 found.setdefault(member.id, {})[rank] = member
     return found

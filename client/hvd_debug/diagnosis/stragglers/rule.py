@@ -79,7 +79,7 @@ def _suspects(evidence: Evidence) -> tuple[list[Suspect], list[Meetings]]:
     """The costliest first, and the groups whose collectives were lined up."""
     found: list[Suspect] = []
     groups: list[Meetings] = []
-    is_measured = evidence.where(lambda report: report.history.waiting or report.profile.samples)
+    is_measured = evidence.having("history") | evidence.having("profile")
     for team in teams(evidence) if is_measured else ():
         own_groups = meetings_of(evidence, team.ranks)
         turns = by_turns(evidence, own_groups)

@@ -24,7 +24,7 @@ _MAX_LEAKS = 64
 
 
 def trends(evidence: Evidence, stragglers: list[Straggler]) -> list[Trend]:
-    watched = evidence.where(lambda report: report.history.seconds) - evidence.gone
+    watched = evidence.having("history") - evidence.gone
     return (
         [*_slowdown(evidence, watched, stragglers), *_memory(evidence, watched)] if watched else []
     )
