@@ -147,6 +147,19 @@ def test_a_message_that_later_calls_have_passed_does_not_hide_a_laggard():
     assert job.findings() == [("lagging", [2], "certain")]
 
 
+@pytest.mark.parametrize(("has_joined", "kind"), [(False, "never_joined"), (True, "lagging")])
+def test_a_rank_that_misses_the_first_collective_may_never_have_joined(has_joined, kind):
+    job = TorchJob(3).lags([0])
+    for rank, report in enumerate(job.reports):
+        report.ClearField("flight_recorder")
+        if rank or has_joined:
+            report.flight_recorder.started.append("torch.distributed")
+        if rank:
+            call = StackCall(library="torch.distributed", name="barrier", age_s=60, frozen=True)
+            report.stack_call.CopyFrom(call)
+    assert job.findings() == [(kind, [0], "likely")]
+
+
 def test_the_sides_of_a_deadlock_across_groups_name_their_groups():
     job = TorchJob(2, tp=[0, 1], ep=[0, 1]).syncs([0, 1])
     job.enqueues([0], "all_reduce", "tp").enqueues([1], "all_reduce", "ep")

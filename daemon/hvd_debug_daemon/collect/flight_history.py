@@ -42,6 +42,7 @@ class FlightHistory:
         self._looked_at = self._read_at = 0.0
         self._groups: dict[tuple[Recorder, int], _Group] = {}
         self._report: RankReport | None = None
+        self._is_unused = False  # it has made a group for NCCL, and no call has been recorded
 
     def waiting_s(self) -> float:
         """The longest that a group has had unfinished work and completed none."""
@@ -72,8 +73,12 @@ class FlightHistory:
                     self._read_consistently(memory, calls)
                 elif calls:
                     flight_support.explain_absence(self._pid, self._release)
+            if calls and not self._groups:
+                self._is_unused = flight_support.NCCL_THREAD in process.thread_names(self._pid)
 
     def add_to(self, report: RankReport) -> None:
+        if self._is_unused and not self._groups:
+            report.flight_recorder.started.append(flight.LIBRARY)
         if self._report is None:
             return
         report.MergeFrom(self._report)

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from hvd_debug_proto.frames import below_own_code, file_and_function, innermost_own
-from hvd_debug_proto.report_pb2 import Frame, Place, Profile, RankReport, StackCall, SystemCall
+from hvd_debug_proto.report_pb2 import Frame, Place, RankReport, StackCall, SystemCall
 from hvd_debug_proto.threads import depends_on, hands_over
 
 from .. import frameworks

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from hvd_debug_proto.flight import LIBRARY, MAX_TENSORS
-from hvd_debug_proto.report_pb2 import COLLECTIVE, Call, Group, RankReport
+from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, Call, Group, RankReport
 
 from ...ranks import RankSet
 from ..evidence import Evidence
-from ..ledger import Entry, Ledger, Order, Stage
+from ..ledger import Entry, Ledger, Order, Row, Stage
 from ..ranks.calls import waited_on
 from ..ranks.states import State, ThreadStates
 from .recordings import Marked, Recordings, blocking, entry_of, in_gpu_order, on_gpu
@@ -28,6 +28,7 @@ _UNTITLED = ("default_pg", "undefined")
 
 def ledgers(states: ThreadStates) -> Iterator[Ledger]:
     evidence = states.evidence
+    yield from _first_meeting(states)
     recording = evidence.where(
         lambda r: r.flight_recorder.groups, evidence.having("flight_recorder")
     )
@@ -60,6 +61,28 @@ def ledgers(states: ThreadStates) -> Iterator[Ledger]:
             if rank in by_rank and any(g.backend == group.backend for g in by_rank[rank].groups)
         )
         yield replace(ledger, rows=list(recorded.rows(name, order, seen, marked)))
+
+
+def _first_meeting(states: ThreadStates) -> Iterator[Ledger]:
+    """With NCCL, init_process_group may return at once, and the first collective wait instead.
+
+    That one has no entry before all have come. So it is known by ranks that have made a group, have
+    no entry, and all wait, while others have made none.
+    """
+    evidence = states.evidence
+    having = evidence.having("flight_recorder")
+    joined = evidence.where(lambda r: r.flight_recorder.started and not r.recording.groups, having)
+    calls = [call for rank in joined if (call := states.stack_call(rank)) and call.frozen]
+    if not joined or len(calls) < len(joined):
+        return
+    absent = evidence.where(
+        lambda r: not (r.flight_recorder.groups or r.recording.groups or r.gaps),
+        states.among(evidence.with_stacks - joined, State.WORKING),
+    )
+    if absent and absent | joined == evidence.world:
+        entry = Entry("init_process_group", max(call.age_s for call in calls), kind=STARTUP)
+        rows = [Row(joined, [entry]), Row(absent)]
+        yield Ledger(SOURCE, Order.BY_NAME, LIBRARY, evidence.world, rows, limit="likely")
 
 
 def _is_foreign(name: str, members: RankSet, users: Mapping[int, Group]) -> bool:
