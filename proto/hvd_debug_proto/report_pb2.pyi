@@ -1205,7 +1205,9 @@ class Recording(google.protobuf.message.Message):
         """The last completed calls, oldest first."""
     @property
     def started(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Libraries whose start-up has completed on this rank."""
+        """Libraries whose start-up has completed on this rank. Flight Recorder's lists PyTorch only from
+        when the rank has made a group for NCCL until it has an entry.
+        """
     counts_messages: builtins.bool
     """The groups' `sent` and `received` are complete. False in older recordings."""
     def __init__(
