@@ -303,6 +303,12 @@ def test_after_a_restart_the_first_attempts_failure_is_told(second_attempt, expe
     assert any("first attempt" in line and "rank 1 raised KeyError" in line for line in said)
 
 
+def test_an_error_that_ends_each_attempt_is_no_routine():
+    output = "".join(steps(start, start + 9) + FIRST_ATTEMPT for start in (0, 10, 20))
+    (finding,) = verdict_of(output).findings
+    assert (finding.ranks, finding.confidence) == ([1], "likely")
+
+
 def test_another_hosts_agent_is_no_restart():
     other = tagged("[rank9]: ", traceback("RuntimeError: Connection closed by peer")) + agent_saw(1)
     assert answer(FIRST_ATTEMPT + other.replace("4242", "977")) == ("failed", "crashed", [1])

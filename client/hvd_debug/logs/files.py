@@ -32,6 +32,8 @@ MAX_NESTING = 3
 MAX_STACKS_BYTES = 4 << 20  # only this much of a file's end is searched for stacks
 
 _AGAIN = "Copy it again."
+_READ_IN_PART = "It was read up to there."
+_CHECK_THE_NAME = "Check its name and its permissions."
 _NUMBER = re.compile(r"\d+")
 
 # As in `rank.3/stderr` from `--output-filename`, or `train_rank3.log`.
@@ -193,16 +195,10 @@ class _Reading:
                     self._on_read(0 if part.nesting else position - done)
                     done = position
         except archives.DAMAGE as error:
-            problem = (
-                f"{name} is damaged or cut off.",
-                "It was read up to there." if done else _AGAIN,
-            )
+            what, remedy = f"{name} is damaged or cut off.", _READ_IN_PART if done else _AGAIN
             if isinstance(error, OSError) and error.strerror:
-                problem = (
-                    f"Cannot read {name}: {error.strerror}.",
-                    "Check its name and its permissions.",
-                )
-            self.problems.append(HvdDebugError(*problem))
+                what, remedy = f"Cannot read {name}: {error.strerror}.", _CHECK_THE_NAME
+            self.problems.append(HvdDebugError(what, remedy))
 
 
 def _rotations(files: list[_File]) -> list[list[_File]]:

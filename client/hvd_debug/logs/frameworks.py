@@ -71,7 +71,7 @@ clients_missing = stall(
 )
 store_timeout = stall(
     Stall.TORCH_STORE,
-    ["timeout after", "Timeout waiting for", "Socket Timeout", "RendezvousTime", "has timed out"],
+    ["timeout after", "Timeout waiting for", "Socket Timeout", "RendezvousTime", "ket has timed"],
     r"(?:wait|barrier) timeout after \d{1,12}ms, keys?: \S{0,200}"
     r"|Timeout waiting for key: \S{1,200}"
     r"|[Ee]rror: (?P<sentence>Socket Timeout)|RendezvousTimeoutError(?=:|\s*$)"

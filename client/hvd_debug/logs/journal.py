@@ -176,7 +176,8 @@ class Journal:
         self._judge_all()  # what follows is another attempt's progress
         who = agent and (self.file, line.source, line.printer, agent)
         for earlier, end in self._ends:
-            end.passed |= bool(who) and earlier == who
+            if who and earlier == who:
+                end.passed = True
         end = Stall(first=self.place(line.at(1)))
         self._ends.append((who, end))
         del self._ends[1 : 1 - MAX_ATTEMPTS]  # the first and the latest matter
@@ -266,6 +267,7 @@ class Journal:
         for key in self._final:
             self._judge(key)
         self._final.clear()
+        self.progress.recurrences.clear()  # an error that ends each attempt is no routine
 
     def _judge(self, key: FailureKey) -> bool:
         """Notes in the failure what has followed it so far. Returns whether any progress has."""

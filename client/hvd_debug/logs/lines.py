@@ -70,6 +70,14 @@ class Line:
     is_error: bool = False  # a log record's level says so
     unfinished: bool = False  # the output ends here, perhaps in mid-word
 
+    def __post_init__(self) -> None:
+        # The `3: ` of `srun --label` stays in `text`, since Horovod's rows begin the same way.
+        label = _SRUN_LABEL.match(self.text)
+        self.label = label[0] if label else ""
+        self.body = self.text[len(self.label) :]
+        # The rank or Slurm task that printed it.
+        self.printer = as_rank(label[1]) if label and self.rank is None else self.rank
+
     @property
     def weight(self) -> int:
         """How many lines it counts as against a limit on lines. A long one may be many, joined."""
@@ -83,23 +91,6 @@ class Line:
     def at(self, index: int) -> Line:
         """The same line, placed at a message within it."""
         return replace(self, offset=self.offset + index)
-
-    @cached_property
-    def label(self) -> str:
-        """The `3: ` of `srun --label`. It stays in the text: Horovod's rows begin the same way."""
-        found = _SRUN_LABEL.match(self.text)
-        return found[0] if found else ""
-
-    @property
-    def body(self) -> str:
-        return self.text[len(self.label) :]
-
-    @cached_property
-    def printer(self) -> int | None:
-        """The rank or Slurm task that printed it."""
-        if self.rank is None and (label := self.label):
-            return as_rank(label[:-2].rpartition(" ")[2])
-        return self.rank
 
 
 def as_rank(digits: str | None) -> int | None:
@@ -174,15 +165,16 @@ def _without_stamps(text: str) -> str:
 def _read_json(text: str, line: Line) -> str:
     """Returns a record's message, and notes its rank, time and level in `line`."""
     try:
-        record = {name: str(value) for name, value in json.loads(text).items() if value is not None}
-        message = next(record[name] for name in _MESSAGE_FIELDS if name in record)
+        record = json.loads(text)
+        texts = {name: value for name, value in record.items() if isinstance(value, str)}
+        message = next(texts[name] for name in _MESSAGE_FIELDS if name in texts)
     except (ValueError, RecursionError, StopIteration):
         return text
-    if "exc_info" in record:  # a traceback, from python-json-logger
-        message += "\n" + record["exc_info"]
+    if "exc_info" in texts:  # a traceback, from python-json-logger
+        message += "\n" + texts["exc_info"]
     message = plain(message.encode(errors="replace").decode())
-    time = next(filter(None, map(record.get, _TIME_FIELDS)), "")
-    ranks = (record.get(name, "") for name in _RANK_FIELDS)
+    time = next(filter(None, map(texts.get, _TIME_FIELDS)), "")
+    ranks = (str(record.get(name)) for name in _RANK_FIELDS)
     line.rank = next((as_rank(digits) for digits in ranks if digits.isdecimal()), line.rank)
     line.lead = f"{time} {message}"[:_LEAD]
     line.is_error = "ERROR" in map(record.get, ("level", "levelname", "severity"))

@@ -105,7 +105,7 @@ class Progress:
         self._new_steps = 0
         self._lives: dict[int | str, _Signs] = {}
         # By an error's gist: how often it came again after a new step, and the steps until then.
-        self._recurrences: dict[str, tuple[int, int]] = {}
+        self.recurrences: dict[str, tuple[int, int]] = {}
         self._doubt: int | None = None  # the offset of the latest failure, until it is outlived
         self._evicted_at = math.inf  # the offset at which a scheduler first ended the job
 
@@ -128,9 +128,9 @@ class Progress:
         if failure.kind == failure.EVICTED:
             self._evicted_at = min(self._evicted_at, self._doubt)
         if is_error:
-            count, steps_then = self._recurrences.get(gist, (0, self._new_steps))
+            count, steps_then = self.recurrences.get(gist, (0, self._new_steps))
             count += 1 if self._new_steps > steps_then else 0
-            remember(self._recurrences, gist, (count, self._new_steps), MAX_PROCESSES)
+            remember(self.recurrences, gist, (count, self._new_steps), MAX_PROCESSES)
         else:
             self.note_ending(self._doubt)
 
@@ -142,7 +142,7 @@ class Progress:
 
     def is_routine(self, text: str) -> bool:
         """Whether the job has met this error and gone on, twice."""
-        return self._recurrences.get(gist_of(text), (0, 0))[0] >= 2
+        return self.recurrences.get(gist_of(text), (0, 0))[0] >= 2
 
     def judge(self, failure: LoggedFailure, steps_needed: int) -> None:
         """Note what has followed the failure so far."""

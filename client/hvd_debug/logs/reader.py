@@ -21,10 +21,8 @@ MAX_LINE = 256 << 10
 # This many bytes before each cue, and before a file's end, are read too.
 TAIL = 8 << 10
 
-_FAMILIES = (frameworks, nccl_watchdog, nccl_ras, network, exits)
-MESSAGES = [
-    one for family in _FAMILIES for one in vars(family).values() if isinstance(one, Message)
-]
+_MODULES = (frameworks, nccl_watchdog, nccl_ras, network, exits)
+MESSAGES = [one for module in _MODULES for one in vars(module).values() if isinstance(one, Message)]
 CUES = sorted({*WARNING_CUES, *TRACEBACK_CUES, *(cue for kind in MESSAGES for cue in kind.cues)})
 _CUE_SEARCH = WordSearch(CUES)
 # Healthy jobs may print these on every line, so their lines are read within an allowance.
@@ -144,13 +142,12 @@ class LogReader:
         return end
 
     def _read(self, line: Line) -> None:
-        text, entries = line.text, self.journal.entries
-        cues = {cue for cue in CUES if cue in text} if _CUE_SEARCH.offsets(text.encode()) else set()
+        cues, entries = _CUE_SEARCH.words_in(line.text), self.journal.entries
         is_warning = not cues.isdisjoint(WARNING_CUES)
         is_known = self._matches.extend(line) or is_warning
         self._warnings.read(line, is_warning)
         is_known |= self._tracebacks.read(line, not cues.isdisjoint(TRACEBACK_CUES))
-        for kind in MESSAGES if cues else ():
+        for kind in MESSAGES if cues.difference(WARNING_CUES) else ():
             is_known |= not cues.isdisjoint(kind.cues) and self._matches.begin(kind, line)
         self._read_rest(line, is_known or entries != self.journal.entries, bool(cues))
 

@@ -89,21 +89,23 @@ class StallWarnings:
         for mark, end in zip(marks, starts[1:]):
             before, after = text[position : mark.start()], text[mark.end() : end]
             position, is_heading = mark.end(), mark[0].endswith("ranks:") and not mark["listed"]
-            name = (_NAME_BEFORE.split(before[-MAX_NAME:])[-1].split() or [word_before])[-1]
+            # A terminal may have wrapped the line after an operation's name.
+            name = mark["listed"] and (_last_word(_NAME_BEFORE.split(before)[-1]) or word_before)
             if warning.is_over_at(mark, name):
                 warning.record()
                 warning = self.open[owner] = _Warning(self._journal)
-                warning.begin(
-                    line.at(min(mark.start(), len(line.text))), "" if is_heading else before
-                )
-            warning.stall.seconds = int(mark["seconds"] or warning.stall.seconds)
-            warning.stall.fatal |= bool(mark["shutdown"])
-            if mark["listed"]:
+                at = line.at(min(mark.start(), len(line.text)))
+                warning.begin(at, "" if is_heading else before)
+            if mark["seconds"]:
+                warning.stall.seconds = int(mark["seconds"])
+            elif mark["shutdown"]:
+                warning.stall.fatal = True
+            elif mark["listed"]:
                 warning.read_operation(name, mark["listed"], after)
             elif is_heading:
                 warning.prefix, warning.label = _prefix_pattern(before), line.label
                 warning.read_rows(after, after_heading=True)
-        warning.last_word = (text[-MAX_NAME:].rsplit(maxsplit=1) or [word_before])[-1]
+        warning.last_word = _last_word(text) or word_before
         return is_used or bool(marks)
 
 
@@ -256,6 +258,10 @@ class _Warning:
         if alike is None:
             self._absences[key] = Stall.Absence(ranks=ranks, operations=names, truncated=is_short)
         return alike
+
+
+def _last_word(text: str) -> str:
+    return text[-MAX_NAME:].expandtabs().rstrip().rpartition(" ")[2]
 
 
 def _prefix_pattern(prefix: str) -> re.Pattern[str] | None:

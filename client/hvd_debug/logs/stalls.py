@@ -33,7 +33,8 @@ class Stalls:
 
     def add_warning(self, stall: Stall) -> Stall | None:
         """Add one of Horovod's. Returns the one that it repeats, and so replaces."""
-        for index, before in reversed(list(enumerate(self._known))[-_RECENT:]):
+        for index in reversed(range(len(self._known))[-_RECENT:]):
+            before = self._known[index]
             if before.source not in HOROVOD_WARNINGS or from_different_coordinators(before, stall):
                 continue
             if _is_same_warning(before, stall):
