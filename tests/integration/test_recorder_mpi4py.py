@@ -158,11 +158,18 @@ def test_windows_files_and_intercommunicators_have_groups(tmp_path):
     assert not any(one.recording.open for one in ranks)
 
 
-def test_messages_that_are_not_followed_make_the_counts_prove_nothing(tmp_path):
-    source = """
-        import numpy
+@pytest.mark.parametrize(
+    "call", ["world.Isendrecv_replace(numpy.ones(1), 0, source=0).Wait()", "world.Send(3, 0)"]
+)
+def test_counts_of_messages_that_may_be_wrong_are_not_given(tmp_path, call):
+    source = f"""
+        import contextlib, numpy
         from mpi4py import MPI
-        MPI.COMM_WORLD.Isendrecv_replace(numpy.ones(1), 0, source=0).Wait()
+        world = MPI.COMM_WORLD
+        world.sendrecv(1, 0)
+        with contextlib.suppress(TypeError):
+            {call}
     """
     (recorded,) = run(tmp_path, source, PYTHON).recorded()
-    assert recorded.recording.started and not recorded.recording.counts_messages
+    (world,) = recorded.recording.groups
+    assert not (recorded.recording.counts_messages or world.sent or world.received)

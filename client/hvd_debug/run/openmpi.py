@@ -6,11 +6,11 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import takewhile
 
 from ..launcher_args import own_options
+from .python_path import text_of
 
 # Open MPI 4 ends the job if the first list meets the second, or `-x`. The second is where it
 # keeps the `-x` lines of a --tune file, and so it goes well with `-x` and with horovodrun.
@@ -22,7 +22,6 @@ _USUAL_PATTERNS = "OMPI_*,OPAL_*"
 _IN_THE_WAY = re.compile(
     r"^[^#\n]*(mca_base_env_list|mca_base_envar_file_prefix|(?<!\w)-tune\b)", re.M
 )
-_MAX_FILE_BYTES = 256 << 10
 
 
 def forwarding(
@@ -73,8 +72,4 @@ def _settings(command: Sequence[str], environment: Mapping[str, str]) -> Iterato
         os.path.join(prefix, "etc/openmpi-mca-params.conf"),
         *environment.get("OMPI_MCA_mca_base_param_files", "").split(","),
     ]
-    for name in filter(os.path.isfile, files):
-        with suppress(OSError), open(name, errors="replace") as file:
-            text = file.read(_MAX_FILE_BYTES)
-            if "\0" not in text:  # mpirun itself has these words in it
-                yield text
+    yield from map(text_of, files)

@@ -78,7 +78,7 @@ def _scripts(command: Sequence[str], environment: dict[str, str]) -> Iterator[tu
     seen: set[str] = set()
     while names and len(seen) < _MAX_FILES:
         name = names.pop(0)
-        if os.path.isfile(name) and os.path.realpath(name) not in seen and (text := _text(name)):
+        if os.path.realpath(name) not in seen and (text := text_of(name)):
             seen.add(os.path.realpath(name))
             yield name, text
             names += _named_in(text, os.path.dirname(name), environment)
@@ -97,9 +97,10 @@ def _named_in(script: str, folder: str, environment: dict[str, str]) -> Iterator
             yield os.path.join(folder, re.sub(r"^.*[$)}`][^/]*/", "", path))
 
 
-def _text(name: str) -> str:
-    """Empty for a compiled program, and for a file that cannot be read."""
-    with suppress(OSError), open(name, errors="replace") as file:
-        text = file.read(_MAX_FILE_BYTES)
-        return "" if "\0" in text else text
+def text_of(name: str) -> str:
+    """Empty for a compiled program, a pipe or a device, and for a file that cannot be read."""
+    if os.path.isfile(name):
+        with suppress(OSError), open(name, errors="replace") as file:
+            text = file.read(_MAX_FILE_BYTES)
+            return "" if "\0" in text else text
     return ""

@@ -89,7 +89,7 @@ static int on_persistent(struct call *call) {
 
 /* A call whose messages we do not follow. The counts then prove nothing. */
 static int on_uncounted(struct call *call) {
-  ring[UNCOUNTED_AT].number++;
+  ring[MISCOUNTED_AT].number = 1;
   return forward_unlocked(call);
 }
 

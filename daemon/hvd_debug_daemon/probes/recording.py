@@ -51,6 +51,7 @@ class Recorded(NamedTuple):
             why = f"it waits on {omitted} more requests than the recorder has room to describe"
         elif len(waited) > 1 and not self.recording.counts_messages:
             why = f"the recorder counts messages for {layout.COUNTERS} peers and directions at most"
+            why += ", and none after an Isendrecv or a send that raised"
         else:
             return []
         return [Gap(what="requests", why=why, remedy=remedy)]

@@ -60,12 +60,14 @@ class RingDecoder:
 
     def recording(self, earlier: bytes, parts: Parts) -> Recording:
         groups = dict(self._groups(parts))
-        self._add_counts(groups)
+        is_miscounted = word(self._data, layout.MISCOUNTED_AT)
+        if not is_miscounted:
+            self._add_counts(groups)
         slots = sorted(self._settled_slots(earlier), key=lambda slot: slot.began)
         started = word(self._data, layout.STARTED_AT)
         return Recording(
             groups=groups.values(),
-            counts_messages=not word(self._data, layout.UNCOUNTED_AT),
+            counts_messages=not (is_miscounted or word(self._data, layout.UNCOUNTED_AT)),
             open=[self._call(slot) for slot in slots if not slot.ended],
             recent=[self._call(slot) for slot in _worth_keeping([s for s in slots if s.ended])],
             started=[text(name) for name in self._note(started)[:64]] if started else [],

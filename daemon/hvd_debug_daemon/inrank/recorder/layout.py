@@ -11,12 +11,13 @@ from __future__ import annotations
 
 WORD = 8
 
-# The header's words. UNCOUNTED is not 0 once messages have been counted there for lack of room.
-MAGIC_AT, STARTED_AT, OFF_AT, UNCOUNTED_AT, UNUSED_AT = range(5)
+# The header's words. UNCOUNTED is not 0 once messages have been counted there for lack of room, and
+# MISCOUNTED once a call has made the counts wrong.
+MAGIC_AT, STARTED_AT, OFF_AT, UNCOUNTED_AT, MISCOUNTED_AT, UNUSED_AT = range(6)
 # When compiled code called MPI_Finalize or MPI_Abort, that call's note, and its exit status.
-LEFT_AT, LEFT_FROM_AT, EXIT_CODE_AT = range(5, 8)
-HEADER_WORDS = 8
-MAGIC = int.from_bytes(b"hvdring3", "little")
+LEFT_AT, LEFT_FROM_AT, EXIT_CODE_AT = range(6, 9)
+HEADER_WORDS = 9
+MAGIC = int.from_bytes(b"hvdring4", "little")
 
 # A call's words. BEGAN is written last, so a half-written call reads as an empty slot.
 ENDED, POLLED, POLLED_FROM, STATE, TEXT_SIZE = range(5)

@@ -9,7 +9,8 @@ from __future__ import annotations
 import sys
 from sys import _getframe
 
-from .layout import COLLECTIVE, FORGOTTEN, GROUP, NOTHING, RECEIVE, SEND, STATE
+from . import layout
+from .layout import COLLECTIVE, FORGOTTEN, NOTHING, RECEIVE, SEND, STATE
 from .mpi4py_groups import LIBRARY
 from .mpi4py_requests import REFUSALS, as_int, ask_for
 from .wrapping import intercept, was_refused
@@ -69,7 +70,7 @@ class Calls:
     def _failed(self, slot: int, error: BaseException) -> None:
         if was_refused(error):
             for group in list(self.groups.values()):
-                if group.id == self.ring.words[slot + GROUP]:
+                if group.id == self.ring.words[slot + layout.GROUP]:
                     group.count(-1)
         self.ring.fail(slot, error)
 
@@ -139,6 +140,10 @@ class Calls:
         self.ring.end(slot)
 
     def _message_failed(self, message: Message, error: BaseException) -> None:
+        if self.ring.words[
+            message[0] + layout.SEQUENCE
+        ]:  # a send was counted, and may not have left
+            self.ring.words[layout.MISCOUNTED_AT] = 1
         self.ring.fail(message[0], error)
 
     def exchange(self, original: Any, source_at: int) -> Any:
@@ -166,7 +171,7 @@ class Calls:
 
         def fail(both: tuple[Message, Message], error: BaseException) -> None:
             for message in both:
-                self.ring.fail(message[0], error)
+                self._message_failed(message, error)
 
         return intercept(original, begin, end, fail, REFUSALS)
 

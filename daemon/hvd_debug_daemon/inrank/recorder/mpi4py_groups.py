@@ -6,7 +6,7 @@ All its members know these, so they agree on the name without communicating.
 
 from __future__ import annotations
 
-from .layout import COLLECTIVE, LOCK, NOTHING, TAG, UNCOUNTED_AT
+from .layout import COLLECTIVE, LOCK, MISCOUNTED_AT, NOTHING, TAG
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ class Groups(dict):  # type: ignore[type-arg]
 
     def uncounted(self, _: Call) -> None:
         """A call whose messages we do not follow. The counts then prove nothing."""
-        self.ring.words[UNCOUNTED_AT] = 1
+        self.ring.words[MISCOUNTED_AT] = 1
 
     def release(self, call: Call) -> None:
         if self.of(call.argument(0, "self")).id:
