@@ -54,14 +54,13 @@ def test_frames_and_their_names(python, target):
     assert thread.pthread == target[1]
     assert [f.place.function for f in (module, holder, wait)] == ["<module>", "__init__", "wait"]
     assert PROGRAM.read_text().split("\n")[holder.place.line - 1].strip() == "wait()"
-    assert holder.parameters() == ["self", "numbers", "captured"]
     assert holder.lookup("captured").number() == wait.lookup("captured").number() == 4
     assert wait.lookup("LIMIT").number() == module.lookup("LIMIT").number() == 7
     assert wait.lookup("plain") is None
-    main = python.module("__main__")
-    assert main.attribute("LIMIT").number() == 7
-    assert main.field(cpython.MODULE_NAME).text() == "__main__"
-    assert python_frames.start_of(main.attribute("fail")).function == "fail"
+    system = module.lookup("sys")
+    assert system.attribute("platform").text() == "linux"
+    assert system.field(cpython.MODULE_NAME).text() == "sys"
+    assert python_frames.start_of(module.lookup("fail")).function == "fail"
 
 
 def test_numbers_and_texts(held):

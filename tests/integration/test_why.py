@@ -50,7 +50,7 @@ def test_tensors_and_arrays_give_their_lengths_and_single_values(environment):
     with subprocess.Popen([environment / "bin/python", "-c", ARRAYS], text=True, **pipes) as job:
         expected = literal_eval(job.stdout.readline())
         with python_frames.attach(job.pid) as python:
-            held = python.module("__main__").attributes()
+            held = python.threads()[0].frames()[0].globals()
             assert list(map(arrays.number, held["numbers"].items())) == expected
             assert list(map(arrays.number, held["others"].items())) == [None] * 4
             assert list(map(arrays.length, held["others"].items())) == [6, 4, 1, 1]

@@ -77,7 +77,7 @@ def test_the_time_for_which_the_rank_alone_was_stopped_is_no_waiting(reader, clo
     assert reader.report(COUNTERS).progress.idle_s == 2
 
 
-def test_a_sleeping_rank_stays_frozen_while_its_stacks_are_reused(tmp_path, clock):
+def test_a_sleeping_rank_stays_frozen(tmp_path, clock):
     with read_process(tmp_path, "ready(); input()", clock) as reader:
         until(lambda: reader.report(STACKS).process.threads[0].system_call.on_stdin)
         reader.report(STACKS)

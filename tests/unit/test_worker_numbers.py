@@ -8,7 +8,7 @@ import pytest
 
 from hvd_debug_daemon import frameworks
 from hvd_debug_daemon.inrank import procfs
-from hvd_debug_daemon.probes import environment, live_environment
+from hvd_debug_daemon.probes import environment
 from hvd_debug_daemon.probes.memory import mapped_files
 from hvd_debug_daemon.probes.threads import Sample
 from hvd_debug_proto.report_pb2 import Frame
@@ -62,7 +62,7 @@ def test_a_variable_that_a_process_has_set_itself_is_read(started_with, value):
     command = [sys.executable, "-c", program, value]
     with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         child.stdout.readline()
-        found = live_environment.read(child.pid, mapped_files(child.pid))
+        found = environment.as_it_is_now(child.pid, mapped_files(child.pid))
         child.communicate(b"\n")
     assert found == {**env, "CHANGED": value}
 
@@ -115,7 +115,7 @@ os.read(0, 1)
     command = [sys.executable, "-c", program]
     with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         child.stdout.readline()
-        found = live_environment.read(child.pid, mapped_files(child.pid))
+        found = environment.as_it_is_now(child.pid, mapped_files(child.pid))
         child.communicate(b"\n")
     assert found == {**env, "TF_CONFIG": "{}"}
 

@@ -13,8 +13,8 @@ from typing import TypeVar
 from hvd_debug_daemon import frameworks
 from hvd_debug_daemon.collect import rank_process
 from hvd_debug_daemon.inrank import launchers, procfs, runtime_dir
-from hvd_debug_daemon.probes import live_environment
 from hvd_debug_daemon.probes.deadline import Prober
+from hvd_debug_daemon.probes.environment import as_it_is_now
 from hvd_debug_daemon.probes.errors import Unreadable
 from hvd_debug_daemon.probes.memory import mapped_files
 
@@ -93,7 +93,7 @@ def _candidate(pid: int) -> Candidate | None:
     files, environment = mapped_files(pid), procfs.environment(pid)
     uid, loaded = os.stat(f"/proc/{pid}").st_uid, frameworks.loaded(files)
     if loaded:
-        environment = live_environment.read(pid, files)
+        environment = as_it_is_now(pid, files)
     folder = folder_of(pid, environment, uid)
     numbers = runtime_dir.read_identity(folder)[:2] if folder else None
     if numbers and numbers[1] < 2:  # the one task of an `srun`, which starts the real ranks

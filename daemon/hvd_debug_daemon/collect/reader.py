@@ -130,10 +130,7 @@ class RankReader:
         self._look_for_suspension()
         if depth in (STACKS, ACTIVITY, PROFILE):
             self._read_counters(requests=False)
-        if depth == STACKS and self._has_the_same_stacks():
-            if self._history.message() is None:  # no thread has run, so they hold as of now
-                now = self._history.read_at = self._clock.monotonic()
-                self._doings.stillness.update(self._stacks.threads, now, may_poll=False)
+        if depth == STACKS and self._is_in_the_same_wait():
             self._doings.read_process()
         elif depth in (STACKS, ACTIVITY):
             self._read_stacks()
@@ -177,17 +174,15 @@ class RankReader:
         with suppress(OSError):  # it has ended
             self._suspensions.observe(bool(process.stopped_by(self.pid)))
 
-    def _has_the_same_stacks(self) -> bool:
-        """True if a recent read still holds: the rank is in the same wait, or has not run since."""
-        age_s = self._clock.monotonic() - self._read_at
-        if age_s >= _IDLE_PERIOD_S + 2 or not self._has_details:
+    def _is_in_the_same_wait(self) -> bool:
+        """True if the counters show that a recent read still holds."""
+        call, age_s = self._history.message(), self._clock.monotonic() - self._read_at
+        if not (call and self._history.is_waiting and self._has_details):
             return False
-        if (call := self._history.message()) is not None:
-            # A CUDA graph's entry may stay open in a healthy job, so only a new stack shows
-            # whether a wait for the GPU keeps returning.
-            is_sure = call.frozen or call.step != StackCall.DEVICE_SYNC
-            return is_sure and self._history.is_waiting and age_s < self._counters.waiting_s()
-        return not (self._doings.children or self._probe.gaps) and self._stacks.have_slept
+        # A CUDA graph's entry may stay open in a healthy job, so only a new stack shows whether a
+        # wait for the GPU keeps returning.
+        is_sure = call.frozen or call.step != StackCall.DEVICE_SYNC
+        return is_sure and age_s < min(self._counters.waiting_s(), _IDLE_PERIOD_S + 2)
 
     def _is_flowing(self, period_s: float) -> bool:
         """True if a glance shows Horovod completing operations.

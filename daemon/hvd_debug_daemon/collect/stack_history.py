@@ -193,7 +193,8 @@ class StackHistory:
             return False
         wakeups = main.usage.wakeups - before.wakeups
         wakes_often = wakeups > 1 + _MAX_TIMEOUTS_PER_S * (now - self.read_at)
-        return wakes_often or (wakeups > 0 and syscalls.is_in_untimed_futex(self._pid, main.tid))
+        is_untimed = syscalls.futex_has_timeout(self._pid, main.tid) is False
+        return wakes_often or (wakeups > 0 and is_untimed)
 
 
 def _holds_up_the_rank(call: StackCall, thread: Sample, main: Sample, has_workers: bool) -> bool:

@@ -6,13 +6,15 @@ import math
 from collections.abc import Mapping
 from types import ModuleType
 
+from hvd_debug_proto.parts import add_stack
 from hvd_debug_proto.report_pb2 import Gap, RankReport
 
 from ..clock import Clock
 from ..frameworks import mpi
-from ..probes import compiled, cpython, interpreter, native, process, threads
+from ..probes import compiled, cpython, interpreter, native, threads
 from ..probes.errors import Unreadable
 from ..probes.native_protocol import NEEDS_A_PAUSE
+from ..probes.threads import Sample
 from .counters import Counters
 from .probing import SLOW_S, Probing
 from .progress import ProgressHistory
@@ -27,17 +29,12 @@ class Stacks:
         self._pid, self._probe, self._clock = probe.pid, probe, clock
         self._counters, self._progress = counters, progress
         self.history = StackHistory(probe.pid)
-        self.threads: list[threads.Sample] = []  # the main one first
-        self.is_compiled = self._lacks_threads = self._were_still = False
+        self.threads: list[Sample] = []  # the main one first
+        self.is_compiled = self._lacks_threads = False
         self._lost_at = -math.inf
-        self._native: list[native.Sample] = []
-        self._native_instead: list[native.Sample] = []  # of Python's stacks, at the last read
+        self._native: list[Sample] = []
+        self._native_instead: list[Sample] = []  # of Python's stacks, at the last read
         self._native_at = 0.0
-
-    @property
-    def have_slept(self) -> bool:
-        """True if no thread has run since the last read began."""
-        return self._were_still and threads.have_slept(self._pid, self.threads)
 
     def read(self) -> None:
         probe, gaps = self._probe, self._probe.gaps
@@ -66,7 +63,10 @@ class Stacks:
         if self._native_at <= self._progress.completed_at:
             samples = self._native_instead
             gaps.pop("native stacks", None)
-        report.native_threads.extend(one.message(parts) for one in samples if one.frames)
+        for one in (one for one in samples if one.frames):
+            report.native_threads.add(
+                tid=one.tid, name=one.name, stack=add_stack(parts, one.frames)
+            )
         if self._lacks_threads or not all(one.frames for one in samples):
             report.gaps.append(native.unread_thread().gap("some threads' stacks"))
 
@@ -82,19 +82,16 @@ class Stacks:
         if report.HasField("ending"):
             self._probe.gaps["stacks"] = Gap(what="stacks", why="its interpreter has shut down")
 
-    def _read_all_native(self) -> list[native.Sample]:
+    def _read_all_native(self) -> list[Sample]:
         self._native_at = self._clock.monotonic()  # first, so that a failure is not repeated
         return native.read(self._pid)
 
     def _read_threads(self) -> None:
         pid, loaded, files = self._pid, self._counters.frameworks, self._counters.files
-        before = {one.tid: process.thread_usage(pid, one.tid) for one in self.threads}
         main, *others = _threads_of(pid, files)
         samples = [main, *(sample for sample in others if sample.frames)]
         self.is_compiled = not main.pthread
         self._lacks_threads = not all(sample.frames for sample in (main, *others))
-        # One that ran during the read may have fallen asleep elsewhere than its stack shows.
-        self._were_still = all(before.get(one.tid) == one.usage for one in samples)
         self._probe("source", lambda: threads.add_lines(pid, samples))
         now = self._clock.monotonic()
         threads.date_sleep(self.threads, samples, now)
@@ -125,7 +122,7 @@ class Stacks:
         else:
             self.history.forget_call()
 
-    def _note(self, samples: list[threads.Sample], loaded: list[ModuleType], now: float) -> None:
+    def _note(self, samples: list[Sample], loaded: list[ModuleType], now: float) -> None:
         files = self._counters.files
         digest = (compiled.digest if self.is_compiled else interpreter.digest)(self._pid, files)
         completed = self.history.update(samples, loaded, files, digest, now)
@@ -137,7 +134,7 @@ class Stacks:
             native.forbid_pauses(self._pid)
 
 
-def _threads_of(pid: int, files: Mapping[str, int]) -> list[threads.Sample]:
+def _threads_of(pid: int, files: Mapping[str, int]) -> list[Sample]:
     """The main thread first. Raises `Unreadable` if the rank is Python's and shows no stack.
 
     A compiled program may link libpython, as LAMMPS does, and run no Python code.

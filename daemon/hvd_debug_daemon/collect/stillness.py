@@ -54,7 +54,7 @@ class Stillness:
                         thread.asleep_since = min(thread.asleep_since, now - slept_s)
 
     def _poll(self, thread: Sample) -> Hashable:
-        is_timed = thread.is_sleeping or syscalls.is_in_timed_futex(self._pid, thread.tid)
+        is_timed = thread.is_sleeping or syscalls.futex_has_timeout(self._pid, thread.tid)
         if not (thread.pthread and is_timed):
             return None
         from ..probes import polled_files, source_frames  # slow to load

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from hvd_debug_proto.frames import below_own_code
+from hvd_debug_proto.frames import below_own_code, innermost_own
 from hvd_debug_proto.native_calls import MPI_LIBRARY as MPI_LIBRARY
 from hvd_debug_proto.native_calls import native_call
 from hvd_debug_proto.report_pb2 import Frame
@@ -99,6 +99,15 @@ def record(pid: int, tids: list[int]) -> dict[int, Counter[python_code.RawStack]
         own = (frame for frame in _stack(pid, program, raw).frames if frame.own)
         stacks[tid][tuple(python_code.RawFrame(f.file, f.line, f.function) for f in own)] += 1
     return stacks
+
+
+def callers_at(pid: int, return_addresses: list[int]) -> dict[int, Frame]:
+    """The frame that made each call: the user's innermost, if some functions were inlined."""
+    program, found = process.link(pid, "exe"), {}
+    for address, raw in native.read_raw(pid, Request(with_source=True, addresses=return_addresses)):
+        frames = _stack(pid, program, raw).frames
+        found[address] = innermost_own(frames) or frames[-1]
+    return found
 
 
 def _first_threads(pid: int) -> tuple[int, ...]:

@@ -54,7 +54,6 @@ class Runtime(NamedTuple):
     finalizing: int  # in `_PyRuntime`
     interpreters: int  # in `_PyRuntime`: the newest interpreter. The main one follows it
     threads: int  # in an interpreter
-    modules: int  # in an interpreter
     gil: int  # in an interpreter, or before 3.12 in `_PyRuntime`
 
 
@@ -80,17 +79,12 @@ class FrameFields(NamedTuple):
     copy: int | None = None  # which thread's copy of the bytecode it runs, if each has its own
 
 
-class CodeFields(NamedTuple):
-    arguments: str  # how many are positional, and how many keyword-only
-    names: tuple[int, ...]  # the tuples that name the variables, in their order
-    bytecode: int = 0
-
-
 class Objects(NamedTuple):
     runtime: Runtime
     thread: ThreadState
     frame: FrameFields
-    code: CodeFields
+    variable_names: tuple[int, ...] = (96,)  # the tuples in a code object that list them, in order
+    bytecode: int = 0  # in a code object, from 3.11
     traceback: int = 40  # in an exception
     shared_keys: int = 880  # in a class: the names of its instances' attributes
     tuple_items: int = 24
@@ -116,42 +110,38 @@ class Interpreter(NamedTuple):
 
 
 _3_9 = Objects(
-    Runtime(16, 32, 8, 856, 360),
+    Runtime(16, 32, 8, 360),
     ThreadState(176, 24, 144, "8xQ8xQ"),
     FrameFields(24, 32, 48, 104, 72, 360, 16, ("96xQ12xB", (0, 1))),  # no generator, and executing
-    CodeFields("16xi4xi", (72, 88, 80)),
+    variable_names=(72, 88, 80),
     traceback=32,
     function_code=16,
 )
-_3_8 = _3_9._replace(runtime=Runtime(16, 32, 8, 56, 1160))
-_3_7 = _3_9._replace(runtime=Runtime(8, 24, 8, 40, 1272), code=CodeFields("16xii", (64, 80, 72)))
+_3_8 = _3_9._replace(runtime=Runtime(16, 32, 8, 1160))
+_3_7 = _3_9._replace(runtime=Runtime(8, 24, 8, 1272), variable_names=(64, 80, 72))
 _3_10 = _3_9._replace(
     frame=FrameFields(24, 32, 48, 96, 80, 352, 16, ("88xQ12xB", (0, 0))), function_code=48
 )
 _3_11 = Objects(
-    Runtime(24, 40, 16, 888, 368),
+    Runtime(24, 40, 16, 368),
     ThreadState(152, 56, 120, frame_in_cframe=8, chunk=296),
     FrameFields(48, 32, 8, 56, 64, 72, 80, ("68xBB", (1, 0))),  # an entry, owned by the thread
-    CodeFields("56xi4xi", (96,), 184),
+    bytecode=184,
     shared_keys=872,
 )
 _3_12 = Objects(
-    Runtime(24, 40, 72, 944, 1048),
+    Runtime(24, 40, 72, 1048),
     ThreadState(136, 56, 104, frame_in_cframe=0, chunk=232),
     FrameFields(8, 0, 24, 56, 64, 72, 72, ("70xB", (3,)), owner=70),
-    CodeFields("52xi4xi", (96,), 192),
+    bytecode=192,
 )
-_3_13 = Objects(
-    Runtime(32, 40, 72, 88, 144),
-    ThreadState(152, 72, 120, chunk=232),
-    _3_12.frame,
-    _3_12.code._replace(bytecode=200),
+_3_13 = _3_12._replace(
+    runtime=Runtime(32, 40, 72, 144), thread=ThreadState(152, 72, 120, chunk=232), bytecode=200
 )
-_3_14 = Objects(
-    Runtime(32, 40, 72, 96, 152),
-    _3_13.thread,
-    _3_13.frame._replace(variables=80, is_outermost=("74xB", (3,)), owner=74),
-    _3_13.code._replace(bytecode=208),
+_3_14 = _3_13._replace(
+    runtime=Runtime(32, 40, 72, 152),
+    frame=_3_13.frame._replace(variables=80, is_outermost=("74xB", (3,)), owner=74),
+    bytecode=208,
     tuple_items=32,
 )
 _3_14T = _3_14._replace(frame=_3_14.frame._replace(is_outermost=("78xB", (3,)), owner=78, copy=72))

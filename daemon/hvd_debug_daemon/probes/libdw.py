@@ -121,7 +121,7 @@ class Unwinder:
             steps = self._walk_with_frame_pointer(tid, capture, steps[-1]) or steps
         frames = []
         for (address, sp, saved), end in zip(steps, [*(step.sp for step in steps[1:]), 0]):
-            place = self._place(address)
+            place = self.place(address)
             is_users = self._with_source and bool(place[0].line or ".so" not in place[0].module)
             checksum = self.variables.checksum(sp, end, [*saved.values()], follow_pointers=is_users)
             frames += [frame._replace(checksum=checksum) for frame in place]
@@ -170,9 +170,10 @@ class Unwinder:
         return nearest
 
     def _is_whole(self, steps: list[_Step]) -> bool:
-        return reaches_the_start([self._place(step.address)[-1] for step in reversed(steps)])
+        return reaches_the_start([self.place(step.address)[-1] for step in reversed(steps)])
 
-    def _place(self, address: int) -> list[RawFrame]:
+    def place(self, address: int) -> list[RawFrame]:
+        """The functions at an address, innermost first: there are several if some were inlined."""
         if address not in self._places:
             self._places[address] = list(self._name(address))
         return self._places[address]
@@ -217,7 +218,6 @@ class Unwinder:
         return 0 if self._dw.dwfl_frame_reg(frame, number, c.byref(value)) else value.value
 
     def _name(self, address: int) -> Iterator[RawFrame]:
-        """The functions at an address, innermost first: there are several if some were inlined."""
         dw, bias, number = self._dw, _WORD(), c.c_int()
         module = dw.dwfl_addrmodule(self._session, address)
         if not module:

@@ -9,11 +9,8 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
-from dataclasses import dataclass
 
-from hvd_debug_proto.parts import add_stack
-from hvd_debug_proto.report_pb2 import Frame, NativeThread, Parts
+from hvd_debug_proto.report_pb2 import Frame
 
 from ..inrank import headroom
 from . import process
@@ -28,29 +25,20 @@ from .native_protocol import (
     RawFrame,
     Request,
 )
+from .threads import Sample
 
-TIMEOUT_S = 8.0
+_TIMEOUT_S = 8.0
 _MAX_FRAMES = 64
 MAX_SYMBOL = 160
 _TASKS_TO_SPARE = 16
 _PAUSES_ALLOWED_S = 10.0  # enough for the requests that make up one look at a hang
-ALLOW_SAMPLING = (
+_ALLOW_SAMPLING = (
     "Allow perf_event_open: set kernel.perf_event_paranoid to 2, and give a container the PERFMON "
     "capability."
 )
 _log = logging.getLogger(__name__)
 _may_pause_until: dict[int, float] = {}  # by pid
 _never_pauses = False
-
-
-@dataclass(frozen=True)
-class Sample:
-    tid: int
-    name: str
-    frames: list[Frame]
-
-    def message(self, parts: Parts) -> NativeThread:
-        return NativeThread(tid=self.tid, name=self.name, stack=add_stack(parts, self.frames))
 
 
 def allow_pauses(pid: int) -> None:
@@ -73,9 +61,8 @@ def read(pid: int) -> list[Sample]:
     samples = []
     for tid, raw in read_raw(pid, Request()):
         frames = [Frame(file=f.module, function=f.function[:MAX_SYMBOL]) for f in raw]
-        with suppress(OSError):  # it has ended
-            name = process.status(pid, f"task/{tid}/status")["Name"]
-            samples.append(Sample(tid, name, frames[-_MAX_FRAMES:]))
+        name = process.thread_name(pid, tid)
+        samples.append(Sample(tid, name=name, frames=frames[-_MAX_FRAMES:]))
     return samples
 
 
@@ -90,7 +77,7 @@ def read_raw(pid: int, request: Request) -> list[tuple[int, list[RawFrame]]]:
     samples, pauses = json.loads(_run_reader(pid, request._replace(may_pause=may_pause)))
     if pauses:
         _log.info("paused threads of pid %d, %d times", pid, pauses)
-    first = (request.tids or [pid])[0]
+    first = (request.tids or request.addresses or [pid])[0]
     if not (request.as_it_runs or any(frames for tid, frames in samples if tid == first)):
         raise unread_thread()
     return [(tid, [RawFrame(*frame) for frame in frames]) for tid, frames in samples]
@@ -99,7 +86,7 @@ def read_raw(pid: int, request: Request) -> list[tuple[int, list[RawFrame]]]:
 def unread_thread() -> Unreadable:
     return Unreadable(
         "a thread gave no sample, and a pause might have cut its system call short",
-        f"Try again, or use sudo if it is busy in the kernel. {ALLOW_SAMPLING}",
+        f"Try again, or use sudo if it is busy in the kernel. {_ALLOW_SAMPLING}",
     )
 
 
@@ -111,7 +98,7 @@ def _run_reader(pid: int, request: Request) -> str:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
-            timeout=TIMEOUT_S,
+            timeout=_TIMEOUT_S,
             cwd="/",
             env={**os.environ, "DEBUGINFOD_URLS": ""},  # or libdw downloads debug files
         )
@@ -121,7 +108,7 @@ def _run_reader(pid: int, request: Request) -> str:
         raise denied(pid)
     if done.returncode == EXIT_NEEDS_A_PAUSE:
         raise Unreadable(
-            NEEDS_A_PAUSE, f"Use `hvd-debug snapshot`, which may pause it. {ALLOW_SAMPLING}"
+            NEEDS_A_PAUSE, f"Use `hvd-debug snapshot`, which may pause it. {_ALLOW_SAMPLING}"
         )
     if done.returncode == EXIT_TRACED:
         raise Unreadable("another reader or a debugger is attached", "Try again after it.")

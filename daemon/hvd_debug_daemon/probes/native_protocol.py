@@ -1,5 +1,6 @@
 """What `native_reader`, a process of its own, and its callers agree on."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 READER = "hvd_debug_daemon.probes.native_reader"
@@ -18,6 +19,7 @@ class Request(NamedTuple):
     samples: int = 1
     may_pause: bool = False
     as_it_runs: bool = False  # sample one thread only while it has a CPU, and as fast as possible
+    addresses: Sequence[int] = ()  # read no thread, and name the callers at these return addresses
 
 
 class RawFrame(NamedTuple):

@@ -42,7 +42,7 @@ _Sample = tuple[int, list[RawFrame]]
 class ThreadReader:
     def __init__(self, memory: Memory, request: Request) -> None:
         self._pid, self._memory, self._may_pause = memory.pid, memory.fileno(), request.may_pause
-        self._unwinder = Unwinder(memory, with_source=request.with_source)
+        self.unwinder = Unwinder(memory, with_source=request.with_source)
         self._end = time.monotonic() + _IN_ALL_S
         self._watches: dict[int, native_pause.SpinWatch] = {}
         self.pauses = 0
@@ -74,9 +74,9 @@ class ThreadReader:
             except SamplingForbidden:
                 capture = self._without_sampling(tid, deadline)
             if capture:
-                stacks.append(self._unwinder.unwind(tid, capture))
+                stacks.append(self.unwinder.unwind(tid, capture))
             time.sleep(_POLL_S)  # on our CPU, the thread would otherwise do little but give samples
-        variables = self._unwinder.variables.by_checksum
+        variables = self.unwinder.variables.by_checksum
         return without_counters(stacks, variables, self._cpu_s(tid) - used_s)
 
     def _cpu_s(self, tid: int) -> float:
@@ -93,11 +93,11 @@ class ThreadReader:
             capture = self._without_sampling(tid, deadline)
         if capture is None:
             return []
-        frames = self._unwinder.unwind(tid, capture)
+        frames = self.unwinder.unwind(tid, capture)
         # On aarch64 the innermost function may keep its return address in a register.
         lacks_registers = not IS_X86 and MACHINE.fp not in capture.registers and len(frames) == 1
         if lacks_registers and native_pause.sleeps_through_a_pause(self._pid, tid):
-            return self._unwinder.unwind(tid, self._paused(tid))
+            return self.unwinder.unwind(tid, self._paused(tid))
         return frames
 
     def _asleep(self, tid: int) -> Capture | None:
@@ -133,6 +133,9 @@ class ThreadReader:
 
 
 def _samples(pid: int, reader: ThreadReader, request: Request) -> Iterator[_Sample]:
+    if request.addresses:  # each lies just after its call, and so may belong to the next line
+        yield from ((at, reader.unwinder.place(at - 1)[::-1]) for at in request.addresses)
+        return
     if request.as_it_runs:
         (tid,) = request.tids
         yield from ((tid, frames) for frames in reader.as_it_runs(tid, request.samples))

@@ -1,4 +1,4 @@
-"""The threads, frames and modules of another process's Python: the ways in to its objects.
+"""The threads and frames of another process's Python: the ways in to its objects.
 
 with python_frames.attach(pid) as python:
     for thread in python.threads():
@@ -40,7 +40,7 @@ class Frame(NamedTuple):
         if heap.minor < 11:
             (last,) = memory.unpack("i", self.address + fields.position)
             return code, last * 2 if heap.minor == 10 else last
-        bytecode = code + heap.fields.code.bytecode + heap.code.layout.longer_by
+        bytecode = code + heap.fields.bytecode + heap.code.layout.longer_by
         if fields.copy:  # the code then has a counted array of copies in that place
             (copy,) = memory.unpack("i", self.address + fields.copy)
             bytecode = memory.word(memory.word(bytecode) + 8 + 8 * copy)
@@ -68,11 +68,6 @@ class Frame(NamedTuple):
         """What a name means in this frame. Built-in names are not looked up."""
         return (self.locals() if name in self._names() else self.globals()).get(name)
 
-    def parameters(self) -> list[str]:
-        """The names of the function's parameters, without `*args` and `**kwargs`."""
-        counts = self.heap.memory.unpack(self.heap.fields.code.arguments, self._code.address)
-        return self._names()[: sum(counts)]
-
     def awaited(self) -> Object | None:
         """What a suspended coroutine awaits: the top of its value stack."""
         heap, fields = self.heap, self.heap.fields.frame
@@ -93,7 +88,7 @@ class Frame(NamedTuple):
         return code
 
     def _names(self) -> list[str]:
-        tuples = filter(None, map(self._code.field, self.heap.fields.code.names))
+        tuples = filter(None, map(self._code.field, self.heap.fields.variable_names))
         return [name.text() or "" for names in tuples for name in names.items()]
 
     def _reference(self, address: int) -> Object | None:
@@ -200,19 +195,13 @@ class Python:
             1,
         )
 
-    def module(self, name: str) -> Object | None:
-        """`sys.modules[name]`. This reads every module's name: a frame's globals cost less."""
-        modules = self.heap.pointed_to(self._interpreter + self._offsets.modules)
-        return modules and modules.get(name)
-
 
 @contextmanager
 def attach(pid: int, files: Mapping[str, int] | None = None) -> Iterator[Python]:
     """Raises `Invalid` if the process has no Python that we know. `files` are its mapped files."""
     with Pages(pid) as memory:
-        found = shared.once(
-            ("python", pid), lambda: cpython.find(memory, files or mapped_files(pid))
-        )
+        key = "python", pid
+        found = shared.once(key, lambda: cpython.find(memory, files or mapped_files(pid)))
         yield Python(memory, found)
 
 

@@ -102,14 +102,10 @@ def transfer(pid: int, tid: int) -> Transfer | None:
     return Transfer(arguments[0], arguments[2], writing="read" not in name)
 
 
-def is_in_untimed_futex(pid: int, tid: int) -> bool:
+def futex_has_timeout(pid: int, tid: int) -> bool | None:
+    """None if the thread is in no futex."""
     name, arguments = _current(pid, tid)
-    return name == "futex" and not arguments[3]
-
-
-def is_in_timed_futex(pid: int, tid: int) -> bool:
-    name, arguments = _current(pid, tid)
-    return name == "futex" and bool(arguments[3])
+    return bool(arguments[3]) if name == "futex" else None
 
 
 def asks_for_a_file_lock(pid: int, tid: int) -> bool:

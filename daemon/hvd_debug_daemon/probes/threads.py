@@ -23,8 +23,8 @@ _DISPATCHER = re.compile(r"/torch/(_ops|_library/\w+|autograd/function)\.py$")
 @dataclass
 class Sample:
     tid: int
-    usage: Usage | None
-    system_call: SystemCall | None
+    usage: Usage | None = None
+    system_call: SystemCall | None = None
     pthread: int = 0
     name: str = ""
     holds_gil: bool = False
@@ -125,17 +125,7 @@ def date_sleep(before: list[Sample], after: list[Sample], now: float) -> None:
     """Sets `asleep_since`. A thread that has not run since the previous look keeps its time."""
     earlier = {sample.tid: sample for sample in before}
     for sample in after:
-        old = earlier.get(sample.tid)
-        has_slept = old and _is_unchanged(old.usage, sample.usage)
-        sample.asleep_since = min(old.asleep_since, now) if old and has_slept else now
-
-
-def have_slept(pid: int, samples: list[Sample]) -> bool:
-    """True if none of the threads has run since it was read, and there is at least one."""
-    return bool(samples) and all(
-        _is_unchanged(sample.usage, process.thread_usage(pid, sample.tid)) for sample in samples
-    )
-
-
-def _is_unchanged(before: Usage | None, after: Usage | None) -> bool:
-    return after is not None and after.state != "R" and before == after
+        old, usage = earlier.get(sample.tid), sample.usage
+        sample.asleep_since = now
+        if old and usage and usage.state != "R" and old.usage == usage:
+            sample.asleep_since = min(old.asleep_since, now)
