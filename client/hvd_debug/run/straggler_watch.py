@@ -72,8 +72,8 @@ class StragglerWatch:
             self.trends, self.step_times = verdict.trends, verdict.step_times
             self._tell_stragglers(verdict.stragglers)
             for trend in (one for one in verdict.trends if self._is_news(one.kind)):
-                began = time.strftime("%H:%M", time.localtime(time.time() - trend.seconds))
-                say(f"since about {began}, {trend.summary}")
+                clock_time = time.strftime("%H:%M", time.localtime(time.time() - trend.seconds))
+                say(f"since about {clock_time}, {trend.summary}")
 
     def _tell_stragglers(self, found: list[Straggler]) -> None:
         now = self._clock.monotonic()
