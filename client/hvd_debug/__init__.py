@@ -9,8 +9,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .api import Diagnosis, open_bundle, take_snapshot
+    from .api import Diagnosis, open_bundle
     from .errors import HvdDebugError
+    from .live import take_snapshot
     from .verdict import Finding, Location, Straggler, Verdict
 
 __all__ = [
@@ -28,7 +29,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     """Loads on first use, since every command imports this package and most need none of it."""
     if name in __all__:
-        for module in ("errors", "verdict", "api"):
+        for module in ("errors", "verdict", "api", "live"):
             if found := getattr(import_module(f"{__name__}.{module}"), name, None):
                 return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

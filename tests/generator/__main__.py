@@ -58,7 +58,12 @@ def show(seed, **choices):
 @main.command()
 @click.option("--first", type=int, help="The first seed.  [default: a random one]")
 @click.option("--count", default=100, show_default=True)
-@click.option("--jobs", default=2, show_default=True, help="How many run at once.")
+@click.option(
+    "--jobs",
+    default=2,
+    show_default=True,
+    help="How many run at once. Those that share a GPU see its load as their own.",
+)
 @click.option("--out", type=click.Path(path_type=Path), default="build/seeds", show_default=True)
 @click.option("--blind", is_flag=True, help="Only save the cases, and show no grade.")
 @plan_options

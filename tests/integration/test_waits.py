@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from hvd_debug.api import diagnose_source
 from hvd_debug.controller.connect import connect
 from hvd_debug.controller.observe import examine
 from hvd_debug.diagnosis.rules.stuck import still_s
+from hvd_debug.live import diagnose_source
 from hvd_debug_proto.service_pb2 import STACKS
 from tests.harness import (
     HOROVOD,

@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 
 import click
 
-from ..api import SNAPSHOT_STALL_AFTER_S, Diagnosis, take_snapshot
+from ..api import SNAPSHOT_STALL_AFTER_S, Diagnosis
 from ..diagnosis.analysis import Analysis
 from ..errors import HvdDebugError
+from ..live import take_snapshot
 from ..reports.plain import printable
 from ..wording import still_watching
 from .delivery import FORMATS, deliver, report_options, say_removed

@@ -13,11 +13,12 @@ from typing import Any
 
 from hvd_debug_daemon.background import in_background
 
-from ..api import SNAPSHOT_STALL_AFTER_S, diagnose_source
+from ..api import SNAPSHOT_STALL_AFTER_S
 from ..controller.connect import SnapshotSource
 from ..diagnosis.analysis import Analysis
 from ..discovery import select_job
 from ..errors import HvdDebugError
+from ..live import diagnose_source
 from ..reports.plain import Terminal
 from ..reports.text import for_terminal
 from ..thin_snapshot import socket_path
