@@ -217,7 +217,7 @@ class Verdict:
     waits: list[Waiting] = field(default_factory=list)
     unseen: list[Unseen] = field(default_factory=list)
     rank_states: list[RankState] = field(default_factory=list)  # empty for a log
-    libraries: list[str] = field(default_factory=list)  # as in diagnosis/libraries.py
+    libraries: list[str] = field(default_factory=list)  # such as "horovod" and "nccl"
     stragglers: list[Straggler] = field(default_factory=list)
     trends: list[Trend] = field(default_factory=list)
     step_times: list[StepTime] = field(default_factory=list)

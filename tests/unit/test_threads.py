@@ -6,7 +6,7 @@ from hvd_debug.diagnosis.evidence import Evidence
 from hvd_debug.diagnosis.ranks.doing import doing
 from hvd_debug.diagnosis.ranks.threads import explaining_thread, main_location
 from hvd_debug_proto.parts import add_stack
-from hvd_debug_proto.report_pb2 import Frame, StackCall, Work
+from hvd_debug_proto.report_pb2 import RECEIVE, Frame, StackCall, Work
 from tests.builders import SITE, SPINNING, Job, own
 
 CHECKPOINT = Work(bytes_per_s=12e6, writing=True, target="/data/model.pt")
@@ -84,4 +84,20 @@ def test_the_loop_is_the_thread_on_which_the_peers_wait(main_waits_too, line):
     job.reports[1].stack_call.CopyFrom(StackCall(library="mpi4py", tid=9, background=True))
     if main_waits_too:
         job.reports[2].stack_call.library = "mpi4py"
+    assert main_location(Evidence(job.snapshot), 0).line == line
+
+
+@pytest.mark.parametrize(
+    ("joins", "has_a_trainer", "line"), [(True, False, 30), (True, True, 10), (False, False, 10)]
+)
+def test_a_thread_that_receives_is_the_loop_only_if_it_is_alone_and_joined(
+    joins, has_a_trainer, line
+):
+    join = Frame(file="/lib/python3.11/threading.py", function="join")
+    job = Job(2).at([0, 1] if joins else [1], own(10), join)
+    for report in job.reports:
+        report.process.threads.add(tid=8, stack=add_stack(job.parts, [own(30, "serve")]))
+    if has_a_trainer:
+        job.reports[0].process.threads.add(tid=9, stack=add_stack(job.parts, [own(15, "train")]))
+    job.reports[1].stack_call.CopyFrom(StackCall(library="mpi4py", kind=RECEIVE, tid=8))
     assert main_location(Evidence(job.snapshot), 0).line == line

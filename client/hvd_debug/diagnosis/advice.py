@@ -9,7 +9,6 @@ from hvd_debug_proto.flight import LIBRARY as TORCH
 
 from .evidence import Evidence
 from .graph import Wait
-from .libraries import libraries_of
 
 ANY = ""
 
@@ -225,7 +224,7 @@ _INTERFACE_SETTINGS = {
 
 def advise(evidence: Evidence | None, *topics: str, **values: object) -> list[str]:
     """The sentences of these rows that fit the job, with `values` filled in."""
-    libraries = libraries_of(evidence) if evidence else set()
+    libraries = evidence.libraries if evidence else set()
     settings = ", ".join(text for name, text in _INTERFACE_SETTINGS.items() if name in libraries)
     values["interface_settings"] = f": {settings}" if settings else ""
     sentences = []

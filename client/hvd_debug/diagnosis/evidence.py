@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import chain, compress
+from itertools import chain, compress, islice
 from operator import attrgetter, methodcaller
 
 from hvd_debug_proto.frames import innermost_own, source_line
@@ -15,6 +15,9 @@ from hvd_debug_proto.snapshot_pb2 import Absence, Snapshot
 from ..ranks import RankSet
 from ..verdict import Location
 from .thresholds import JUST_RAN_S
+
+_RANKS_READ = 64  # the ranks of a job use the same libraries, but not each shows them
+_MPI_FAMILIES = {"OMPI_COMM_WORLD_RANK": "openmpi", "PMI_RANK": "mpich"}
 
 
 class Evidence:
@@ -134,6 +137,30 @@ class Evidence:
     @cached_property
     def moving(self) -> RankSet:
         return self.where(self.has_moved)
+
+    @cached_property
+    def libraries(self) -> set[str]:
+        """The job's communication libraries, such as "mpi4py", and backends, such as "mpich"."""
+        shown = map(self._libraries, islice(self.reports.values(), _RANKS_READ))
+        return set(self.snapshot.output.libraries).union(*shown) - {""}
+
+    def _libraries(self, report: RankReport) -> Iterator[str]:
+        recording, has_gpu = report.recording, bool(report.surroundings.gpus)
+        used = {report.stack_call.library, *recording.started, *(c.library for c in recording.open)}
+        used |= {"horovod"} if report.HasField("horovod") else set()
+        yield from used
+        if backends := [group.backend for group in report.flight_recorder.groups]:
+            yield from ("torch.distributed", *backends)
+            return
+        if has_gpu and used & {"horovod", "torch.distributed", "tensorflow", "jax"}:
+            yield "nccl"
+        if "torch.distributed" in used and report.HasField("surroundings") and not has_gpu:
+            yield "gloo"
+        if "HOROVOD_GLOO_RENDEZVOUS_ADDR" in self.variables(report.environment):
+            yield "gloo"
+        elif used & {"horovod", "mpi4py", "mpi"}:
+            yield "mpi"
+            yield from (v for name, v in _MPI_FAMILIES.items() if name in report.launcher_variables)
 
     def has_moved(self, report: RankReport) -> bool:
         """Whether its stacks have changed within the threshold."""

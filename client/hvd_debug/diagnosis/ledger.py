@@ -100,13 +100,9 @@ class Ledger:
         """The ranks with a complete row."""
         return RankSet.union(row.ranks for row in self.rows if row.is_complete)
 
-    def waiting(self, for_s: float = 0.0) -> RankSet:
-        """The ranks that may have been blocked on an entry for that long."""
-        return RankSet.union(
-            row.ranks
-            for row in self.rows
-            if any(entry.may_block and entry.age_s >= for_s for entry in row.entries)
-        )
+    def waiting(self) -> RankSet:
+        """The ranks that may be blocked on an entry."""
+        return RankSet.union(r.ranks for r in self.rows if any(e.may_block for e in r.entries))
 
 
 def named_arguments(arguments: Arguments) -> dict[str, str]:

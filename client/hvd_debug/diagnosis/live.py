@@ -14,7 +14,6 @@ from .evidence import Evidence
 from .explain.clues import explained
 from .explain.quotes import outcome, output_gaps, quoted, stalls_of
 from .kinds import KINDS
-from .libraries import libraries_of
 from .rank_states import rank_states
 from .ranks.heartbeats import may_be_heartbeats
 from .ranks.threads import runs_a_backward_hook
@@ -48,7 +47,7 @@ def conclude(analysis: Analysis) -> Verdict:
     findings = quoted(analysis, explained(evidence, sorted(findings, key=_likeliest_first)))
     findings = [with_lock_advice(analysis.graph, finding) for finding in findings]
     status, summary = _status(analysis, findings, is_hung)
-    libraries = libraries_of(evidence)
+    libraries = evidence.libraries
     slow = slowness(evidence, libraries) if status == "progressing" else Slowness([], [], [], [])
     timed = [w for w in analysis.stalled if w.ledger.stall or not evidence.is_from_files]
     ages = [still_s(analysis)] if motionless else [wait.age_s for wait in timed if is_hung]

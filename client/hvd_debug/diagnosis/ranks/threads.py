@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Optional
 from weakref import WeakKeyDictionary
 
 from hvd_debug_proto.frames import below_own_code, file_and_function, source_line
@@ -37,7 +38,8 @@ _PROMPTS = {
 _CALLS_INPUT = re.compile(r"(?<![\w.])input\(")
 _PRINTS = re.compile(r"\bprint\(|\bstd(out|err)\b")
 
-_loop_entries: WeakKeyDictionary[Evidence, set[tuple[str, str]]] = WeakKeyDictionary()
+_Entry = Optional[tuple[str, str]]  # the file and function in which a thread enters the user's code
+_loop_entries: WeakKeyDictionary[Evidence, dict[_Entry, bool]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,13 @@ def main_location(evidence: Evidence, rank: int) -> Location | None:
     return location_of(main_stack(evidence, rank))
 
 
+def call_location(evidence: Evidence, rank: int) -> Location | None:
+    """The line of the call that the rank's stacks show, whichever thread has made it."""
+    report = evidence.reports.get(rank, RankReport())
+    frames = evidence.stack(calling_thread(report).stack) if report.stack_call.tid else ()
+    return location_of(frames) or main_location(evidence, rank)
+
+
 def main_stack(evidence: Evidence, rank: int) -> Sequence[Frame]:
     """The stack of the thread that runs the rank's training loop."""
     loop = loop_thread(evidence, rank)
@@ -123,7 +132,10 @@ def loop_thread(evidence: Evidence, rank: int) -> ThreadView | None:
         own = [thread for thread in others if _entry(evidence, thread)]
         has_own_code = _entry(evidence, loop) is not None
         if not (has_own_code and (loop.state == "R" or loop.holds_gil)):
-            like_peers = [t for t in own if _entry(evidence, t) in _entries_of_loops(evidence)]
+            entries, main = _entries_of_loops(evidence), evidence.stack(loop.stack)
+            like_peers = [thread for thread in own if _entry(evidence, thread) in entries]
+            if len(own) > 1 or not hands_over(main):  # one that only passes messages may listen
+                like_peers = [thread for thread in like_peers if entries[_entry(evidence, thread)]]
             loop = (like_peers or ([] if has_own_code else own) or [loop])[0]
     return ThreadView(report.process, loop, evidence.stack(loop.stack), is_main=True)
 
@@ -201,31 +213,31 @@ def _is_real_work(work: Work, main: ThreadView, chosen: ThreadView) -> bool:
     return bool(work.bytes_per_s) or not is_sampled_worker
 
 
-def _entry(evidence: Evidence, thread: Thread) -> tuple[str, str] | None:
-    """The file and function in which the thread enters the user's code."""
+def _entry(evidence: Evidence, thread: Thread) -> _Entry:
     return next(((f.file, f.function) for f in evidence.stack(thread.stack) if f.own), None)
 
 
-def _entries_of_loops(evidence: Evidence) -> set[tuple[str, str]]:
-    """The entry functions of training loops that run on a thread other than the main one.
+def _entries_of_loops(evidence: Evidence) -> dict[_Entry, bool]:
+    """The entries of the second threads that are in calls, with whether one is in a collective.
 
-    These are the threads in collectives, and those in any call that their main thread waits for.
-    If any main thread is in a call itself, they are only heartbeats.
+    These may run the training loop. If any main thread is in a call, they are only heartbeats.
     """
     if evidence not in _loop_entries:
-        entries: set[tuple[str, str]] = set()
+        entries: dict[_Entry, bool] = {}
         for report in evidence.reports.values():
-            call, threads = report.stack_call, report.process.threads
-            caller = calling_thread(report)
-            if call.library and caller not in threads[1:]:
+            call, caller = report.stack_call, calling_thread(report)
+            others = report.process.threads[1:]
+            if call.library and caller not in others:
                 entries.clear()
                 break
-            if call.library and (call.kind in (COLLECTIVE, STARTUP) or not call.background):
-                entries.update(filter(None, [_entry(evidence, caller)]))
-            # Beside a heartbeat that completes, `stack_call` omits the loop's call of Horovod.
+            if call.library and call.kind in (COLLECTIVE, STARTUP):
+                entries[_entry(evidence, caller)] = True
+            elif call.library and not call.background:
+                entries.setdefault(_entry(evidence, caller), False)
+            # Beside a heartbeat that completes, `stack_call` may omit the loop's call of Horovod.
             elif not evidence.has_moved(report) and hands_over(evidence.main_stack(report)):
-                callers = (t for t in threads[1:] if is_in_horovod(evidence.stack(t.stack)))
-                entries.update(filter(None, (_entry(evidence, thread) for thread in callers)))
+                callers = (t for t in others if is_in_horovod(evidence.stack(t.stack)))
+                entries.update((_entry(evidence, thread), True) for thread in callers)
         _loop_entries[evidence] = entries
     return _loop_entries[evidence]
 

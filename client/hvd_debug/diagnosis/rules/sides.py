@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from hvd_debug_proto.report_pb2 import Frame, RankReport
+from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP, Call, Frame, RankReport
 
 from ...ranks import RankSet, grouped, named
-from ...verdict import Location, Side
+from ...verdict import Location, Operation, Side
 from ...wording import some
 from ..analysis import Analysis
 from ..confidence import hides_its_peers
 from ..evidence import location_of
 from ..graph import Wait
-from ..ranks.threads import main_location, main_stack
+from ..ledger import Order, named_arguments
+from ..ranks.threads import call_location, main_stack
 from ..wording import operations_of
 from .callers import Caller, caller_of
-from .history import operations_up_to, since_last_shared
 
 _OPERATION_TYPE = re.compile(
     r"Horovod(?:Grouped)?([A-Z][a-z]+)|^(?:grouped_)?(\w+?)\."  # TensorFlow's names; PyTorch's
 )
 _MAX_AWAITED = 64
+_HISTORY_SHOWN = 8
 SIDES_SHOWN = 6
 
 
@@ -56,7 +57,12 @@ class CycleSide:
     @property
     def location(self) -> Location | None:
         """Where the operation was submitted. A request is waited on somewhere else."""
-        return self.waits[0].entry.site or location_of(self.frames)
+        wait = self.waits[0]
+        # A collective's wait may also hold ranks outside this side, which came by other lines.
+        rows = wait.ledger.rows if wait.ledger.order is Order.BY_NUMBER else ()
+        own = (entry for row in rows if self.ranks.first in row.ranks for entry in row.entries)
+        entry = next((one for one in own if one.number == wait.entry.number), wait.entry)
+        return entry.site or location_of(self.frames)
 
     @property
     def caller(self) -> Caller | None:
@@ -115,7 +121,7 @@ def every_side(analysis: Analysis, sides: Sequence[CycleSide]) -> list[CycleSide
         if waits[0].is_grouped:
             found += [side_of(analysis, ranks - shown, waits)] if ranks - shown else []
         else:
-            by_line = grouped(ranks - shown, partial(main_location, analysis.evidence))
+            by_line = grouped(ranks - shown, partial(call_location, analysis.evidence))
             for line, alike in by_line.items():
                 wait = replace(waits[0], entry=waits[0].entry._replace(site=line))
                 found.append(side_of(analysis, alike, (wait, *waits[1:])))
@@ -128,7 +134,7 @@ def describe_sides(
 ) -> list[Side]:
     shown = sides[:SIDES_SHOWN] if with_history else []
     reports = [analysis.evidence.reports.get(side.ranks.first, RankReport()) for side in shown]
-    histories = since_last_shared([operations_up_to(r, s.waits[0]) for r, s in zip(reports, shown)])
+    histories = _since_last_shared([_history(r, s.waits[0]) for r, s in zip(reports, shown)])
     return [
         Side(
             list(side.ranks),
@@ -136,11 +142,49 @@ def describe_sides(
             side.location,
             side.arguments | ({"group": title} if (title := side.waits[0].ledger.title) else {}),
             list(side.awaited) if len(side.awaited) <= _MAX_AWAITED and side.is_sure else [],
-            histories[index] if index < len(histories) else [],
+            next(histories, []),
             side.caller.name if side.caller else "",
         )
-        for index, side in enumerate(sides)
+        for side in sides
     ]
+
+
+def _history(report: RankReport, wait: Wait) -> list[Operation]:
+    """The rank's recorded operations, oldest first, ending in the one of this wait."""
+
+    def is_waited_in(call: Call) -> bool:
+        if wait.ledger.order is not Order.BY_NUMBER:
+            return call.name in wait.operations
+        wanted = (wait.ledger.group, COLLECTIVE, wait.entry.number)
+        return (call.group, call.kind, call.sequence) == wanted
+
+    recording = report.flight_recorder if wait.ledger.source == "flight" else report.recording
+    calls = sorted((*recording.recent, *recording.open), key=lambda call: -call.age_s)
+    while calls and not is_waited_in(calls[-1]):
+        calls.pop()
+    return [_operation(call) for call in calls if call.kind != STARTUP]
+
+
+def _since_last_shared(histories: list[list[Operation]]) -> Iterator[list[Operation]]:
+    """Cut each side's operations back to the last one that all sides made alike, on one line."""
+    earlier = [history[:-1] for history in histories if history]
+    candidates = reversed(earlier[0]) if len(earlier) > 1 else ()
+    shared = next((one for one in candidates if all(one in each for each in earlier)), None)
+    for history in histories:
+        if shared and history:
+            start = max(index for index, one in enumerate(history[:-1]) if one == shared)
+            yield [replace(shared, shared=True), *history[start + 1 :][1 - _HISTORY_SHOWN :]]
+        else:
+            yield history[-_HISTORY_SHOWN:]
+
+
+def _operation(call: Call) -> Operation:
+    arguments = named_arguments(call.arguments)
+    if call.HasField("peer"):
+        arguments["peer"] = str(call.peer)
+    if call.inputs and "shape" not in arguments:
+        arguments["input"] = call.inputs[0]
+    return Operation(call.sequence or None, call.name, arguments, location_of([call.site]))
 
 
 def side_in_words(side: Side) -> str:

@@ -11,7 +11,8 @@ from hvd_debug_proto.report_pb2 import COLLECTIVE, STARTUP
 from ...ranks import RankSet, named, verb
 from ...verdict import Finding
 from ...wording import some
-from .. import advice, confidence
+from .. import confidence
+from ..advice import advise, to_see_groups
 from ..analysis import Analysis
 from ..graph import Wait, ranks_of
 from ..kinds import KINDS
@@ -35,19 +36,19 @@ def transport(analysis: Analysis) -> Iterator[Finding]:
     waiting = stuck | graph.held_up_by(stuck)
     # A wait for the GPU, or in an operation under way, has no name, but a wait for that rank may.
     in_calls = [wait for wait in waits if wait.ledger.library != GPU]
-    operations = operations_of(in_calls) or operations_of(
-        wait for wait in graph.on(stuck) if wait.ledger.library != GPU
-    )
+    for_stuck = [wait for wait in graph.on(stuck) if wait.ledger.library != GPU]
+    operations = operations_of(in_calls) or operations_of(for_stuck)
     what = f"{verb(waiting, 'is', 'are')} in {some(operations) or 'an operation'}"
     if not in_calls:
         what = f"{verb(waiting, 'waits', 'wait')} for work on the GPU"
     hosts = evidence.hosts_of(waiting)
-    has_groups = any(wait.is_grouped for wait in waits) or bool(
-        evidence.where(lambda r: r.recording.groups or r.HasField("horovod"), waiting)
-    )
+    counted = evidence.where(lambda r: r.recording.groups or r.HasField("horovod"), waiting)
+    has_groups = bool(counted) or any(wait.is_grouped for wait in waits)
     libraries = {wait.ledger.library for wait in waits}
+    # On one host these pass through shared memory or loopback, so no link can have failed.
+    has_no_link = len(hosts) == 1 and libraries and libraries <= {"mpi", "mpi4py", TORCH}
     suspects = _with_a_stuck_gpu(analysis, waits, waiting)
-    topics = [] if has_groups else [advice.to_see_groups(waits)]
+    topics = [] if has_groups else [to_see_groups(waits)]
     if any((wait.ledger.library, wait.entry.kind) == (TORCH, STARTUP) for wait in waits):
         topics = ["rendezvous"]
     topics += ["interface"] if len(hosts) > 1 else []
@@ -64,14 +65,13 @@ def transport(analysis: Analysis) -> Iterator[Finding]:
             *([] if in_calls else _last_enqueued(analysis, stuck.first)),
             *([f"the ranks run on {some(hosts, most=8)}"] if hosts else []),
         ],
-        advice=advice.advise(evidence, *topics, *KINDS["transport"].topics),
+        advice=advise(evidence, *topics, *KINDS["transport"].topics),
     )
     if not has_groups and evidence.is_from_files:  # the stacks may be of only some of the ranks
         summary = f"{named(waiting)} {verb(waiting, 'waits', 'wait')} in {some(operations)}"
         summary += ", and no stack shows why"
-        finding = replace(finding, summary=summary, advice=advice.advise(evidence, "all_stacks"))
-    elif not has_groups and len(hosts) == 1 and libraries and libraries <= {"mpi", "mpi4py"}:
-        # MPI passes through shared memory here, so there is no link that could have failed.
+        finding = replace(finding, summary=summary, advice=advise(evidence, "all_stacks"))
+    elif has_no_link and not (has_groups or suspects or "rendezvous" in topics):
         summary = f"{named(waiting)} {what}, perhaps on different groups or with other arguments"
         finding = replace(finding, kind="mismatch", summary=summary)
     elif other := _wrong_splits(analysis, finding, waits) or _wrong_order(analysis, finding, waits):
@@ -85,8 +85,7 @@ def transport(analysis: Analysis) -> Iterator[Finding]:
             summary=f"the GPU of {who(evidence, ranks)} does not finish its work"
             + (f", holding up {named(waiting - ranks)}" if waiting - ranks else ""),
             location=main_location(evidence, ranks.first),
-            advice=advice.advise(evidence, "gpu_fault", hosts=hosts_of(evidence, ranks))
-            + finding.advice,
+            advice=advise(evidence, "gpu_fault", hosts=hosts_of(evidence, ranks)) + finding.advice,
         )
     elif any(map(_root_is_unknown, waits)):
         finding = replace(
@@ -95,7 +94,7 @@ def transport(analysis: Analysis) -> Iterator[Finding]:
             confidence=confidence.OF_UNRECORDED_ARGUMENTS,
             summary=f"{named(stuck)} cannot finish {some(operations)}: the roots may not agree",
             evidence=[*finding.evidence, _NO_ROOT],
-            advice=advice.advise(evidence, "same_arguments") + finding.advice,
+            advice=advise(evidence, "same_arguments") + finding.advice,
         )
     yield finding
 
@@ -115,7 +114,7 @@ def _wrong_splits(analysis: Analysis, finding: Finding, waits: list[Wait]) -> Fi
             summary += "may not agree"
         else:
             continue
-        steps = advice.advise(analysis.evidence, "same_splits")
+        steps = advise(analysis.evidence, "same_splits")
         site = wait.entry.site
         return replace(finding, kind="mismatch", summary=summary, location=site, advice=steps)
     return None
@@ -139,7 +138,7 @@ def _wrong_order(analysis: Analysis, finding: Finding, waits: list[Wait]) -> Fin
                 summary=f"{named(ranks)} may be in a deadlock: the {first.entry.name} of "
                 f"{named(first.ranks)} has no match, and may hold up its later messages",
                 location=first.entry.site,
-                advice=advice.advise(analysis.evidence, *KINDS["deadlock"].topics),
+                advice=advise(analysis.evidence, *KINDS["deadlock"].topics),
             )
     return None
 

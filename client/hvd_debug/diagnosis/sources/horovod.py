@@ -97,7 +97,7 @@ def _process_sets(evidence: Evidence) -> dict[str, _Queues]:
             if len(alike) <= _CLOCKS_READ:
                 for name, age_s in zip(evidence.names(found.pending), found.pending_s):
                     queues.clocks[name] = max(age_s, queues.clocks.get(name, 0.0))
-            for one in found.negotiations[:]:
+            for one in found.negotiations or ():
                 queues.negotiations[one.name] = one
                 queues.clocks[one.name] = max(one.age_s, queues.clocks.get(one.name, 0.0))
     return {f"process set {number} {members}": queues for (number, members), queues in sets.items()}

@@ -11,7 +11,7 @@ from ...ranks import RankSet
 from ..evidence import Evidence
 from ..ledger import NOBODY, Entry, Ledger, Order, Row, Stage
 from ..ranks.states import ThreadStates, follows_nccl
-from ..ranks.threads import main_location, main_stack
+from ..ranks.threads import call_location, main_stack
 
 
 def ledgers(states: ThreadStates, explained: RankSet) -> Iterator[Ledger]:
@@ -28,7 +28,7 @@ def ledgers(states: ThreadStates, explained: RankSet) -> Iterator[Ledger]:
         if not (is_own_work and explained):
             # A stack does not show a Horovod call's tensor, so its line is compared instead. Other
             # libraries' calls may match from two lines, as a broadcast's root and the rest do.
-            line = main_location(evidence, rank) if call.library == "horovod" else None
+            line = call_location(evidence, rank) if call.library == "horovod" else None
             name = call.name.lower().removeprefix("mpi_")
             alike.setdefault((name, line, is_own_work), {})[rank] = call
     for (_, _, is_own), calls in alike.items():
@@ -56,7 +56,7 @@ def _ledger(states: ThreadStates, calls: dict[int, StackCall], is_own_work: bool
         Stage.POSTED if may_be_work or is_on_device else Stage.RUNNING,
         None if may_be_slow else True,
         kind=call.kind,
-        site=main_location(evidence, rank),
+        site=call_location(evidence, rank),
     )
     is_sure = is_still and entry.stage is Stage.RUNNING and not is_guessed
     return Ledger(
