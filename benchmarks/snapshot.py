@@ -14,15 +14,27 @@ from benchmarks.common import interleaved, launch, spread, started
 from tests.harness import HVD_DEBUG, SPINNING, causes
 
 ROUNDS = 3
-# The loop pauses each rank and so wakes the one that sleeps. Its sidecar must see it asleep again.
-SETTLE_S = 18
+# The loop pauses each rank and so wakes the one that sleeps, as a suspension of the job would.
+# It must then have slept for a threshold again, and a sidecar must have seen that.
+SETTLE_S, SETTLE_WITH_SIDECARS_S = 5.5, 18
+loop_ended_at = 0.0
 
 
-def seconds(command, status, pause_s=0):
-    time.sleep(pause_s)
+def seconds(command, status):
     start = time.perf_counter()
     assert subprocess.run(command, capture_output=True).returncode == status
     return time.perf_counter() - start
+
+
+def time_loop(command):
+    global loop_ended_at
+    taken_s, loop_ended_at = seconds(command, 0), time.monotonic()
+    return taken_s
+
+
+def time_snapshot(command, pause_s):
+    time.sleep(max(loop_ended_at + pause_s - time.monotonic(), 0))
+    return seconds(command, 3)
 
 
 def compare(title, job, ranks, pause_s):
@@ -30,7 +42,7 @@ def compare(title, job, ranks, pause_s):
     loop = ["sh", "-c", f"for pid in {pids}; do {py_spy} dump --pid $pid; done"]
     snapshot = [HVD_DEBUG, "snapshot", "--pid", str(job.pid)]
     times = interleaved(
-        ROUNDS, ours=lambda: seconds(snapshot, 3, pause_s), loop=lambda: seconds(loop, 0)
+        ROUNDS, ours=lambda: time_snapshot(snapshot, pause_s), loop=lambda: time_loop(loop)
     )
     print(
         f"snapshot, {title}: {spread(times['ours'])}; py-spy loop {spread(times['loop'])}",
@@ -39,7 +51,7 @@ def compare(title, job, ranks, pause_s):
 
 
 def measure(title, size=16, prefix=(), wrap=()):
-    pause_s = SETTLE_S if prefix or wrap else 0
+    pause_s = SETTLE_WITH_SIDECARS_S if prefix or wrap else SETTLE_S
     with started([*prefix, *launch(size, "hangs", wrap=wrap)], SPINNING) as job:
         assert causes(job.hang(stall_after=5)) == [("lagging", [1])]
         ranks = [process for process in job.processes() if "PMI_RANK" in process.environ()]

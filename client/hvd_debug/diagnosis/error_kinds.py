@@ -1,6 +1,7 @@
 """Classifies an error by its text: is it the rank's own, or the effect of another rank's?
 
 This is the only place that does so, for a live rank's exception and for a line of output alike.
+Most patterns are compiled at their first use, since most hangs have no error.
 """
 
 from __future__ import annotations
@@ -85,7 +86,7 @@ PEER = re.compile(r"(?i)(?<![\w./'-])(?:peer|remote)s?(?![\w/'-]|\.\w)")
 OUTSIDE_THE_JOB = re.compile(
     r"(?i)http|\burl|requests[./]|boto|\bssl|\bs3\b|(?:down|up)load|dataloader|subprocess|wandb"
 )
-_NAMED_PEER = re.compile(
+_NAMED_PEER = (
     r"(?i)(?:remote|peer|waiting (?:for|on)|from)[ _]?(?:rank|peer)(?:_?id)?[ :=\[]+"
     r"(?P<rank>\d{1,7})(?!\.?\d)"
     r"|(?:(?:remote|peer)(?: host| node| addr\w*| ip)?|(?:waiting (?:for|on)|from) (?:host|node))"
@@ -105,28 +106,28 @@ _IN_COMMUNICATION = (
     # The libraries' catch-all errors, which a rank most often gets when a peer has gone.
     (Error.PEER_LOST, r"HorovodInternalError|Dist(?:Network|Store)Error|MPI_\w+ failed"),
 )
-_NAMES_A_LIBRARY = re.compile(
+_NAMES_A_LIBRARY = (
     r"(?i:gloo|nccl|c10d|horovod|coordination ?service)|\bP?MPI|Dist\w+Error|/job:|TCPStore"
     r"|Collective(?:Reduce|Gather|Bcast|AllToAll)"
 )
-_LIBRARY_FILE = re.compile(
+_LIBRARY_FILE = (
     r"(?:^|-packages/)(?:torch/distributed|horovod|mpi4py|tensorflow/python/distribute"
     r"|jax/_src/distributed)"
 )
 # A line that TensorFlow, or a process pool, puts before the real error.
-_PREAMBLE = re.compile(
+_PREAMBLE = (
     r"[\w.]+(?:Error|Exception):? *$|Graph execution error|root error\(s\) found|in user code:"
     r"|^Detected at node|^Node: |^Traceback \(|^File \x22"
 )
 # A frame and its source line, quoted within a message.
-_QUOTED_FRAME = re.compile(r'^( +)File "[^\n]*\n(?:\1 +\S[^\n]*\n)?', re.MULTILINE)
+_QUOTED_FRAME = r'(?m)^( +)File "[^\n]*\n(?:\1 +\S[^\n]*\n)?'
 
 
 def classify(text: str, library_files: Collection[str] = ()) -> Error.Kind.ValueType:
     """`text` is `Type: message`; `library_files` are the frames below the user's own code."""
-    text = _QUOTED_FRAME.sub("", text)
-    is_communication = _NAMES_A_LIBRARY.search(text) or any(
-        map(_LIBRARY_FILE.search, library_files)
+    text = re.sub(_QUOTED_FRAME, "", text)
+    is_communication = re.search(_NAMES_A_LIBRARY, text) or any(
+        re.search(_LIBRARY_FILE, file) for file in library_files
     )
     for kind, wording in (*_WORDINGS.items(), *(_IN_COMMUNICATION if is_communication else ())):
         if re.search(wording, text):
@@ -139,7 +140,7 @@ def classify(text: str, library_files: Collection[str] = ()) -> Error.Kind.Value
 
 def peer_in(text: str) -> str:
     """The rank or host that a message says it waited for or lost; empty if it names none."""
-    found = _NAMED_PEER.search(text)
+    found = re.search(_NAMED_PEER, text)
     return (found["host"] or f"rank {found['rank']}") if found else ""
 
 
@@ -167,12 +168,12 @@ def states_the_error(line: str) -> bool:
     """Whether a line of a message says what went wrong, as opposed to where."""
     if line.lstrip().startswith("(0) "):  # the first of TensorFlow's "root errors"
         return True
-    return bool(line[:1].strip()) and not _PREAMBLE.search(line) and line != "…"
+    return bool(line[:1].strip()) and not re.search(_PREAMBLE, line) and line != "…"
 
 
 def headline(message: str) -> str:
     """The line of an exception's message that says what went wrong."""
     lines = message.strip().splitlines() or [""]
-    if _PREAMBLE.search(lines[0]):
+    if re.search(_PREAMBLE, lines[0]):
         return next(filter(states_the_error, lines), lines[0]).strip()
     return lines[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from hvd_debug_proto.report_pb2 import Identity, Process, RankReport, Work
@@ -31,6 +32,8 @@ class Doings:
         self.work_meter = WorkMeter(probe.pid, identity, clock)
         self.may_read_paths = False
         self._cpu: tuple[float, float] | None = None  # a moment, and the time used until then
+        self._addresses: list[str] = []
+        self._addresses_for: object = None
         self._descendants: list[int] = []
         self._chains: list[Followed] = []
         self._work: Work | None = None
@@ -76,12 +79,21 @@ class Doings:
 
     def _describe(self) -> Process:
         described = process.describe(self._pid)
-        described.listening.extend(listeners.addresses(self._pid))
+        described.listening.extend(self._listening())
         now, used = self._clock.monotonic(), process.cpu_seconds(self._pid)
         if self._cpu and now > self._cpu[0]:
             described.cpu_percent = round(100 * (used - self._cpu[1]) / (now - self._cpu[0]))
         self._cpu = now, used
         return described
+
+    def _listening(self) -> list[str]:
+        """The kernel is slow to list sockets, so this is kept until they or its line change."""
+        with suppress(OSError):
+            files = process.open_files(self._pid).values()
+            key = {name for name in files if name.startswith("socket:")}, self._stacks.history.place
+            if key != self._addresses_for:
+                self._addresses, self._addresses_for = listeners.addresses(self._pid), key
+        return self._addresses
 
     def _note_descendants(self) -> None:
         self._descendants = children.find(self._pid, self._identity.rank)
