@@ -19,6 +19,7 @@ from benchmarks.common import launch, spread, started
 from hvd_debug import Diagnosis, take_snapshot
 from hvd_debug.controller.observe import Observation
 from hvd_debug.hosts.tls import reserve
+from hvd_debug.reports.text import render
 from hvd_debug.run.launched_job import LaunchedJob
 from hvd_debug.run.launcher_state import LauncherState
 from hvd_debug.run.output import Output
@@ -95,6 +96,7 @@ def one_round(job, answering, bundle, results):
     if not results["peak memory up to the first diagnosis", "MB"]:
         results["peak memory up to the first diagnosis", "MB"].append(peak_mb())
     found = timed("redaction and diagnosis", lambda: Diagnosis(snapshot))
+    timed("the text", lambda: render(found.verdict, found.snapshot))
     if answering < 50_000:
         timed("writing the bundle", lambda: found.save(bundle))
         results["the bundle", "MB"].append(bundle.stat().st_size / 1e6)
