@@ -127,5 +127,6 @@ def _add(answer: Snapshot, snapshot: Snapshot) -> None:
         for key in table:
             if key not in known:
                 known[key].CopyFrom(table[key])
-    snapshot.reports.extend(answer.reports)
+    for report in answer.reports:  # `extend` would encode and parse each
+        snapshot.reports.add().CopyFrom(report)
     snapshot.absences.extend(answer.absences)

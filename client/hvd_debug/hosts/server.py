@@ -72,9 +72,10 @@ class _Hosts(agent_pb2_grpc.HostsServicer):
         self._registry.add_link(link)
         writing = asyncio.ensure_future(write())
         try:
-            async for message in messages:
+            # Iterating over `messages` would keep each link's last answer until its next one.
+            while (message := await context.read()) is not grpc.aio.EOF:
                 link.receive(message)
-                del message  # or every link would hold its last answer until the next one
+                del message
         finally:
             writing.cancel()
             self._registry.close_link(link)
