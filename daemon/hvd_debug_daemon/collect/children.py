@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import partial
 
 from hvd_debug_proto.report_pb2 import Parts, Process
 
+from ..background import in_background
 from ..inrank import headroom, launchers, procfs
 from ..probes import activity, process, threads
 from ..probes.errors import Unreadable
 from . import rank_process
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 MAX_CHILDREN = 64
-_AT_ONCE = 8
+_MAX_SAMPLED = 7
 
 
 @dataclass
 class Child:
     process: Process
     threads: list[threads.Sample]
+
+    @property
+    def runs_own_code(self) -> bool:
+        return any(frame.own for thread in self.threads for frame in thread.frames)
 
     def message(self, parts: Parts) -> Process:
         message = Process(threads=[thread.message(parts) for thread in self.threads])
@@ -61,42 +62,32 @@ def _is_another_rank(child: int, parent: int, rank: int) -> bool:
 
 def read(pids: list[int], before: list[Child], now: float, *, stacks: bool) -> list[Child]:
     earlier = {child.process.pid: child.threads for child in before}
-
-    def read_one(pid: int) -> Child | None:
-        try:
-            found = Child(process.describe(pid), [threads.from_kernel(pid, pid)])
-        except OSError:
-            return None
-        with suppress(OSError, Unreadable):
+    found = []
+    for pid in pids[:MAX_CHILDREN]:
+        with suppress(OSError, Unreadable):  # what was read by then stands
+            found.append(child := Child(process.describe(pid), [threads.from_kernel(pid, pid)]))
             if stacks and rank_process.is_python(pid):
-                found.threads = threads.from_python(pid) or found.threads
-                threads.add_lines(pid, found.threads)
-        threads.date_sleep(earlier.get(pid, []), found.threads, now)
-        return found
-
-    pids = pids[:MAX_CHILDREN]
-    return list(filter(None, _side_by_side(read_one, pids) if stacks else map(read_one, pids)))
+                child.threads = threads.from_python(pid) or child.threads
+                threads.add_lines(pid, child.threads)
+    for child in found:
+        threads.date_sleep(earlier.get(child.process.pid, []), child.threads, now)
+    return found
 
 
 def measure_activity(
     pid: int, own: list[threads.Sample], children: list[Child], now: float
 ) -> None:
     """Samples the rank and, in the same second, those children that are in the user's code."""
-    busy = [c for c in children if any(frame.own for t in c.threads for frame in t.frames)]
 
-    def measure(child: Child | None) -> None:
-        if child is None:
-            activity.measure(pid, own, now)
-            return
+    def measure(child: Child) -> None:
         with suppress(OSError, Unreadable):
             activity.measure(child.process.pid, child.threads, now)
 
-    _side_by_side(measure, [None, *busy[: _AT_ONCE - 1]])
-
-
-def _side_by_side(work: Callable[[T], R], items: list[T]) -> list[R]:
-    """Maps `work` over the items on several threads, or on none near a limit on threads."""
-    if len(items) < 2 or headroom.shortage():
-        return list(map(work, items))
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        return list(pool.map(work, items))
+    busy = [child for child in children if child.runs_own_code][:_MAX_SAMPLED]
+    while busy and headroom.shortage():  # near a limit on threads, one after another
+        measure(busy.pop())
+    others = [in_background(partial(measure, child)) for child in busy]
+    try:
+        activity.measure(pid, own, now)
+    finally:
+        wait(others)

@@ -37,7 +37,7 @@ def read(
     pid: int, samples: Sequence[threads.Sample], children: Sequence[Child], depth: Depth.ValueType
 ) -> list[ThreadValues]:
     """For the threads that run the user's code. What cannot be read is left out."""
-    busy = [c for c in children if any(frame.own for one in c.threads for frame in one.frames)]
+    busy = [child for child in children if child.runs_own_code]
     found = []
     for owner, its in [(pid, samples), *((c.process.pid, c.threads) for c in busy[:_MAX_CHILDREN])]:
         for sample in [one for one in its if any(f.own for f in one.frames)][:_MAX_THREADS]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from hvd_debug_proto.native_calls import native_call
+from hvd_debug_proto.report_pb2 import Frame
 from hvd_debug_proto.surroundings_pb2 import Connection
 
-from ...ranks import RankSet
+from ...ranks import RankSet, named
 from ...verdict import Difference, Finding
 from ...wording import describe_difference, describe_gpu
 from ..advice import advise
@@ -16,11 +19,12 @@ from ..sources.nccl import describe_counts
 from ..thresholds import UNDRAINED_S
 from .causes import with_causes
 from .differences import Differences, bears_on_a_hang
-from .native import in_flight
 from .ports import bad_ports
 from .risks import risks
 
 _ROWS = 8
+_HOROVOD_STAGES = {"PerformOperation": "executing", "ComputeResponseList": "negotiating"}
+_SYSTEM_LIBRARY = re.compile(r"/(libc|libpthread|libstdc\+\+|libgcc_s|ld-linux)[.-][^/]*$|vdso")
 
 
 def explained(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
@@ -33,7 +37,7 @@ def explained(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
 
 def _explained(evidence: Evidence, finding: Finding, differences: list[Difference]) -> Finding:
     ranks = RankSet(finding.ranks or finding.waiting_ranks) & evidence.reported
-    clues = [*in_flight(evidence, ranks)[:_ROWS], *list(_gpus(evidence, ranks))[:_ROWS]]
+    clues = [*_in_flight(evidence, ranks)[:_ROWS], *list(_gpus(evidence, ranks))[:_ROWS]]
     clues = finding.clues + clues
     ports = []
     if finding.kind == "transport":
@@ -116,3 +120,35 @@ def _gpus(evidence: Evidence, ranks: RankSet) -> Iterator[str]:
         for gpu in evidence.reports[rank].surroundings.gpus:
             if is_few or gpu.errors:
                 yield f"rank {rank}: {describe_gpu(gpu)}"
+
+
+def _in_flight(evidence: Evidence, ranks: RankSet) -> list[str]:
+    """`rank 0: in flight in MPI (MPI_Allreduce), executing on Horovod's background thread`."""
+    alike: dict[str, list[int]] = {}
+    for rank in ranks:
+        report = evidence.reports[rank]
+        calls = [_in_a_library(evidence.stack(thread.stack)) for thread in report.native_threads]
+        main = [t for t in report.native_threads if t.tid == report.process.pid]
+        texts = filter(None, calls) if any(calls) else (_innermost(evidence, t.stack) for t in main)
+        for text in dict.fromkeys(texts):
+            alike.setdefault(text, []).append(rank)
+    return [f"{named(members)}: {text}" for text, members in alike.items() if text]
+
+
+def _in_a_library(frames: Sequence[Frame]) -> str:
+    call = native_call(frames)
+    if call is None:
+        return ""
+    text = f"in flight in {call.library} ({call.name})"
+    if not any("horovod::common::" in frame.function for frame in frames):
+        return text
+    stages = (s for f in frames for name, s in _HOROVOD_STAGES.items() if name in f.function)
+    return f"{text}, {next(stages, 'running')} on Horovod's background thread"
+
+
+def _innermost(evidence: Evidence, stack: str) -> str:
+    frames = [frame for frame in evidence.stack(stack) if not _SYSTEM_LIBRARY.search(frame.file)]
+    if not frames:
+        return ""
+    name = frames[-1].function.partition("(")[0]
+    return f"in native code at {name} ({frames[-1].file.rpartition('/')[2]})"
