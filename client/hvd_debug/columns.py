@@ -63,7 +63,6 @@ class Column(NamedTuple):
 
 def columns(snapshot: Snapshot, *types: int) -> list[Column]:
     """The fields of these types that are set anywhere, in the order of the schema."""
-    rest = {field.name: value for field, value in snapshot.ListFields() if field.name != "reports"}
     found: dict[tuple[Any, ...], dict[Any, None]] = {}
 
     def read(path: tuple[Any, ...], schema: Any, encoded: Collection[bytes]) -> None:
@@ -81,13 +80,22 @@ def columns(snapshot: Snapshot, *types: int) -> list[Column]:
                 values = filter(None, (tuple(getattr(one, field.name)[:]) for one in messages))
             found.setdefault((*path, field), {}).update(dict.fromkeys(values))
 
-    read((), Snapshot.DESCRIPTOR, [Snapshot(**rest).SerializeToString(deterministic=True)])
+    read(
+        (),
+        Snapshot.DESCRIPTOR,
+        [without(snapshot, "reports").SerializeToString(deterministic=True)],
+    )
     reports = Snapshot.DESCRIPTOR.fields_by_name["reports"]
     for start in range(0, len(snapshot.reports), _BATCH):
         batch = [one.SerializeToString() for one in snapshot.reports[start : start + _BATCH]]
         read((reports,), reports.message_type, batch)
     in_order = sorted(found, key=lambda path: [field.index for field in path])
     return [Column(path, found[path]) for path in in_order]
+
+
+def without(snapshot: Snapshot, *names: str) -> Snapshot:
+    """A copy that lacks these fields, and costs nothing for them."""
+    return Snapshot(**{f.name: value for f, value in snapshot.ListFields() if f.name not in names})
 
 
 def is_map(schema: Any) -> bool:

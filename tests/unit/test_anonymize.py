@@ -112,6 +112,18 @@ def test_the_paths_of_scripts_are_replaced_and_their_checksums_kept():
     assert scripts == {"/home/user-1/secret.py": "c0ffee"}
 
 
+def test_a_folder_that_only_a_scripts_path_names_is_replaced():
+    snapshot = job()
+    snapshot.reports[0].scripts = add_variables(snapshot.parts, {"/site/falcon/a.py": "c0ffee"})
+    assert "falcon" not in str(anonymized(snapshot))
+
+
+def test_the_folder_of_a_log_is_replaced_and_its_name_kept():
+    snapshot = Snapshot()
+    snapshot.output.failures.add(log_name="/site/falcon/stderr")
+    assert anonymized(snapshot).output.failures[0].log_name == "/dir-1/stderr"
+
+
 def test_nothing_is_replaced_unless_asked():
     snapshot = job("gpu11 /home/asmith 10.3.4.5")
     assert redacted(snapshot).snapshot == snapshot

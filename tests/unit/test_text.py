@@ -11,10 +11,12 @@ from hvd_debug import Diagnosis
 from hvd_debug.commands import main
 from hvd_debug.diagnosis import diagnose
 from hvd_debug.reports.short_names import ShortNames
+from hvd_debug.reports.stack_tree import merged_stacks
 from hvd_debug.reports.text import print_verdict, render
 from hvd_debug.verdict import Stall, Verdict
 from hvd_debug_proto.parts import add_stack
 from hvd_debug_proto.report_pb2 import Frame
+from hvd_debug_proto.snapshot_pb2 import Snapshot
 from tests.builders import SITE, Job, lagging_job, own
 from tests.unit import report_samples as samples
 
@@ -194,3 +196,18 @@ def test_the_text_fits_the_terminal_and_loses_nothing(monkeypatch, width, encodi
     assert max(map(cell_len, fitted.splitlines())) <= width < max(map(len, whole.splitlines()))
     layout = str.maketrans("", "", " \n│|")
     assert fitted.translate(layout) == whole.translate(layout)
+
+
+def test_stacks_that_part_again_and_again_are_not_shown_as_ending_early():
+    snapshot = Snapshot()
+    for rank in range(30):
+        frames = [Frame(file="a.py", line=1, own=True)] * rank + [Frame(file="b.py", own=True)]
+        report = snapshot.reports.add(identity={"rank": rank})
+        report.process.threads.add(stack=add_stack(snapshot.parts, frames))
+    branch = merged_stacks(Verdict("unknown", 30, ""), snapshot, brief=False)[0]
+    while branch.children:
+        branch = branch.children[0]
+    assert (list(branch.ranks), branch.frames[0].function) == (
+        list(range(17, 30)),
+        "in further places",
+    )

@@ -147,7 +147,8 @@ def _snapshot(archive: zipfile.ZipFile) -> Snapshot:
 def _open(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
     if name not in archive.namelist():
         raise InvalidData(f"it has no {name}")
-    return archive.open(name)
+    member: Any = archive.open(name)
+    return io.BufferedReader(member)  # its own `readline` is slow
 
 
 def _whole(archive: zipfile.ZipFile, name: str) -> bytes:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import time
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from hvd_debug_proto.report_pb2 import Parts
 from hvd_debug_proto.snapshot_pb2 import Snapshot
 
 from ..atomic_write import atomic_write
+from ..columns import without
 from ..reports.text import render
 from ..verdict import Verdict
 from . import layout
@@ -26,13 +27,15 @@ def write_bundle(path: Path, snapshot: Snapshot, verdict: Verdict) -> None:
     manifest = {"format": layout.FORMAT, "written_by": f"hvd-debug {snapshot.version}".strip()}
     if incident := incident_of(snapshot, verdict):
         manifest[layout.INCIDENT] = json.loads(to_json(incident))
+    tables = snapshot.parts.ListFields()
+    parts = (Parts(**{f.name: {key: table[key]}}) for f, table in tables for key in sorted(table))
     files: dict[str, Iterable[str]] = {
         layout.SUMMARY: [render(verdict, snapshot), _HOW_TO_READ],
         layout.MANIFEST: [json.dumps(manifest)],
         layout.VERDICT: [json.dumps(verdict.to_dict())],
-        layout.SNAPSHOT: [to_json(_job_wide(snapshot))],
+        layout.SNAPSHOT: [to_json(without(snapshot, "reports", "parts"))],
         layout.RANKS: map(to_json, snapshot.reports),
-        layout.PARTS: map(to_json, _one_by_one(snapshot.parts)),
+        layout.PARTS: map(to_json, parts),
     }
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, lines in files.items():
@@ -41,14 +44,3 @@ def write_bundle(path: Path, snapshot: Snapshot, verdict: Verdict) -> None:
             with archive.open(entry, "w") as member:
                 for line in lines:
                     member.write(f"{line}\n".encode(errors="replace"))
-
-
-def _job_wide(snapshot: Snapshot) -> Snapshot:
-    rest = {field.name: value for field, value in snapshot.ListFields()}
-    return Snapshot(**{name: rest[name] for name in rest.keys() - {"reports", "parts"}})
-
-
-def _one_by_one(parts: Parts) -> Iterator[Parts]:
-    for field, table in parts.ListFields():
-        for key in sorted(table):
-            yield Parts(**{field.name: {key: table[key]}})
