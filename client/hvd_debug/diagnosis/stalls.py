@@ -38,8 +38,11 @@ def stalled_waits(
         progress = report.progress
         return progress.HasField("unsuspended_s") and progress.unsuspended_s < threshold_s
 
+    awaited = RankSet.union(wait.awaited - halted or wait.ranks for wait in old)
+    just_resumed = evidence.where(was_just_resumed, awaited - halted)
+
     def has_stalled(wait: Wait) -> bool:
-        if evidence.where(was_just_resumed, (wait.awaited - halted) or (wait.ranks - halted)):
+        if (wait.awaited - halted or wait.ranks) & just_resumed:
             return False
         if wait.entry.kind == STARTUP:
             importing = evidence.where(partial(_is_importing, evidence), wait.awaited)

@@ -77,9 +77,9 @@ def beat_unrecorded(evidence: Evidence, waits: Iterable[Wait]) -> RankSet:
 
 
 def may_be_heartbeats(evidence: Evidence, waits: Iterable[Wait]) -> bool:
-    """Whether it is too soon to tell that: ranks have slept in a call through what they completed.
+    """Whether all that completes may be heartbeats, beside a wait that is too young to tell.
 
-    Stacks date a wait only from our first look at it, so it may be much older than it seems.
+    Stacks date a wait only from our first look at it, so there its thread's sleep must show that.
     """
 
     def has_slept_through(report: RankReport) -> bool:
@@ -87,8 +87,10 @@ def may_be_heartbeats(evidence: Evidence, waits: Iterable[Wait]) -> bool:
         has_slept = calling_thread(report).still_s > report.progress.idle_s
         return len(busy) > 1 and has_slept and not report.recording.groups
 
-    seen_briefly = (w for w in waits if not w.is_grouped and w.age_s < evidence.threshold_s)
-    return bool(evidence.where(has_slept_through, ranks_of(seen_briefly) & evidence.progressing))
+    young = [wait for wait in waits if wait.age_s < evidence.threshold_s]
+    by_stacks = ranks_of(wait for wait in young if not wait.is_grouped) & evidence.progressing
+    has_slept = bool(evidence.where(has_slept_through, by_stacks))
+    return has_slept or evidence.progressing <= beat_unrecorded(evidence, young)
 
 
 def _only_beats(evidence: Evidence, report: RankReport, heartbeats: set[_Origin]) -> bool:
