@@ -1,6 +1,7 @@
 """Which call a rank is in, and whether it progresses, from successive stacks."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -110,3 +111,24 @@ def test_pytorchs_native_waits(below, inner, name):
 def test_code_that_torch_compile_wrote_is_not_the_users():
     files = ["/job/train.py", f"/tmp/torchinductor_me/xy/c{'xy2' * 17}.py"]
     assert own_flags([RawFrame(file, 1, "call") for file in files]) == [True, False]
+
+
+POLLING = thread("while not request.Test():")
+POLLING.frames[0].polls = "request.Test()"
+
+
+@pytest.mark.parametrize(
+    ("threads", "digest", "has_worked"),
+    [
+        ([thread("solve()")], 1, False),
+        ([thread("solve()")], 2, True),
+        ([thread("solve()", wakeups=50)], 1, True),  # a sleep in each step
+        ([thread("solve()", wakeups=5000)], 1, False),  # MPI's own naps
+        ([thread("solve()"), replace(thread("bar.update()", tid=2), asleep_since=10)], 2, False),
+        ([POLLING], 2, False),
+    ],
+)
+def test_work_is_told_from_a_wait_in_mpi_without_a_native_stack(threads, digest, has_worked):
+    history = StackHistory(os.getpid())
+    history.update([thread("solve()")], [mpi4py], (), 1, 0)
+    assert history.has_worked(threads, digest, 10) is has_worked

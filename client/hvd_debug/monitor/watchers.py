@@ -24,7 +24,7 @@ from . import events
 MAX_JOBS = 64  # a watcher takes some 50 MB
 _STEP_S = 1.0
 _LONGEST_PAUSE_S = 30.0
-_COST_FACTOR = 500  # the search for jobs takes this small a share of a core
+_COST_FACTOR = 1000  # the search for jobs takes this small a share of a core
 _AFTER_A_CRASH_S = 60.0
 _TASKS_TO_SPARE = 128
 _log = logging.getLogger(__name__)

@@ -121,7 +121,7 @@ class RankReader:
         now, counted_at = self._clock.monotonic(), self._progress.counted_at
         is_idle = now - counted_at >= min(4.0, stall_after_s / 3)
         if is_idle and (self._read_at <= counted_at or now - self._read_at >= period_s):
-            self._read_stacks(with_details=False)
+            self._read_stacks(is_asked=False)
         if self._pace.is_due:
             completed_at = self._progress.completed_at
             self._probe.without_gap("history", lambda: self._pace.measure(completed_at))
@@ -203,15 +203,15 @@ class RankReader:
         if folder := self._folder:
             self._probe("recording", lambda: counters.read_pulse(folder))
 
-    def _read_stacks(self, *, with_details: bool = True) -> None:
+    def _read_stacks(self, *, is_asked: bool = True) -> None:
         """Unasked, details are read as the evidence that is left if the job is killed.
 
         A rank without a recorder always looks idle, so there they wait until it stands still.
         """
         began, self._has_details = self._clock.monotonic(), False
-        self._stacks.read()
+        self._stacks.read(is_asked=is_asked)
         self._doings.follow()
-        if with_details or self._folder or not self._history.has_run:
+        if is_asked or self._folder or not self._history.has_run:
             self._read_details()
         self._read_at = began
 

@@ -5,6 +5,7 @@ This is the only clock for a job with neither a readable queue nor a recorder.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from types import ModuleType
 
@@ -23,7 +24,8 @@ Place = tuple[tuple[str, int], ...]  # the file and line of each frame in the us
 _NOT_A_STEP = (StackCall.NO_STEP, StackCall.DEVICE_SYNC)
 _MAX_TIMEOUTS_PER_S = 2
 _NAPS = {*syscalls.SLEEPS, "select", "pselect"}  # the last two are time.sleep before Python 3.11
-_MAX_LONG_NAPS_PER_S = 20
+# MPI waits by spinning, or with naps of a millisecond at most. A rate between these is not its own.
+_MIN_NAPS_PER_S, _MAX_NAPS_PER_S = 1, 20
 
 
 class StackHistory:
@@ -93,9 +95,21 @@ class StackHistory:
             return False
         if self._main is None or _place(self._main) != _place(main):
             return False
-        if not self.is_in_compiled_call and self._takes_long_naps(main, now):
+        takes_long_naps = (
+            main.call_name in _NAPS and self._wakeups_per_s(main, now) < _MAX_NAPS_PER_S
+        )
+        if takes_long_naps and not self.is_in_compiled_call:
             return False
         return not frameworks.recognise(main, loaded, steps.uses_a_gpu(files))
+
+    def has_worked(self, threads: list[Sample], digest: int | None, now: float) -> bool:
+        """Whether the main thread has done, since the last read, what no wait in MPI does."""
+        main, *others = threads
+        if any(frame.polls for frame in main.frames):
+            return False
+        is_alone = all(other.asleep_since <= (self.read_at or 0.0) for other in others)
+        has_run_python = is_alone and None not in (digest, self._digest) and digest != self._digest
+        return has_run_python or _MIN_NAPS_PER_S <= self._wakeups_per_s(main, now) < _MAX_NAPS_PER_S
 
     def has_slept_through(self) -> bool:
         """Whether the caller has not woken since, so that what has completed is another's."""
@@ -176,12 +190,12 @@ class StackHistory:
         woke = caller.call_name == "futex" and caller.asleep_since > self._caller.asleep_since
         return ran and (alone or woke)
 
-    def _takes_long_naps(self, main: Sample, now: float) -> bool:
-        """MPI waits by spinning, or with naps of a millisecond at most."""
+    def _wakeups_per_s(self, main: Sample, now: float) -> float:
+        """Since the last read. Infinite if that is not known."""
         before = self._main and self._main.usage
-        if not (before and main.usage and main.call_name in _NAPS) or self.read_at is None:
-            return False
-        return main.usage.wakeups - before.wakeups < _MAX_LONG_NAPS_PER_S * (now - self.read_at)
+        if not (before and main.usage) or self.read_at is None or now <= self.read_at:
+            return math.inf
+        return (main.usage.wakeups - before.wakeups) / (now - self.read_at)
 
     def _was_released(self, main: Sample, now: float) -> bool:
         """True if the main thread got what it waits for on a lock or queue, and is back for more.

@@ -36,13 +36,13 @@ class Stacks:
         self._native_instead: list[Sample] = []  # of Python's stacks, at the last read
         self._native_at = 0.0
 
-    def read(self) -> None:
+    def read(self, *, is_asked: bool) -> None:
         probe, gaps = self._probe, self._probe.gaps
         had_stacks = self.history.read_at is not None and "stacks" not in gaps
         self._native_instead = []
         for what in ("MPI call", "threads"):  # these two are read only now and then
             gaps.pop(what, None)
-        probe("stacks", self._read_threads, SLOW_S)
+        probe("stacks", lambda: self._read_threads(is_asked), SLOW_S)
         if "stacks" in gaps:
             if had_stacks:
                 self._lost_at = self._clock.monotonic()
@@ -86,7 +86,7 @@ class Stacks:
         self._native_at = self._clock.monotonic()  # first, so that a failure is not repeated
         return native.read(self._pid)
 
-    def _read_threads(self) -> None:
+    def _read_threads(self, is_asked: bool) -> None:
         pid, loaded, files = self._pid, self._counters.frameworks, self._counters.files
         main, *others = _threads_of(pid, files)
         samples = [main, *(sample for sample in others if sample.frames)]
@@ -98,7 +98,10 @@ class Stacks:
         self.threads = samples
         if self.is_compiled:
             loaded = [mpi]  # even if it is linked statically, and so is not seen to be loaded
-        elif self.history.may_be_in_compiled_mpi(main, loaded, files, now):
+        elif self.history.may_be_in_compiled_mpi(main, loaded, files, now) and (
+            # A native stack takes a process of its own, which is too much for a rank that works.
+            is_asked or not self.history.has_worked(samples, interpreter.digest(pid, files), now)
+        ):
             self._probe("MPI call", lambda: compiled.add_mpi_call(pid, main), SLOW_S)
             if "MPI call" in self._probe.gaps and self.history.is_in_compiled_call:
                 return  # a failed read does not show that the call has returned
