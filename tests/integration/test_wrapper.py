@@ -17,7 +17,9 @@ from tests.cluster import need
 from tests.harness import (
     HOROVOD,
     HVD_DEBUG,
+    JOBS,
     PYTHON,
+    ROOT,
     causes,
     children_but_relays,
     hvd_debug,
@@ -251,6 +253,19 @@ def test_an_installation_on_pythonpath_keeps_it(tmp_path):
     (tmp_path / "hvd_debug" / "entry.py").write_text("def main(): print('from PYTHONPATH')")
     done = hvd_debug(env={**os.environ, "PYTHONPATH": f"/nowhere:{tmp_path}"})
     assert done.stdout == "from PYTHONPATH\n"
+
+
+def test_a_job_that_succeeds_while_we_still_load_leaves_nothing(run, tmp_path, runtime_dir):
+    (tmp_path / "hvd_debug").symlink_to(ROOT / "client" / "hvd_debug")  # so our path stays set
+    (tmp_path / "grpc.py").write_text(
+        f"import os, time\nopen(f'{tmp_path}/loading{{os.getpid()}}', 'w'); time.sleep(600)"
+    )
+    rank = ["env", "PMI_RANK=0", "PMI_SIZE=1", sys.executable, str(JOBS / "plain_rank.py")]
+    job = run(rank, env={"PYTHONPATH": str(tmp_path)}).armed()
+    until(lambda: len(list(tmp_path.glob("loading*"))) == 2, "the supervisor and the sidecar")
+    job.release()
+    assert (job.wait(), job.output, job.processes()) == (0, "", [])
+    assert not list(runtime_dir.iterdir())
 
 
 def test_the_job_starts_when_we_cannot_watch_it():
