@@ -16,10 +16,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from hvd_debug_daemon.inrank import runtime_dir, sidecar_start
-from hvd_debug_daemon.probes.death import is_alive
+from hvd_debug_daemon.probes.death import Death, is_alive
 from hvd_debug_daemon.sidecar import cleanup
 
-_REAP_PERIOD_MS = 1000
+_REAP_PERIOD_S = 1.0
 _SWEEP_PERIOD_S = 60
 _log = logging.getLogger(__name__)
 
@@ -45,9 +45,11 @@ class SidecarParent:
                 text = f"{supervisor} {sidecar_start.namespaces()}"
                 Path(self._folder, sidecar_start.PARENT).write_text(text)
 
-    def start(self) -> None:
+    def start(self, delay_s: float) -> None:
+        """No sidecar starts within `delay_s`, but we note at once if a rank ends."""
         if self._requests >= 0:
-            threading.Thread(target=self._serve, daemon=True).start()
+            not_before = time.monotonic() + delay_s
+            threading.Thread(target=self._serve, args=[not_before], daemon=True).start()
 
     def end(self) -> None:
         """Ends the sidecars whose ranks have ended, so that none is left to a subreaper."""
@@ -59,25 +61,34 @@ class SidecarParent:
                 sidecar.wait()
         cleanup.sweep(self._base, job=self._job_id)
 
-    def _serve(self) -> None:
+    def _serve(self, not_before: float) -> None:
         readable = select.poll()
         readable.register(self._requests, select.POLLIN)
         sweep_at = time.monotonic() + _SWEEP_PERIOD_S
+        asked: list[str] = []
         while True:
             if time.monotonic() >= sweep_at:  # for ranks that have ended without a sidecar
                 sweep_at += _SWEEP_PERIOD_S
                 cleanup.sweep(self._base)
+            wait_s = max(not_before - time.monotonic(), 0) if asked else _REAP_PERIOD_S
             # Each line is written at once, and this takes all that a pipe can hold.
-            lines = os.read(self._requests, 1 << 20) if readable.poll(_REAP_PERIOD_MS) else b""
-            with self._lock:
-                for folder in os.fsdecode(lines).splitlines():
-                    try:
-                        self._sidecars[folder] = _start(folder)
-                    except (OSError, ValueError) as error:
-                        _log.warning("no sidecar for %s: %s", folder, error)
-                self._sidecars = {
-                    folder: one for folder, one in self._sidecars.items() if one.poll() is None
-                }
+            lines = os.read(self._requests, 1 << 20) if readable.poll(1000 * wait_s) else b""
+            for folder in os.fsdecode(lines).splitlines():
+                asked.append(folder)
+                with suppress(ValueError, RuntimeError):  # the second if no thread is left
+                    Death(*runtime_dir.process_of(folder), folder=Path(folder))
+            if time.monotonic() >= not_before:
+                self._start_all(asked)
+                asked.clear()
+
+    def _start_all(self, folders: list[str]) -> None:
+        with self._lock:
+            for folder in folders:
+                try:
+                    self._sidecars[folder] = _start(folder)
+                except (OSError, ValueError) as error:
+                    _log.warning("no sidecar for %s: %s", folder, error)
+            self._sidecars = {at: one for at, one in self._sidecars.items() if one.poll() is None}
 
 
 def _start(folder: str) -> subprocess.Popen[bytes]:

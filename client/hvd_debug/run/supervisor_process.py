@@ -27,8 +27,8 @@ from .sidecar_parent import SidecarParent
 if TYPE_CHECKING:
     from ..hosts.tls import Port
 
-# The supervisor and each sidecar take a third of a second of CPU time to load. They leave the
-# cores to the launcher and its ranks for this long. Much longer, and they would miss early crashes.
+# The supervisor and each sidecar take a few tenths of a second of CPU time to load. For this long
+# they leave the cores to the launcher and its ranks, whose recorders already run.
 _HEAD_START_S = 0.3
 _LAST_REPORT_S = 8.0
 _M_ARENA_MAX = -8
@@ -123,10 +123,10 @@ class SupervisorProcess:
 
     def _load(self, sidecars: SidecarParent) -> bool:
         """False if the job succeeds first. Its exit then does not wait for our imports."""
+        sidecars.start(_HEAD_START_S)
         self._sleep(_HEAD_START_S)
         loading = threading.Thread(target=_import_supervisor, daemon=True)
         if not self.launcher.has_succeeded:
-            sidecars.start()
             loading.start()
         while loading.is_alive() and not self.launcher.has_succeeded:
             loading.join(0.01)

@@ -39,7 +39,7 @@ class Rank:
         self.root, self.identity = root, identity
         self._folder, self._loop = folder, loop
         self._lock = threading.Lock()
-        self._root_death = self._death = Death(root, started, loop)
+        self._root_death = self._death = Death(root, started, loop, folder)
         self._reader = RankReader(root, started, identity, folder)
         self._trains = False
         self._searched_at = 0.0

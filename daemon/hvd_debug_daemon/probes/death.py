@@ -34,14 +34,22 @@ def is_alive(pid: int, started: int) -> bool:
 class Death:
     """Notes the moment at which a process ends, since the order of deaths tells the first failure.
 
-    It waits on `loop` if it is given one, and otherwise on a thread of its own.
+    It waits on `loop` if it is given one, and otherwise on a thread of its own. Of several that
+    are given the rank's `folder`, the first to see the end tells the others: a rank may end before
+    its sidecar has loaded.
     """
 
-    def __init__(self, pid: int, started: int, loop: AbstractEventLoop | None = None) -> None:
+    def __init__(
+        self,
+        pid: int,
+        started: int,
+        loop: AbstractEventLoop | None = None,
+        folder: os.PathLike[str] | None = None,
+    ) -> None:
         self.happened = threading.Event()
         self.at = 0.0
         self.status: int | None = None  # as from wait(); None if the kernel no longer says
-        self._pid, self._started = pid, started
+        self._pid, self._started, self._folder = pid, started, folder
         self._pidfd: int = ctypes.CDLL(None).syscall(_SYS_PIDFD_OPEN, pid, 0)
         if not is_alive(pid, started):
             self._note_end()
@@ -55,7 +63,7 @@ class Death:
             poll = select.poll()
             poll.register(self._pidfd, select.POLLIN)
             poll.poll()
-        while is_alive(self._pid, self._started):
+        while self._pidfd < 0 and is_alive(self._pid, self._started):
             time.sleep(_POLL_S)
         self._note_end()
 
@@ -68,7 +76,17 @@ class Death:
             if self.status is None:
                 self.status = _reaped_status(self._pidfd)
             os.close(self._pidfd)
+        if self._folder:
+            with suppress(OSError, ValueError):
+                self._agree_on(os.path.join(self._folder, f"death-{self._pid}"))
         self.happened.set()
+
+    def _agree_on(self, note: str) -> None:
+        """A link is made whole and only once, so it holds what the first of us saw."""
+        with suppress(FileExistsError):
+            os.symlink(f"{self.at} {'' if self.status is None else self.status}", note)
+        at, status = os.readlink(note).split(" ")
+        self.at, self.status = min(self.at, float(at)), int(status) if status else self.status
 
     def _zombie_status(self) -> int | None:
         with suppress(OSError, IndexError):
