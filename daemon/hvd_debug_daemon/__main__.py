@@ -15,7 +15,7 @@ if is_traced(os.getpid()):
     sys.exit()
 
 folder = sys.argv[1]
-os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # its handlers would stall each start of py-spy
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # its handlers would stall each start of a reader
 sys.modules["ssl"] = None  # type: ignore[assignment]  # asyncio does without; gRPC has its own
 with suppress(OSError):  # `run` has already told the user that the log cannot be written
     log.start("sidecar")

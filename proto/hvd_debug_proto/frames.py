@@ -23,7 +23,7 @@ def source_line(frame: Frame, offset: int = 0) -> str:
 
 
 def function_name(frame: Frame) -> str:
-    """A Python frame's function, less the class that py-spy gives from Python 3.11 on."""
+    """A Python frame's function, less the class that it has from Python 3.11 on."""
     return frame.function.rpartition(".")[2]
 
 

@@ -141,7 +141,7 @@ def is_launcher(pid: int) -> bool:
 
 
 def forget_own_rank() -> None:
-    """For our own programs, whose py-spy would inherit the number and be taken for a rank."""
+    """For our own programs, whose children would inherit the number and be taken for ranks."""
     for name in RANK_VARIABLES:
         os.environ.pop(name, None)
 
