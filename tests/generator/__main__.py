@@ -81,7 +81,8 @@ def run(first, count, jobs, out, blind, **choices):
         click.echo(result or plan.name)
         return result
 
-    with ThreadPoolExecutor(jobs) as pool:
+    # Jobs that shared a GPU would each take the other's load for its own.
+    with ThreadPoolExecutor(1 if choices["library"] == "nccl" else jobs) as pool:
         results = list(pool.map(try_plan, plans))
     if not blind:
         click.echo(f"\n{summary(results)}")
