@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from hvd_debug_daemon.probes import cpython, python_frames
+from hvd_debug_daemon.probes import python_frames
 from hvd_debug_daemon.probes.memory import Invalid
 from hvd_debug_daemon.probes.python_objects import Object
 from tests.harness import HOROVOD, JOBS, TORCH_ENV
@@ -59,7 +59,7 @@ def test_frames_and_their_names(python, target):
     assert wait.lookup("plain") is None
     system = module.lookup("sys")
     assert system.attribute("platform").text() == "linux"
-    assert system.field(cpython.MODULE_NAME).text() == "sys"
+    assert system.field(system.heap.fields.module_name).text() == "sys"
     assert python_frames.start_of(module.lookup("fail")).function == "fail"
 
 

@@ -41,7 +41,6 @@ SET = "24xqqQ"  # used, mask and table
 DEQUE, DEQUE_BLOCK = "24xQ8xq", 64  # the first block, and the first item's index in it
 DICT_BEFORE_OBJECT, VALUES_BEFORE_OBJECT = -24, -32  # the second only in 3.11
 EXCEPTION_ARGS = 24
-MODULE_NAME = 48
 TRACEBACK = "16xQQi"  # tb_next, tb_frame and tb_lasti
 NEXT_THREAD = 8
 FRAME_IN_OBJECT = 24  # from 3.11
@@ -89,6 +88,7 @@ class Objects(NamedTuple):
     shared_keys: int = 880  # in a class: the names of its instances' attributes
     tuple_items: int = 24
     function_code: int = 48
+    module_name: int = 48
 
 
 class Layout(NamedTuple):
@@ -145,6 +145,8 @@ _3_14 = _3_13._replace(
     tuple_items=32,
 )
 _3_14T = _3_14._replace(frame=_3_14.frame._replace(is_outermost=("78xB", (3,)), owner=78, copy=72))
+_3_15 = _3_14._replace(thread=ThreadState(176, 72, 144, chunk=256), shared_keys=888, module_name=40)
+_3_15T = _3_15._replace(frame=_3_14T.frame)
 _LAYOUTS = (
     Layout(7, "36xi56xQQQ", _3_7),
     Layout(8, "40xi60xQQQ", _3_8),
@@ -156,6 +158,8 @@ _LAYOUTS = (
     Layout(13, "68xi40xQQQQ", _3_13, 40, 56, longer_by=16),
     Layout(14, "68xi40xQQQQ", _3_14, 40, 56),
     Layout(14, "68xi40xQQQQ", _3_14T, 40, 56, longer_by=16, str_width_bit=8),
+    Layout(15, "68xi40xQQQQ", _3_15, 40, 56),
+    Layout(15, "68xi40xQQQQ", _3_15T, 40, 56, longer_by=16, str_width_bit=8),
 )
 
 

@@ -17,7 +17,7 @@ from typing import Any
 from hvd_debug_proto.report_pb2 import Value
 from hvd_debug_proto.secrecy import Secrecy, secrecy_of
 
-from . import arrays, cpython, source
+from . import arrays, source
 from .memory import Invalid
 from .python_objects import Object
 from .syntax import name_of
@@ -282,7 +282,7 @@ def _attribute(owner: Any, name: str) -> Object | None:
     if not isinstance(owner, Object):
         raise Unknown
     # A framework's module has thousands of names, which are slow to read, and none is the user's.
-    module = owner.field(cpython.MODULE_NAME) if owner.is_a("module") else None
+    module = owner.field(owner.heap.fields.module_name) if owner.is_a("module") else None
     if module and (module.text() or "").partition(".")[0] in source.LIBRARIES:
         raise Unknown
     tables = filter(None, map(owner.attribute, _MODULE_TABLES))

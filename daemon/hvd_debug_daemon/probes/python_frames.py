@@ -71,12 +71,14 @@ class Frame(NamedTuple):
     def awaited(self) -> Object | None:
         """What a suspended coroutine awaits: the top of its value stack."""
         heap, fields = self.heap, self.heap.fields.frame
-        if heap.minor <= 9 or heap.minor == 14:
+        if heap.minor <= 9 or heap.minor >= 14:
             end = heap.memory.word(self.address + fields.top)
         else:
             (depth,) = heap.memory.unpack("i", self.address + fields.top)
             slots = depth + len(self._names()) if heap.minor == 10 else depth
             end = self.address + fields.variables + 8 * slots
+        if heap.minor >= 15:  # an iterator has its position above it
+            end -= 8
         is_empty = end <= self.address + fields.variables + 8 * len(self._names())
         return None if is_empty else self._reference(end - 8)
 

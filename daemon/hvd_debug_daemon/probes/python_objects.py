@@ -1,4 +1,4 @@
-"""Reads the Python objects of another process (CPython 3.7 to 3.14).
+"""Reads the Python objects of another process (CPython 3.7 to 3.15).
 
 None of the process's code is run, so a property or a `__getattr__` gives nothing. The process is
 not paused either, so any pointer may be stale: what does not add up raises `Invalid`. What is

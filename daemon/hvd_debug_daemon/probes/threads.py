@@ -71,7 +71,7 @@ def from_python(pid: int, files: Mapping[str, int] | None = None) -> list[Sample
             samples = [_from_python(pid, tid, python, thread) for tid, thread in zip(tids, found)]
     except cpython.UnknownPython:
         raise Unreadable(
-            "its Python is not a CPython from 3.7 to 3.14", "See whether `py-spy dump` reads it."
+            "its Python is not a CPython from 3.7 to 3.15", "See whether `py-spy dump` reads it."
         ) from None
     except Invalid:
         raise Unreadable("its stacks kept changing under the read", "Try again.") from None
