@@ -39,7 +39,7 @@ def exits_early():
 
 def is_killed():
     if fault_on(2):
-        time.sleep(1)  # of work, in which the others come to wait
+        time.sleep(2)  # of work, in which the others come to wait
         os.kill(os.getpid(), signal.SIGKILL)
     world.allreduce(1)
 

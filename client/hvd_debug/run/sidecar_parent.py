@@ -19,7 +19,8 @@ from hvd_debug_daemon.inrank import runtime_dir, sidecar_start
 from hvd_debug_daemon.probes.death import Death, is_alive
 from hvd_debug_daemon.sidecar import cleanup
 
-_REAP_PERIOD_S = 1.0
+_REAP_PERIOD_MS = 1000
+_RECHECK_MS = 20
 _SWEEP_PERIOD_S = 60
 _log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class SidecarParent:
         self._base = runtime_dir.base(dict(os.environ))
         self._sidecars: dict[str, subprocess.Popen[bytes]] = {}  # by the rank's folder
         self._lock = threading.Lock()
+        self.may_start = False
         if folder:
             with suppress(OSError):  # the ranks then start their sidecars themselves
                 os.mkfifo(os.path.join(folder, sidecar_start.REQUESTS), 0o600)
@@ -45,11 +47,10 @@ class SidecarParent:
                 text = f"{supervisor} {sidecar_start.namespaces()}"
                 Path(self._folder, sidecar_start.PARENT).write_text(text)
 
-    def start(self, delay_s: float) -> None:
-        """No sidecar starts within `delay_s`, but we note at once if a rank ends."""
+    def listen(self) -> None:
+        """From now on a rank's end is noted. Its sidecar has to wait until `may_start` is set."""
         if self._requests >= 0:
-            not_before = time.monotonic() + delay_s
-            threading.Thread(target=self._serve, args=[not_before], daemon=True).start()
+            threading.Thread(target=self._serve, daemon=True).start()
 
     def end(self) -> None:
         """Ends the sidecars whose ranks have ended, so that none is left to a subreaper."""
@@ -61,7 +62,7 @@ class SidecarParent:
                 sidecar.wait()
         cleanup.sweep(self._base, job=self._job_id)
 
-    def _serve(self, not_before: float) -> None:
+    def _serve(self) -> None:
         readable = select.poll()
         readable.register(self._requests, select.POLLIN)
         sweep_at = time.monotonic() + _SWEEP_PERIOD_S
@@ -70,14 +71,14 @@ class SidecarParent:
             if time.monotonic() >= sweep_at:  # for ranks that have ended without a sidecar
                 sweep_at += _SWEEP_PERIOD_S
                 cleanup.sweep(self._base)
-            wait_s = max(not_before - time.monotonic(), 0) if asked else _REAP_PERIOD_S
+            wait_ms = _RECHECK_MS if asked else _REAP_PERIOD_MS
             # Each line is written at once, and this takes all that a pipe can hold.
-            lines = os.read(self._requests, 1 << 20) if readable.poll(1000 * wait_s) else b""
+            lines = os.read(self._requests, 1 << 20) if readable.poll(wait_ms) else b""
             for folder in os.fsdecode(lines).splitlines():
                 asked.append(folder)
                 with suppress(ValueError, RuntimeError):  # the second if no thread is left
                     Death(*runtime_dir.process_of(folder), folder=Path(folder))
-            if time.monotonic() >= not_before:
+            if self.may_start:
                 self._start_all(asked)
                 asked.clear()
 

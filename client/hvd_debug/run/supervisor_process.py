@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 # The supervisor and each sidecar take a few tenths of a second of CPU time to load. For this long
 # they leave the cores to the launcher and its ranks, whose recorders already run.
-_HEAD_START_S = 0.3
+_HEAD_START_S = 0.5
 _LAST_REPORT_S = 8.0
 _M_ARENA_MAX = -8
 _TASKS_TO_SPARE = 128  # gRPC takes up to 25 threads, and the job must have the rest
@@ -123,10 +123,11 @@ class SupervisorProcess:
 
     def _load(self, sidecars: SidecarParent) -> bool:
         """False if the job succeeds first. Its exit then does not wait for our imports."""
-        sidecars.start(_HEAD_START_S)
+        sidecars.listen()
         self._sleep(_HEAD_START_S)
         loading = threading.Thread(target=_import_supervisor, daemon=True)
         if not self.launcher.has_succeeded:
+            sidecars.may_start = True
             loading.start()
         while loading.is_alive() and not self.launcher.has_succeeded:
             loading.join(0.01)
