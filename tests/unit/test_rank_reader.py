@@ -123,7 +123,8 @@ def test_a_rank_is_watched_for_a_second_unless_all_its_threads_have_slept_for_on
 ):
     code = f"threading.Thread(target=exec, args=[{thread!r}, vars()]).start(); ready(); input()"
     with read_process(tmp_path, code, clock) as reader:
-        until(lambda: process.longest_sleep_s(reader.pid, reader.pid) > 1.5)
+        sleepers = [reader.pid] if seconds else process.thread_list(reader.pid)
+        until(lambda: all(process.longest_sleep_s(reader.pid, tid) > 1.5 for tid in sleepers))
         began = clock.monotonic()
         assert reader.report(ACTIVITY).process.threads[0].burst.seconds > 1
         assert clock.monotonic() - began == pytest.approx(seconds)
