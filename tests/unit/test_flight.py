@@ -9,12 +9,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from hvd_debug import open_bundle
 from hvd_debug_daemon.inrank import flight_switch
 from hvd_debug_daemon.probes import cpython, flight_support, python_code
 from hvd_debug_daemon.probes.errors import Unreadable
 from hvd_debug_daemon.probes.memory import Memory, mapped_files
 from hvd_debug_proto import flight
 from hvd_debug_proto.report_pb2 import RECEIVE, SEND, Parts
+from tests.generator.corpus import CORPUS
 
 
 def row(name, collective, p2p=0, *, state="completed", group=(0, "0", "default_pg"), **more):
@@ -228,3 +230,8 @@ def test_an_open_collective_has_started_if_the_groups_status_says_so():
     rows = [row("nccl:all_reduce", n, state="scheduled") for n in (1, 2)]
     recording, _ = read(rows, statuses={0: (2, 1, -1)})
     assert [call.started for call in recording.open] == [True, False]
+
+
+def test_arguments_that_one_side_has_not_recorded_are_no_difference():
+    (finding,) = open_bundle(CORPUS / "nccl-unprepared-30052.zip").verdict.findings
+    assert finding.summary.endswith("waits in all_reduce, but not in the same one as ranks 0-1")

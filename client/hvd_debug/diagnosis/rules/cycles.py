@@ -134,11 +134,12 @@ def _disagreements(analysis: Analysis, sides: list[CycleSide]) -> Iterator[Findi
         alike.setdefault((kind_of(side), side.location), []).append(side)
     for (kind, _), smaller in alike.items():
         ranks = RankSet.union(side.ranks for side in smaller)
-        summary = (
-            f"{who(analysis.evidence, ranks)} {verb(ranks, 'waits', 'wait')} in "
-            f"{smaller[0].call_in_words(largest)}, "
-            f"but {named(largest.ranks)} in {largest.call_in_words(smaller[0])}"
-        )
+        own, theirs = smaller[0].call_in_words(largest), largest.call_in_words(smaller[0])
+        summary = f"{who(analysis.evidence, ranks)} {verb(ranks, 'waits', 'wait')} in {own}, "
+        if own == theirs:
+            summary += f"but not in the same one as {named(largest.ranks)}"
+        else:
+            summary += f"but {named(largest.ranks)} in {theirs}"
         yield _finding(analysis, kind, smaller, [*smaller, largest], summary)
 
 

@@ -92,7 +92,9 @@ class CycleSide:
         return sites[0] == sites[1] and (lines[0] == lines[1] or not all(lines))
 
     def differing_arguments(self, other: CycleSide) -> list[str]:
-        return [name for name, own in self.arguments.items() if other.arguments.get(name) != own]
+        """None if the other side's are not recorded."""
+        theirs = other.arguments
+        return [name for name, own in self.arguments.items() if theirs and theirs.get(name) != own]
 
     def call_in_words(self, other: CycleSide) -> str:
         """Describe this side's call by what sets it apart from the other's."""
