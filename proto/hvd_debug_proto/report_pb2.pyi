@@ -428,6 +428,7 @@ class Frame(google.protobuf.message.Message):
     CONTEXT_FIELD_NUMBER: builtins.int
     CONTEXT_START_FIELD_NUMBER: builtins.int
     POLLS_FIELD_NUMBER: builtins.int
+    UNCOUNTED_LOOP_FIELD_NUMBER: builtins.int
     file: builtins.str
     line: builtins.int
     function: builtins.str
@@ -439,6 +440,10 @@ class Frame(google.protobuf.message.Message):
     context_start: builtins.int
     polls: builtins.str
     """If the line is in a loop that does nothing but poll, the call that it polls with: "Iprobe"."""
+    uncounted_loop: builtins.int
+    """The first line of the thread's innermost loop in the user's code, if that is in this frame and
+    is a `while` that counts nothing. Its turns may leave no trace in memory.
+    """
     def __init__(
         self,
         *,
@@ -449,8 +454,9 @@ class Frame(google.protobuf.message.Message):
         context: collections.abc.Iterable[builtins.str] | None = ...,
         context_start: builtins.int = ...,
         polls: builtins.str = ...,
+        uncounted_loop: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["context", b"context", "context_start", b"context_start", "file", b"file", "function", b"function", "line", b"line", "own", b"own", "polls", b"polls"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["context", b"context", "context_start", b"context_start", "file", b"file", "function", b"function", "line", b"line", "own", b"own", "polls", b"polls", "uncounted_loop", b"uncounted_loop"]) -> None: ...
 
 global___Frame = Frame
 
@@ -1443,6 +1449,7 @@ class Progress(google.protobuf.message.Message):
     SLACK_S_FIELD_NUMBER: builtins.int
     UNSUSPENDED_S_FIELD_NUMBER: builtins.int
     FROZEN_S_FIELD_NUMBER: builtins.int
+    ASLEEP_S_FIELD_NUMBER: builtins.int
     idle_s: builtins.float
     """How long the rank has completed no operation, at least."""
     seen: builtins.bool
@@ -1457,6 +1464,8 @@ class Progress(google.protobuf.message.Message):
     """
     frozen_s: builtins.float
     """How long its interpreter has been seen to run no Python code; absent when that is unreadable."""
+    asleep_s: builtins.float
+    """How long its main thread has been seen asleep without waking."""
     def __init__(
         self,
         *,
@@ -1466,9 +1475,10 @@ class Progress(google.protobuf.message.Message):
         slack_s: builtins.float = ...,
         unsuspended_s: builtins.float | None = ...,
         frozen_s: builtins.float | None = ...,
+        asleep_s: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["_frozen_s", b"_frozen_s", "_moved_s", b"_moved_s", "_unsuspended_s", b"_unsuspended_s", "frozen_s", b"frozen_s", "moved_s", b"moved_s", "unsuspended_s", b"unsuspended_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_frozen_s", b"_frozen_s", "_moved_s", b"_moved_s", "_unsuspended_s", b"_unsuspended_s", "frozen_s", b"frozen_s", "idle_s", b"idle_s", "moved_s", b"moved_s", "seen", b"seen", "slack_s", b"slack_s", "unsuspended_s", b"unsuspended_s"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_frozen_s", b"_frozen_s", "_moved_s", b"_moved_s", "_unsuspended_s", b"_unsuspended_s", "asleep_s", b"asleep_s", "frozen_s", b"frozen_s", "idle_s", b"idle_s", "moved_s", b"moved_s", "seen", b"seen", "slack_s", b"slack_s", "unsuspended_s", b"unsuspended_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_frozen_s", b"_frozen_s"]) -> typing_extensions.Literal["frozen_s"] | None: ...
     @typing.overload

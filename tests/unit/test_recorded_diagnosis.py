@@ -121,6 +121,15 @@ def test_a_crash_on_the_way_out_is_told_from_leaving_early(killed_by, advice):
     assert finding.ranks == [0] and advice in " ".join(finding.advice)
 
 
+@pytest.mark.parametrize(("peers_signal", "is_early"), [(0, False), (signal.SIGTERM, True)])
+def test_a_status_is_not_early_if_every_rank_ran_to_its_end(peers_signal, is_early):
+    job = RecordedJob(2).ends([0], 3, orderly=True, exit_code=7)
+    job.ends([1], 2.9, orderly=True, signal=peers_signal)
+    (finding,) = diagnose(job.snapshot).findings
+    assert finding.ranks == [0] and "with status 7" in finding.summary
+    assert ("early" in finding.summary) == ("may leave only" in finding.advice[0]) == is_early
+
+
 def test_a_status_that_was_lost_does_not_shift_the_blame():
     job = RecordedJob(3).calls([0, 2], "barrier").ends([1, 2], 2)
     assert job.ends([0], 2, signal=signal.SIGKILL).causes() == [("crashed", [1])]

@@ -24,6 +24,7 @@ _RETRY = Action("retry", [], "nothing shows whether the code or a host is at fau
 # By the failure's first row of advice, which says what kind of failure it is.
 _FAULTS_OF_THE_CODE = {
     "own_error": "the error is the program's own",
+    "own_status": "the program chose its exit status",
     "left_early": "a rank ended while the others still needed it",
     "gpu_memory": "the job needs more GPU memory than it has",
     "host_memory": "the job needs more memory than it has",

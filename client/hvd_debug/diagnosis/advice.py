@@ -156,6 +156,7 @@ ADVICE: dict[str, str | dict[str, str]] = {
     "host_memory": "Ask for more memory, or use less: fewer data workers, or a smaller cache.",
     "gpu_fault": "Check that GPU with `nvidia-smi -q` and the Xid lines of `dmesg` on {hosts}. "
     "If the fault comes again, take the host out of service.",
+    "own_status": "The program chose this status, and left no rank waiting. Look at its output.",
     "left_early": "A rank may leave only when all do. Have them agree on it, as with an allreduce.",
     "unseen_error": {
         "mpi4py": "An uncaught error looks the same from outside, so first look for a traceback in "

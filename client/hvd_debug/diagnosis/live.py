@@ -24,7 +24,7 @@ from .rules.stuck import still_s, stuck
 from .rules.transport import transport
 from .rules.unnamed import unnamed
 from .sources.file_locks import with_lock_advice
-from .stalls import may_be_captured
+from .stalls import may_be_captured, may_loop_unseen
 from .stragglers.rule import Slowness, slowness
 from .wording import describe_wait
 
@@ -117,6 +117,12 @@ def _status(analysis: Analysis, findings: list[Finding], is_hung: bool) -> tuple
     ]
     if waits:
         oldest = max(waits, key=lambda wait: wait.age_s)
+        if oldest.age_s >= evidence.threshold_s and may_loop_unseen(evidence, oldest):
+            return "unknown", (
+                f"{named(oldest.ranks)} may be in one long {oldest.entry.name} or in many short "
+                f"ones, as {named(oldest.awaited)} {verb(oldest.awaited, 'keeps', 'keep')} waking "
+                "in the same loop, which counts nothing; `hvd-debug run` counts the calls"
+            )
         return "unknown", f"{describe_wait(oldest)}, too briefly to call it a hang"
     in_hooks = evidence.where_stacks(runs_a_backward_hook)
     if evidence.moving or evidence.where(_has_just_run_python, in_hooks):

@@ -54,6 +54,8 @@ def stalled_waits(
             wait.awaited & passing or _may_talk_unseen(evidence, wait.awaited - waiting, passing)
         ):
             return False
+        if not wait.awaited & waiting and may_loop_unseen(evidence, wait):
+            return False
         # Ranks come to rest one by one, and the last may yet prove late for the others' messages.
         if is_any_captured and _is_a_matched_message(wait):
             return False
@@ -72,6 +74,31 @@ def may_be_captured(evidence: Evidence, wait: Wait) -> bool:
     report = evidence.reports[wait.ranks.first]
     may_loop = report.stack_call.step == StackCall.DEVICE_SYNC or evidence.runs_python(report)
     return evidence.has_moved(report) or (may_loop and not report.stack_call.frozen)
+
+
+def may_loop_unseen(evidence: Evidence, wait: Wait) -> bool:
+    """Whether what stacks show as one long call may be a new one in each turn of a healthy loop.
+
+    The waiting ranks' memory stays the same in a loop that counts nothing, such as one that
+    broadcasts a stop flag. If the awaited ranks keep waking in that same loop, they may make the
+    call each time.
+    """
+    if wait.ledger.source != "stacks" or not wait.awaited or not wait.awaited <= evidence.reported:
+        return False
+
+    def loops(report: RankReport) -> set[tuple[str, int]]:
+        return {(f.file, f.uncounted_loop) for f in evidence.main_stack(report) if f.uncounted_loop}
+
+    theirs = loops(evidence.reports.get(wait.ranks.first, RankReport()))
+
+    def goes_round(report: RankReport) -> bool:
+        if not loops(report) & theirs:
+            return False
+        progress, is_running = report.progress, report.process.threads[0].state == "R"
+        return (progress.frozen_s if is_running else progress.asleep_s) < evidence.threshold_s
+
+    awaited = wait.awaited - evidence.stopped - evidence.gone
+    return bool(theirs) and evidence.where(goes_round, awaited) == wait.awaited
 
 
 def _is_a_matched_message(wait: Wait) -> bool:

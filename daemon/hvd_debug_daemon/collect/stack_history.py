@@ -147,6 +147,8 @@ class StackHistory:
             report.progress.moved_s = round(now - self._moved_at, 2)
         if self._digest is not None and self.read_at is not None:
             report.progress.frozen_s = round(self.read_at - self._frozen_since, 2)
+        if self._main is not None and self.read_at is not None:
+            report.progress.asleep_s = round(max(self.read_at - self._main.asleep_since, 0), 2)
 
     def _find_call(
         self, threads: list[Sample], loaded: list[ModuleType], files: Collection[str]

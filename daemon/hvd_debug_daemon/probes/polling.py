@@ -27,15 +27,35 @@ def idle_lines(source: str) -> Mapping[int, str]:
     """The lines on which a thread is only polling, each with the name of the loop's poll."""
     if not _MENTIONS_A_POLL.search(source):
         return {}
-    warnings.filterwarnings("ignore", module="<the job>")  # the parser's, as for "\d"
+    nodes = _nodes(source)
     try:
-        nodes = list(ast.walk(ast.parse(source, "<the job>")))
         helpers = _horovod_polls(nodes)
         helpers |= _polling_functions(nodes, helpers)
         paths = [_IdlePath(helpers).of_loop(node) for node in nodes if isinstance(node, ast.While)]
-    except (SyntaxError, ValueError, RecursionError, MemoryError):  # as for a newer Python's syntax
+    except (ValueError, RecursionError):
         return {}
     return {line: path.poll for path in paths if path.is_idle and path.poll for line in path.lines}
+
+
+@lru_cache(maxsize=16)
+def loops(source: str) -> list[tuple[range, bool]]:
+    """Each loop's lines, and whether it counts its turns. Inner loops come first."""
+    return [
+        (
+            range(node.lineno, (node.end_lineno or node.lineno) + 1),
+            any(isinstance(one, (ast.For, ast.AsyncFor, ast.AugAssign)) for one in ast.walk(node)),
+        )
+        for node in reversed(_nodes(source))
+        if isinstance(node, (ast.While, ast.For, ast.AsyncFor))
+    ]
+
+
+def _nodes(source: str) -> list[ast.AST]:
+    warnings.filterwarnings("ignore", module="<the job>")  # the parser's, as for "\d"
+    try:
+        return list(ast.walk(ast.parse(source, "<the job>")))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # as for a newer Python's syntax
+        return []
 
 
 def _horovod_polls(nodes: list[ast.AST]) -> dict[str, str]:

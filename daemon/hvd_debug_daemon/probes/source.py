@@ -96,6 +96,18 @@ def polls(pid: int, frame: Frame) -> str:
     return polling.idle_lines(text(pid, frame.file)).get(frame.line, "")
 
 
+def mark_uncounted_loop(pid: int, stack: Sequence[Frame]) -> None:
+    """Sets `uncounted_loop` on the frame that it applies to, if any."""
+    own = [(frame, text(pid, frame.file)) for frame in reversed(stack) if frame.own]
+    if not any("while" in source for _, source in own):  # saves parsing them
+        return
+    for frame, source in own:
+        for lines, counts in polling.loops(source):
+            if frame.line in lines:
+                frame.uncounted_loop = 0 if counts else lines.start
+                return
+
+
 def line(pid: int, file: str, number: int) -> str:
     return "".join(text(pid, file).split("\n", number)[number - 1 : number]).strip()[:MAX_LINE]
 

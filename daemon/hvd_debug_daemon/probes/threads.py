@@ -114,6 +114,8 @@ def add_lines(pid: int, samples: list[Sample]) -> None:
     """Adds the source of the user's frames, and each thread's `inner_source`."""
     add_source(pid, [frame for sample in samples for frame in sample.frames])
     for sample in samples:
+        if sample.tid == pid:
+            source.mark_uncounted_loop(pid, sample.frames)
         for frame in [frame for frame in sample.frames if frame.own][-2:]:  # a loop and its helper
             frame.polls = source.polls(pid, frame)
         frames = [frame for frame in sample.frames if not _DISPATCHER.search(frame.file)]

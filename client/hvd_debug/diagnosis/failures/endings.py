@@ -96,9 +96,23 @@ def _event(evidence: Evidence, rank: int, role: Role, confidence: Confidence = "
     is_known = ending.signal or ending.exception or report.HasField("recording")
     is_abnormal = bool(is_known or evidence.snapshot.job.exit_status)
     is_error = role is Role.OWN or (role is Role.KILLED and is_abnormal)
-    what = _describe(ending)
-    failure = Failure(what, _advice(report), confidence, location=location, is_error=is_error)
+    what, topics = _describe(ending), _advice(report)
+    if ending.exit_code and _all_ran_to_the_end(evidence, ending.exit_code):
+        what, topics = f"exited with status {ending.exit_code}", ("own_status",)
+    failure = Failure(what, topics, confidence, location=location, is_error=is_error)
     return Event(role, moment, failure, [rank], (ending.exception or what, location))
+
+
+def _all_ran_to_the_end(evidence: Evidence, status: int) -> bool:
+    """Whether every rank exited by itself, with this status or 0, so that none was left waiting."""
+
+    def has_exited(ending: Ending) -> bool:
+        is_calm = ending.orderly and not (ending.exception or ending.signal)
+        return is_calm and ending.gone and ending.exit_code in (0, status)
+
+    return all(has_exited(report.ending) for report in evidence.reports.values()) and (
+        evidence.reported == evidence.world
+    )
 
 
 def _first_killed(
