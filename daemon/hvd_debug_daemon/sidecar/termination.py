@@ -19,8 +19,8 @@ def end_job(launcher: int, job_id: str) -> None:
     """SIGTERM goes to the launcher first: only it can end remote ranks that have no sidecar."""
     processes = _processes_of(launcher, job_id)
     # The launcher, and a script's commands. The group itself may hold the user's shell too.
-    group = _group_of(launcher)
-    _terminate([one for one in processes if group and _group_of(one.pid) == group])
+    group = _group_of(launcher)  # 0 if its leader is outside our container
+    _terminate([one for one in processes if _group_of(one.pid) == group])
     _wait_for_end(processes, _GRACE_S)
     kill(processes | _processes_of(launcher, job_id))
 
