@@ -8,6 +8,9 @@ import zipfile
 
 import pytest
 
+from hvd_debug.monitor.monitored_job import MonitoredJob
+from hvd_debug.monitor.watchers import unwatched_jobs
+from hvd_debug.run.settings import Settings
 from tests.harness import HVD_DEBUG, JOBS, causes, culprit_lines, until, verdict_of
 
 pytestmark = pytest.mark.slow
@@ -54,6 +57,13 @@ def test_a_later_job_is_reported_and_goes_on_untouched(cluster):
     until(lambda: not host.running("watcher"), "the watcher's end")
     until(lambda: get(host, "/healthz") == "ok", "the probe to pass")
     assert watching.bundles == [bundle]
+
+
+def test_the_ranks_are_read_as_often_as_the_monitors_threshold_asks(start):
+    job = start(["mpirun", "-np", 2, *LATE]).armed()
+    (found,) = (one for one in unwatched_jobs() if one.launcher == job.pid)
+    ranks = MonitoredJob(found, Settings([], stall_after_s=3))._registry.ranks
+    assert [rank.hello.stall_after_s for rank in until(lambda: ranks()[1:] and ranks())] == [3, 3]
 
 
 @pytest.mark.parametrize("keys", [(b"the same on each host",) * 2, (b"a" * 32, b"b" * 32)])

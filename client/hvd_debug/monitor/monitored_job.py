@@ -71,8 +71,12 @@ class MonitoredJob(WatchedJob):
             if (job.id, job.uid) == (self._job.id, self._job.uid):
                 self._job = job
                 with suppress(OSError):  # it has just ended
-                    place = {variables.RENDEZVOUS: meeting_place(job.ranks[0])}
-                    yield from (replace(r, environment=r.environment | place) for r in job.ranks)
+                    as_under_run = {
+                        variables.RENDEZVOUS: meeting_place(job.ranks[0]),
+                        variables.STALL_AFTER: str(self._settings.stall_after_s or ""),
+                    }
+                    for rank in job.ranks:
+                        yield replace(rank, environment=rank.environment | as_under_run)
 
 
 def is_on_one_host(job: Job) -> bool:

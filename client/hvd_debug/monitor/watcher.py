@@ -63,7 +63,7 @@ def watch(job_id: str, settings: Settings, tells_state: bool) -> None:
 
 def _say_if_blind(job: MonitoredJob) -> None:
     """Or a job whose stacks cannot be read would hang without a word from us."""
-    reports = [report for report in job.look(COUNTERS).reports if not report.ending.gone]
+    reports = [report for report in job.look(COUNTERS).reports if not report.HasField("ending")]
     gaps = [gap for report in reports for gap in report.gaps if gap.what == "stacks"]
     if reports and len(gaps) == len(reports):
         messages.say(f"its stacks cannot be read: {gaps[0].why}. {gaps[0].remedy}")
