@@ -316,3 +316,17 @@ def test_a_loop_of_waits_for_the_gpu_does_not_accuse_a_rank_that_runs_python_cod
     assert findings(job) == [("lagging", [1], "possible")]
     job.reports[1].progress.frozen_s = 0
     assert findings(job) == []
+
+
+@pytest.mark.parametrize(("asleep_s", "found"), [(0, []), (600, [("lagging", [1], "possible")])])
+def test_one_long_sleep_beside_a_busy_gpu_is_a_suspect_and_short_naps_are_not(asleep_s, found):
+    job = TorchJob(3).syncs([0, 2]).lags([1], target="").at([1], own(9, source="time.sleep(t)"))
+    call = StackCall(name=".item()", frozen=True, step=StackCall.DEVICE_SYNC, age_s=600)
+    for rank, report in enumerate(job.reports):
+        del report.surroundings.gpus[:]
+        report.surroundings.gpus.add(index=rank, uuid=f"GPU-{rank}", busy_percent=100)
+        if rank != 1:
+            report.stack_call.CopyFrom(call)
+    job.reports[1].process.threads[0].system_call.name = "clock_nanosleep"
+    job.reports[1].progress.asleep_s = asleep_s
+    assert findings(job) == found

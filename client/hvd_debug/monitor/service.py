@@ -50,7 +50,7 @@ def _serve_metrics(address: tuple[str, int]) -> HostMetrics:
 def _report(job: Job, snapshot: str, settings: Settings) -> None:
     from ..run.announce import announce, run_hook  # large, and needed only now
 
-    say(f"job {job.id} of {user_name(job.uid)} hangs")
+    say(f"job {job.id} of {user_name(job.uid)} has stalled")
     verdict, bundle = announce(events.snapshot_in(snapshot), settings, job.uid)
     if settings.hook:
         in_background(partial(run_hook, settings.hook, verdict, bundle))

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from hvd_debug_proto.report_pb2 import COLLECTIVE, StackCall
+from hvd_debug_proto.report_pb2 import COLLECTIVE, RankReport, StackCall
 
 from ...ranks import RankSet
 from ...verdict import Confidence
 from ..graph import Wait
 from ..ledger import NOBODY, Ledger, Order, Stage
 from ..ranks.states import State, ThreadStates
+from ..ranks.threads import SLEEPS
 
 
 class Outside:
@@ -87,14 +88,22 @@ class Outside:
     def _holding_up_a_gpu(self, ranks: RankSet, limit: Confidence) -> tuple[RankSet, Confidence]:
         """Skip ranks of unknown state whose GPU is busy: they may be in the same collective.
 
+        One long sleep is no such wait, and the GPU's load may be another program's.
         The rest are only suspects unless their GPUs are idle and no count of theirs says otherwise.
         """
         states, reports = self._states, self._evidence.reports
         busy = {rank: states.gpu_is_busy(reports[rank]) for rank in ranks & self._evidence.reported}
-        ranks -= states.among(RankSet(r for r in busy if busy[r]) - self._halted, State.UNKNOWN)
+        with_work = RankSet(r for r in busy if busy[r] and not self._sleeps_long(reports[r]))
+        ranks -= states.among(with_work - self._halted, State.UNKNOWN)
         is_sure = all(
             busy[rank] is False
             and not (reports[rank].recording.groups or reports[rank].flight_recorder.groups)
             for rank in ranks & self._evidence.reported
         )
         return ranks, limit if is_sure else "possible"
+
+    def _sleeps_long(self, report: RankReport) -> bool:
+        """Whether its main thread stays in one timed sleep. A driver's naps are short."""
+        threads = report.process.threads
+        is_long = report.progress.asleep_s >= self._evidence.threshold_s / 2
+        return bool(threads) and threads[0].system_call.name in SLEEPS and is_long
